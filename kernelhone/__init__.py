@@ -1,0 +1,1 @@
+"""kernelhone makes the Triton kernels of a repository faster, and proves it."""

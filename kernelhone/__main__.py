@@ -1,0 +1,3 @@
+from kernelhone.cli.main import main
+
+main()

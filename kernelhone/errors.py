@@ -1,0 +1,33 @@
+"""Every error that kernelhone raises on purpose. Each says where, why and what to do."""
+
+
+class InputError(Exception):
+    """Bad usage or input. Every command prints it without a traceback and exits 2."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return "\n".join([self.cause, *(f"  {line}" for line in self.advice.splitlines())])
+
+
+class SandboxError(Exception):
+    """Code in the sandbox did not finish its job. It costs one candidate, never the run."""
+
+
+class CodeError(SandboxError):
+    """The code raised an exception, and its worker can go on."""
+
+
+class CompileError(CodeError):
+    """Triton refused a kernel."""
+
+
+class UncheckableError(CodeError):
+    """This machine, not the code, is at fault: the interpreter lacks an operation, or memory ran out."""
+
+
+class WorkerLostError(SandboxError):
+    """The process crashed, hung, passed its memory limit or left its CUDA context unusable."""

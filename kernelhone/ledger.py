@@ -1,0 +1,160 @@
+"""Every run and candidate, failures included, under `.kernelhone/`. Each write replaces a file whole."""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from pydantic import Field
+
+from kernelhone.errors import InputError
+from kernelhone.evidence import Model, Profile
+from kernelhone.records import Candidate, EndToEnd, Verdict
+from kernelhone.settings import Settings
+
+FORMAT_VERSION = 1
+FOLDER = ".kernelhone"
+Sources = dict[str, bytes]
+_Stored = TypeVar("_Stored", bound=Model)
+
+
+class SkillLoad(Model):
+    site: str
+    skill: str
+    why: str
+
+
+class Pass(Model):
+    """A move that was not worth a candidate, or with no `move`, a whole site."""
+
+    site: str
+    move: str = ""
+    why: str
+
+
+class Run(Model):
+    format_version: int = FORMAT_VERSION
+    id: str
+    kind: Literal["profile", "optimize", "verify"]
+    started: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    command: list[str]
+    cwd: str
+    settings: Settings
+    offered: dict[str, str] = {}
+    spent_s: float = 0
+    profile: Profile | None = None
+    skills: list[SkillLoad] = []
+    passes: list[Pass] = []
+    pairs: list[tuple[float, float]] = []
+    end_to_end: EndToEnd | None = None
+    base: dict[str, str] = {}
+    verdict: Verdict | None = None
+    reason: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.profile if self.kind == "profile" else self.verdict)
+
+
+class Ledger:
+    """One run's folder."""
+
+    def __init__(self, repo: Path, run_id: str) -> None:
+        self.repo = repo
+        self.run_id = run_id
+        self.folder = repo / FOLDER / "runs" / run_id
+        self.work = self.folder / "work"
+        self.patch = self.folder / "change.patch"
+        self.checkpoints = self.folder / "checkpoints.sqlite"
+
+    @classmethod
+    def create(cls, repo: Path) -> Self:
+        ledger = cls(repo, secrets.token_hex(3))
+        try:
+            ledger.work.mkdir(parents=True)
+            (repo / FOLDER / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise InputError(f"cannot write the ledger in {repo / FOLDER}: {error.strerror}") from None
+        return ledger
+
+    @classmethod
+    def find(cls, repo: Path, run_id: str | None) -> Self:
+        """The run of that id, or the newest."""
+        files = sorted((repo / FOLDER).glob("runs/*/run.json"), key=lambda file: file.stat().st_mtime_ns)
+        known = [file.parent.name for file in files]
+        if not known:
+            raise InputError(f"{repo} has no runs", "Start one with: kernelhone optimize -- COMMAND")
+        if run_id is not None and run_id not in known:
+            raise InputError(f"{repo} has no run `{run_id}`", f"Its newest runs are: {', '.join(known[:-11:-1])}.")
+        return cls(repo, run_id or known[-1])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with (self.folder / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run {self.run_id} is still going in another process") from None
+            yield
+
+    def discard(self) -> None:
+        """Leave no trace of a run that bad input ended."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if not any(self.folder.parent.iterdir()):
+            shutil.rmtree(self.repo / FOLDER, ignore_errors=True)
+
+    def save_run(self, run: Run) -> None:
+        _write(self.folder / "run.json", run.model_dump_json(indent=1).encode())
+
+    def run(self) -> Run:
+        return _read(self.folder / "run.json", Run)
+
+    def save(self, candidate: Candidate) -> None:
+        _write(self.folder / "candidates" / f"{candidate.number:04}.json", candidate.model_dump_json(indent=1).encode())
+
+    def candidates(self) -> list[Candidate]:
+        return [_read(file, Candidate) for file in sorted(self.folder.glob("candidates/*.json"))]
+
+    def store(self, sources: Sources) -> dict[str, str]:
+        digests = {file: hashlib.sha256(content).hexdigest() for file, content in sources.items()}
+        for file, digest in digests.items():
+            _write(self.folder / "sources" / digest, sources[file])
+        return digests
+
+    def sources(self, digests: dict[str, str]) -> Sources:
+        return {file: (self.folder / "sources" / digest).read_bytes() for file, digest in digests.items()}
+
+    def bundle(self) -> Sources:
+        """The files as they stand after every win so far."""
+        wins = [candidate for candidate in self.candidates() if candidate.in_bundle]
+        return self.sources({file: digest for win in wins for file, digest in win.files.items()})
+
+
+def _write(file: Path, content: bytes) -> None:
+    file.parent.mkdir(exist_ok=True)
+    draft = file.with_name(file.name + ".draft")
+    with draft.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
+
+
+def _read(file: Path, model: type[_Stored]) -> _Stored:
+    try:
+        document = json.loads(file.read_bytes())
+        if document.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise InputError(
+                f"{file} has ledger format {document['format_version']}, and this release reads {FORMAT_VERSION}",
+                "Upgrade kernelhone to open it.",
+            )
+        return model.model_validate(document)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,160 @@
+"""The candidate record, and what the judge adds to it."""
+
+from typing import Literal
+
+from kernelhone.evidence import Model, Probe, Symbol
+
+Verdict = Literal["accepted", "rejected", "inconclusive", "unmeasured"]
+Status = Literal["proposed", "supported", "weakened", "rejected", "reopenable"]
+Gate = Literal["scope", "falsifier", "correctness", "time_alone", "mechanism", "end_to_end"]
+Invariant = Literal[
+    "semantic",
+    "numerical",
+    "boundary",
+    "bounds",
+    "ownership",
+    "alignment",
+    "layout",
+    "ordering",
+    "synchronization",
+    "aliasing",
+    "portability",
+    "same_bits",
+]
+Metric = Literal[
+    "launches",
+    "programs",
+    "warps_in_flight",
+    "num_warps",
+    "num_stages",
+    "registers",
+    "spill_bytes",
+    "shared_bytes",
+    "requested_bytes",
+    "vector_bytes",
+    "matrix_instructions",
+    "async_copies",
+    "barriers",
+    "atomics",
+]
+
+
+class Condition(Model):
+    """A claim that the judge can run, such as `spill_bytes == 0` or `programs >= 4 × baseline`."""
+
+    metric: Metric
+    relation: Literal["<", "<=", "==", "!=", ">=", ">"]
+    value: float
+    of_baseline: bool = False
+    kernel: str | None = None
+
+    def __str__(self) -> str:
+        value = f"{self.value:g}"
+        if self.of_baseline:
+            value = "baseline" if self.value == 1 else f"{value} × baseline"
+        return f"{self.metric} {self.relation} {value}" + (f" in {self.kernel}" if self.kernel else "")
+
+
+class Effect(Model):
+    metric: Literal["device_time", "host_time"]
+    ratio: float | None
+    scope: str
+
+
+class Record(Model):
+    """Written before the judge runs the change. The candidate is refuted if its `falsifier` holds."""
+
+    observed_mapping: str
+    evidence_scope: str
+    assumptions: list[str]
+    preconditions: list[str]
+    bad_relation: str
+    preserved_invariants: list[Invariant]
+    degrees_of_freedom: list[str]
+    changed_relation: str
+    predicted_evidence: list[Condition]
+    predicted_effect: Effect
+    new_cost: str
+    verification: list[str]
+    guard_and_fallback: str
+    falsifier: Condition
+    status: Status = "proposed"
+
+
+class Interval(Model):
+    """Baseline time over candidate time, with its 95% bounds."""
+
+    ratio: float
+    low: float
+    high: float
+    samples: int
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.3f}× (95%: {self.low:.3f}–{self.high:.3f})"
+
+
+class ShapeTiming(Model):
+    probe: Probe
+    baseline_us: float
+    candidate_us: float
+    speedup: Interval
+
+
+class Correctness(Model):
+    probes: int
+    undefined_probes: int
+    oracles: list[str]
+    worst_error: float
+
+
+class EndToEnd(Model):
+    mode: str
+    description: str
+    pairs: list[tuple[float, float]]
+    speedup: Interval
+
+
+class Ruling(Model):
+    """How a candidate ended, and at which gate."""
+
+    verdict: Verdict
+    gate: Gate
+    reason: str
+
+
+class Origin(Model):
+    """Which move of which proposer made a candidate, so that the next attempt can differ."""
+
+    proposer: str
+    move: str
+    choice: dict[str, int] = {}
+
+
+class Candidate(Model):
+    """One record and one diff. `files` maps each edited file to the SHA-256 of its new contents."""
+
+    number: int
+    site: str | None
+    title: str
+    origin: Origin
+    record: Record | None
+    diff: str
+    files: dict[str, str]
+    symbols: list[Symbol] = []
+    checked_sites: list[str] = []
+    passed: list[Gate] = []
+    ruling: Ruling | None = None
+    correct: bool | None = None
+    correctness: Correctness | None = None
+    source_sha256: dict[str, str] = {}
+    timings: list[ShapeTiming] = []
+    alone: Interval | None = None
+    observed: list[str] = []
+    refuted_predictions: list[str] = []
+    warnings: list[str] = []
+    reopen_when: str = ""
+
+    @property
+    def in_bundle(self) -> bool:
+        """It passed every gate that judges a candidate by itself."""
+        return "mechanism" in self.passed

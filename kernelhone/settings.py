@@ -1,0 +1,117 @@
+"""Settings: flags first, then `KERNELHONE_*` variables, then `kernelhone.toml` or `[tool.kernelhone]`."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from kernelhone.errors import InputError
+
+_UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(h|m|s|$)\s*"
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        raise ValueError("expected a duration such as 90s, 5m or 1h30m")
+    return sum(float(number) * _UNIT_S[unit] for number, unit in re.findall(_DURATION_PART, text))
+
+
+def _resizings(value: object) -> object:
+    """`"1024=4096,2048=512"` stands for a call with those two sizes changed."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\d+=[1-9]\d*(,\d+=[1-9]\d*)*", text := value.replace(" ", "")):
+        raise ValueError("expected CAPTURED=NEW sizes such as 1024=4096 or 1024=4096,2048=512")
+    return dict(pair.split("=") for pair in text.split(","))
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Policy = Literal["exact", "safe", "fast"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    budget: Seconds = 480
+    policy: Policy = "safe"
+    max_error: float | None = Field(None, gt=0, lt=1)
+    metric: str | None = None
+    metric_goal: Literal["lower", "higher"] | None = None
+    step: str | None = None
+    shapes: list[Annotated[dict[int, int], BeforeValidator(_resizings)]] = []
+    skills: Path | None = None
+    workload_timeout: Seconds = 600
+    worker_timeout: Seconds = 120
+    memory_limit_gb: float | None = Field(None, gt=0)
+    capture_limit_gb: float = Field(4, gt=0)
+
+    @field_validator("metric")
+    @classmethod
+    def _metric_has_one_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and re.compile(pattern).groups != 1:
+                raise ValueError(r"needs exactly one group around the number, as in 'step ([\d.]+) ms'")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if (self.policy == "fast") != (self.max_error is not None):
+            raise ValueError("policy `fast` and `max_error`, the relative error that you allow, go together")
+        if self.metric and not self.metric_goal:
+            raise ValueError("`metric` needs `metric_goal` (--metric-goal): is `lower` or `higher` better?")
+        if self.metric and self.step:
+            raise ValueError("`metric` and `step` each say what to time; give one")
+        return self
+
+
+class _Environment(BaseSettings, Settings):  # type: ignore[misc]
+    """Lends the fields of `Settings` to the reader of environment variables."""
+
+
+def load_settings(repo: Path, flags: dict[str, Any]) -> Settings:
+    try:
+        variables = EnvSettingsSource(_Environment, env_prefix="KERNELHONE_", env_ignore_empty=True)()
+    except SettingsError as error:
+        raise InputError(f"bad KERNELHONE_* variable: {error}", 'A list is JSON, as in ["1024=4096"].') from None
+    file, table = _read_file(repo)
+    given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+    try:
+        return Settings.model_validate(table | variables | given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        message = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:
+            raise InputError(f"bad settings: {message}") from None
+        name = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            known = ", ".join(Settings.model_fields)
+            raise InputError(f"unknown setting `{name}` in {file}", f"The settings are: {known}.") from None
+        flag, variable = "--" + name.replace("_", "-"), "KERNELHONE_" + name.upper()
+        origin = flag if name in given else variable if name in variables else f"`{name}` in {file}"
+        raise InputError(f"bad setting {origin}: {message} (got {fault['input']!r})") from None
+
+
+def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
+    for name, keys in (("kernelhone.toml", ()), ("pyproject.toml", ("tool", "kernelhone"))):
+        if not (repo / name).is_file():
+            continue
+        try:
+            table = tomllib.loads((repo / name).read_text(encoding="utf-8-sig"))
+            for key in keys:
+                table = table.get(key, {})
+            table = {key.replace("-", "_"): value for key, value in table.items()}
+        except (ValueError, OSError, AttributeError) as error:
+            raise InputError(f"cannot read the settings in {name}: {error}") from None
+        if isinstance(table.get("skills"), str):
+            table["skills"] = repo / Path(table["skills"]).expanduser()
+        return name, table
+    return "", {}
