@@ -1,0 +1,1 @@
+"""Workspaces, and the processes that run the user's code in them."""

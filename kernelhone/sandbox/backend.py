@@ -1,0 +1,41 @@
+"""The seam between the orchestrator and wherever the user's code runs."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from kernelhone.evidence import Interpreter, Symbol
+from kernelhone.ledger import Sources
+from kernelhone.sandbox.messages import Outcome, TimedRun
+from kernelhone.sandbox.workers import Worker
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """How to run a pair. With `take_turns`, both start together and one steps at a time."""
+
+    mode: str
+    stops: list[int]
+    take_turns: bool
+    candidate_first: bool
+
+
+class Backend(Protocol):
+    def trace(self, eager: bool = False) -> Outcome:
+        """Run the unmodified workload. `eager` turns torch.compile off."""
+
+    def capture(self, marked: Sources, launch_sites: list[str]) -> Outcome:
+        """Run the workload with its sites and loops marked, and keep the captures."""
+
+    def prepare(self, interpreter: Interpreter) -> None:
+        """Begin to start what workers are forked from."""
+
+    def worker(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, offline: bool = False) -> Worker:
+        """A fresh worker on the base with `sources` laid over it. An `offline` one can only compile."""
+
+    def variant(self, sources: Sources) -> str:
+        """A name under which a warm worker can switch to these files."""
+
+    def time_pair(self, baseline: Sources, candidate: Sources, pairing: Pairing) -> tuple[TimedRun, TimedRun]: ...
+
+    def close(self) -> None:
+        """Leave no process behind."""

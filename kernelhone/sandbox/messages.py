@@ -1,0 +1,162 @@
+"""What the sandbox's processes send back. All of it is JSON, and is validated on arrival."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from kernelhone.evidence import Interpreter, Launch, Line, Probe, Symbol
+
+
+class TracedLaunch(BaseModel):
+    kernel: Symbol
+    device_name: str
+    stack: list[Line]
+    count: int
+
+
+class TracedReplay(BaseModel):
+    """Replays of a CUDA graph from one place. `count` is in launches of the repository's kernels."""
+
+    stack: list[Line]
+    count: int
+
+
+class DeviceTime(BaseModel):
+    count: int = 0
+    time_us: float = 0
+
+
+class Trace(BaseModel):
+    """One process of a profiling run."""
+
+    interpreter: Interpreter | None
+    launches: list[TracedLaunch]
+    replays: list[TracedReplay]
+    packages: dict[str, str]
+    escaped: list[str]
+    benched: int
+    torch_compiled: bool
+    compile_error: str
+    peak_device_bytes: int
+    device_times: dict[str, DeviceTime]
+    busy_us: float
+    idle_us: float
+
+
+class CapturedTensor(BaseModel):
+    shape: list[int]
+    strides: list[int]
+    dtype: str
+    item_bytes: int
+
+
+class CapturedGroup(BaseModel):
+    id: str
+    calls: int
+    tensors: list[CapturedTensor]
+
+
+class Captures(BaseModel):
+    """One process of a capturing run. `steps` counts the passes of each marked line."""
+
+    captures: dict[str, list[CapturedGroup]]
+    failures: dict[str, str]
+    steps: dict[int, int]
+
+
+class Outcome(BaseModel):
+    """One run of the workload."""
+
+    failure: str
+    output: str
+    output_tail: str
+    wall_s: float
+    hooked: bool
+    ranks: int
+    traces: list[Trace]
+    captures: list[Captures]
+
+
+class Turn(BaseModel):
+    """A stretch of a timed run. `elapsed_s` is by the orchestrator's own clock."""
+
+    kind: Literal["arrived", "step", "warmed", "calls", "left"]
+    steps: int
+    compile_s: float
+    call_s: float = 0
+    escaped: list[str] = []
+    elapsed_s: float = 0
+
+
+class TimedRun(BaseModel):
+    turns: list[Turn]
+    output: str
+    failure: str
+
+
+class Call(BaseModel):
+    """Asks for a replay of one probe of a site."""
+
+    root: Symbol
+    kind: str
+    parameters: list[str]
+    restored_globals: list[str]
+    probe: Probe
+
+
+class Fault(BaseModel):
+    kind: Literal["code", "compile", "uncheckable", "lost"]
+    message: str
+
+
+class Artifact(BaseModel):
+    registers: int | None
+    spill_bytes: int | None
+    shared_bytes: int
+    num_warps: int
+    num_stages: int
+    ttir: str
+    assembly: str
+
+
+class CompiledLaunch(Launch):
+    artifact: Artifact | None = None
+
+
+class Compilation(BaseModel):
+    launches: list[CompiledLaunch]
+    autotune_configs: int
+    fault: Fault | None
+
+
+class Expectation(BaseModel):
+    undefined: str
+    kernels: list[Symbol]
+    written_bytes: int = 0
+
+
+class Results(BaseModel):
+    """Where a candidate's tensors lie in shared memory, and what else it left behind."""
+
+    places: dict[str, tuple[int, int]]
+    facts: dict[str, str]
+    in_bounds: bool
+
+
+class Replayed(BaseModel):
+    results: Results
+    kernels: list[Symbol]
+
+
+class Comparison(BaseModel):
+    undefined: str = ""
+    fault: str = ""
+    oracles: list[str] = []
+    worst_error: float = 0
+
+
+class Times(BaseModel):
+    device_us: list[float]
+    host_us: list[float]
+    launches: list[Launch] = []
+    elapsed_s: float = 0

@@ -1,0 +1,84 @@
+"""Process groups under limits on time and memory."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kernelhone.errors import WorkerLostError
+
+POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Limits:
+    time_s: float
+    time_setting: str
+    memory_bytes: float
+
+    def enforce(self, pid: int, elapsed_s: float) -> None:
+        """Resident memory is polled, because CUDA reserves far more address space than an rlimit could allow."""
+        if elapsed_s > self.time_s:
+            raise WorkerLostError(f"it ran past its time limit of {self.time_s:g} s (`{self.time_setting}`)")
+        resident_bytes = 0
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(pid)
+            for process in [root, *root.children(recursive=True)]:
+                # Forked children share their parent's pages, so a sum would count those many times.
+                usage = process.memory_info()
+                resident_bytes = max(resident_bytes, usage.rss - usage.shared)
+        if resident_bytes > self.memory_bytes:
+            raise WorkerLostError(f"it passed its memory limit of {self.memory_bytes / 2**30:g} GB (`memory_limit_gb`)")
+
+
+def signal_group(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, number)
+
+
+def last_lines(log: Path, count: int) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 16384))
+        lines = [line for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
+    return "\n".join(line[:300] for line in lines[-count:])
+
+
+class Process:
+    """A command in a group of its own, with its output in `log`."""
+
+    def __init__(
+        self, command: list[str], cwd: Path, environment: dict[str, str], log: Path, keep: tuple[int, ...] = ()
+    ) -> None:
+        self.log = log
+        with log.open("wb") as output:
+            self._popen = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=keep,
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+
+    @property
+    def status(self) -> int | None:
+        return self._popen.poll()
+
+    def wait(self, limits: Limits) -> int:
+        start = time.monotonic()
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return self._popen.wait(POLL_S)
+            limits.enforce(self.pid, time.monotonic() - start)
+
+    def kill(self) -> None:
+        signal_group(self.pid, signal.SIGKILL)
+        self._popen.wait()

@@ -1,0 +1,37 @@
+"""Kills every process of a run once the orchestrator is gone, even if that was killed with no warning.
+
+It runs as a script, and waits for its standard input, a pipe from the orchestrator, to close.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+
+import psutil
+
+VARIABLE = "_KERNELHONE_OWNER"
+
+
+def _owned(token: str) -> list[int]:
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(VARIABLE) == token:
+                found.append(process.pid)
+    return found
+
+
+def sweep(token: str) -> None:
+    # A process can fork between the look and the kill, so look again.
+    for _ in range(20):
+        if not (pids := _owned(token)):
+            return
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.stdin.buffer.read()
+    sweep(sys.argv[1])

@@ -1,0 +1,36 @@
+"""Turns an exception into one line that names its cause and its place in the repository."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from . import internals, job
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def explain(error: BaseException) -> str:
+    causes = list(_chain(error))
+    frames = [frame for cause in causes for frame in traceback.extract_tb(cause.__traceback__)]
+    places = [f" ({file}:{frame.lineno})" for frame in frames if (file := job.relative(frame.filename))]
+    root = causes[-1]
+    # A compilation error quotes the kernel, and ends with the message.
+    lines = str(getattr(root, "error_message", None) or root).strip().splitlines() or [""]
+    return f"{type(root).__name__}: {lines[0][:300]}{places[-1] if places else ''}"
+
+
+def classify(error: BaseException) -> str:
+    causes = list(_chain(error))
+    if any(isinstance(cause, internals.COMPILE_ERRORS) for cause in causes):
+        return "compile"
+    interpreter_gap = internals.interpreting() and len(causes) > 1 and isinstance(causes[-1], NotImplementedError)
+    if interpreter_gap or isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return "uncheckable"
+    return "code"

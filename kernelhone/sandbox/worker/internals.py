@@ -1,0 +1,408 @@
+"""All use of Triton's internals. A new Triton release should need changes here and nowhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import re
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import CompiledKernel
+from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
+
+from . import numerics
+
+COMPILE_ERRORS = (CompilationError, OutOfResources, PTXASError)
+# Without a GPU, kernels are compiled for an H100, whose sizes these are.
+OFFLINE_TARGET = GPUTarget("cuda", 90, 32)
+OFFLINE_DEVICE = SimpleNamespace(
+    name="no GPU (interpreted; compiled for sm_90)",
+    multi_processor_count=132,
+    warp_size=32,
+    max_threads_per_multi_processor=2048,
+    regs_per_multiprocessor=65536,
+    shared_memory_per_multiprocessor=233472,
+    shared_memory_per_block_optin=232448,
+    L2_cache_size=50 << 20,
+    total_memory=0,
+)
+_thread = threading.local()
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def _wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by a function that takes the original as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return replace
+
+
+# Launches
+
+
+@dataclass
+class Launch:
+    """One launch, below `autotune` and `heuristics`."""
+
+    kernel: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    grid: Any
+    _run: Callable[..., Any]
+
+    @property
+    def function(self) -> Any:
+        return self.kernel.fn
+
+    @property
+    def tuning(self) -> bool:
+        """The autotuner is trying a configuration; the workload did not ask for this launch."""
+        return is_tuning()
+
+    def run(self) -> Any:
+        return self._run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
+
+    def arguments(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters
+        defaults = {name: entry.default for name, entry in parameters.items() if entry.default is not entry.empty}
+        given = defaults | dict(zip(parameters, self.args, strict=False)) | self.kwargs
+        return {name: _plain(given[name]) for name in parameters if name in given}
+
+    def programs(self) -> tuple[int, ...]:
+        return tuple(int(size) for size in (self.grid(self.arguments()) if callable(self.grid) else self.grid))
+
+    def compiler(self) -> Callable[[], Any]:
+        """A function that compiles this launch on any thread, and keeps none of its tensors alive."""
+        # An error part of the way through this would leave the kernel with a key that ignores its source.
+        assert self.kernel.cache_key
+        args = [_stand_in(value) for value in self.args]
+        kwargs = {name: _stand_in(value) for name, value in self.kwargs.items()}
+        return functools.partial(self._run, self.kernel, *args, grid=(1,), warmup=True, **kwargs)
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value.base if isinstance(value, TensorWrapper) else value
+
+
+def _stand_in(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    address, size = value.data_ptr(), value.untyped_storage().nbytes()
+    return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: address, ptr_range=lambda: size)
+
+
+def intercept_launches(around: Callable[[Launch], Any]) -> None:
+    """Hand every launch to `around`, which calls `Launch.run` if it wants it to happen."""
+    owner = _interpreter().InterpretedFunction if interpreting() else JITFunction
+    run = owner.run
+
+    def intercepted(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            return run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        return around(Launch(kernel, args, kwargs, grid, run))
+
+    owner.run = intercepted
+    _hide_from_dynamo(intercepted)
+
+    @_wrap(Autotuner, "_bench")
+    def _(bench: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _thread.tuning = True
+        try:
+            return bench(*args, **kwargs)
+        finally:
+            _thread.tuning = False
+
+
+def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """After a graph break, torch.compile would try to compile our hook as if it were the user's code."""
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def is_tuning() -> bool:
+    return getattr(_thread, "tuning", False)
+
+
+def around_compilation(pause: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Run compilation, module loading and autotuning inside `pause()`."""
+
+    def paused(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with pause():
+            return original(*args, **kwargs)
+
+    _wrap(JITFunction, "create_binder")(paused)
+    _wrap(JITFunction, "_do_compile")(paused)
+    _wrap(Autotuner, "_bench")(paused)
+    _wrap(CompiledKernel, "_init_handles")(lambda load, kernel: None if kernel.module else paused(load, kernel))
+
+
+def is_kernel(value: object) -> bool:
+    return isinstance(value, KernelInterface)
+
+
+def innermost(kernel: Any) -> Any:
+    """The kernel below its `autotune` and `heuristics`."""
+    while is_kernel(kernel.fn):
+        kernel = kernel.fn
+    return kernel
+
+
+@contextlib.contextmanager
+def autotuning(config: int | None = None, measure: bool = True) -> Iterator[list[int]]:
+    """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none.
+
+    Yields the number of configurations of each autotuner that ran.
+    """
+    run, counts = Autotuner.run, []
+
+    def steered(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        every = tuner.configs
+        allowed = tuner.prune_configs(kwargs) if len(every) > 1 else every
+        counts.append(len(allowed))
+        if config is None and measure:
+            return run(tuner, *args, **kwargs)
+        try:
+            for chosen in allowed if config is None else [allowed[config % len(allowed)]]:
+                tuner.configs = [chosen]
+                _thread.tuning = config is None and chosen is not getattr(tuner, "_favourite", allowed[0])
+                result = run(tuner, *args, **kwargs)
+            return result
+        finally:
+            tuner.configs, _thread.tuning = every, False
+
+    def remembering(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = steered(tuner, *args, **kwargs)
+        if config is None and measure:
+            tuner._favourite = tuner.best_config
+        return result
+
+    Autotuner.run = remembering
+    try:
+        yield counts
+    finally:
+        Autotuner.run = run
+
+
+# Compiled kernels
+
+
+def device_name(compiled: Any) -> str | None:
+    return getattr(compiled, "name", None)
+
+
+def describe_compiled(compiled: Any, shared_limit_bytes: int) -> dict[str, Any]:
+    metadata = compiled.metadata
+    if metadata.shared > shared_limit_bytes:
+        raise OutOfResources(metadata.shared, shared_limit_bytes, "shared memory")
+    registers, spill_bytes = _resources(compiled)
+    return {
+        "registers": registers,
+        "spill_bytes": spill_bytes,
+        "shared_bytes": metadata.shared,
+        "num_warps": metadata.num_warps,
+        "num_stages": metadata.num_stages,
+        "ttir": compiled.asm["ttir"],
+        "assembly": compiled.asm.get("ptx") or compiled.asm.get("amdgcn", ""),
+    }
+
+
+def _resources(compiled: Any) -> tuple[int | None, int | None]:
+    if not isinstance(triton.runtime.driver.active, _OfflineDriver):
+        compiled._init_handles()
+        return compiled.n_regs, 4 * compiled.n_spills
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
+    return (int(usage[1]), int(usage[2])) if usage else (None, None)
+
+
+def warm_up_compiler() -> None:
+    """Hash Triton's own files once, before threads race to do it."""
+    importlib.import_module("triton.runtime.cache").triton_key()
+
+
+class _OfflineDriver:
+    """Answers what the compiler, the autotuner and scripts ask of a GPU's driver."""
+
+    utils = SimpleNamespace(
+        get_device_properties=lambda _: {
+            "max_shared_mem": OFFLINE_DEVICE.shared_memory_per_block_optin,
+            "multiprocessor_count": OFFLINE_DEVICE.multi_processor_count,
+            "max_num_regs": OFFLINE_DEVICE.regs_per_multiprocessor,
+            "warpSize": OFFLINE_DEVICE.warp_size,
+        }
+    )
+
+    def get_current_target(self) -> Any:
+        return OFFLINE_TARGET
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        def tie(launch: Callable[[], None], quantiles: Any) -> list[float]:
+            # It runs, as on a GPU, so that a repeated in-place update shows. All tie, and the first is chosen.
+            launch()
+            return [1.0] * len(quantiles)
+
+        return tie
+
+
+def go_offline() -> None:
+    triton.runtime.driver.set_active(_OfflineDriver())
+
+
+# The interpreter
+
+
+def _interpreter() -> Any:
+    """Imported late: it needs numpy, which a user with a GPU may not have."""
+    return importlib.import_module("triton.runtime.interpreter")
+
+
+def bridge_interpreter() -> None:
+    interpreter = _interpreter()
+    go_offline()
+    _bridge_scalars(interpreter)
+    _bridge_narrow_floats(interpreter)
+    _bridge_libdevice(interpreter)
+    for name in ("do_bench", "do_bench_cudagraph"):
+        setattr(triton.testing, name, _bench_once)
+
+
+def _bench_once(fn: Callable[[], Any], *args: Any, quantiles: Any = None, **kwargs: Any) -> Any:
+    start = time.perf_counter()
+    fn()
+    time_ms = (time.perf_counter() - start) * 1e3
+    if quantiles and len(quantiles) > 1:
+        return [time_ms] * len(quantiles)
+    return [time_ms] if kwargs.get("return_mode") == "all" else time_ms
+
+
+def _bridge_scalars(interpreter: Any) -> None:
+    @_wrap(interpreter, "_patch_lang_tensor")
+    def _(patch: Callable[..., None], tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        # numpy 2.4 refuses int() of an array of one element, which is what a loop bound is.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    @_wrap(interpreter, "_implicit_cvt")
+    def _(convert: Callable[..., Any], value: Any) -> Any:
+        # A compiled kernel sees these as tensors, and may call `.to` on them.
+        if isinstance(value, bool):
+            return tl.tensor(interpreter.interpreter_builder.get_int1(value), tl.int1)
+        if isinstance(value, float):
+            return tl.tensor(interpreter.interpreter_builder.get_fp32(value), tl.float32)
+        return convert(value)
+
+    @_wrap(interpreter.InterpretedFunction, "run")
+    def _(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        # The interpreter would hand a grid function its own tensors in place of the launch's arguments.
+        programs = grid if warmup else Launch(kernel, args, kwargs, grid, run).programs()
+        with interpreter.np.errstate(all="ignore"):
+            return run(kernel, *args, grid=programs, warmup=warmup, **kwargs)
+
+
+def _bridge_narrow_floats(interpreter: Any) -> None:
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    def narrow(value: Any) -> bool:
+        return isinstance(value, handle) and value.dtype.scalar.name in numerics.NARROW
+
+    def widen(value: Any) -> Any:
+        return handle(numerics.decode(value.data, value.dtype.scalar.name), tl.float32) if narrow(value) else value
+
+    def shrink(value: Any, dtype: Any, toward_zero: bool = False) -> Any:
+        return handle(numerics.encode(value.data, dtype.name, toward_zero), dtype)
+
+    def in_fp32(operation: Callable[..., Any], self: Any, *args: Any) -> Any:
+        formats = [value.dtype.scalar for value in args if narrow(value)]
+        if not formats:
+            return operation(self, *args)
+        result = operation(self, *map(widen, args))
+        return handle(result.data, tl.int1) if result.data.dtype == bool else shrink(result, formats[0])
+
+    for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
+        _wrap(builder, name)(in_fp32)
+    _wrap(builder, "create_dot")(lambda dot, self, a, b, *rest: dot(self, widen(a), widen(b), *rest))
+    builder.get_bf16 = lambda self, value: shrink(self.get_fp32(value), tl.bfloat16)
+
+    def convert(cast: Callable[..., Any], self: Any, source: Any, target: Any, *rounding: Any) -> Any:
+        if target.scalar.name in numerics.NARROW:
+            return shrink(widen(source), target.scalar, rounding == (interpreter._ir.ROUNDING_MODE.RTZ,))
+        if narrow(source):
+            return handle(widen(source).data.astype(interpreter._get_np_dtype(target.scalar)), target.scalar)
+        return cast(self, source, target, *rounding)
+
+    _wrap(builder, "cast_impl")(convert)
+    _wrap(builder, "create_fp_to_fp")(convert)
+
+    def reduce_in_fp32(apply: Callable[..., Any], self: Any, inputs: Any) -> Any:
+        if not any(narrow(tensor.handle) for tensor in inputs):
+            return apply(self, inputs)
+        cast = interpreter.interpreter_semantic.cast
+        results = apply(self, tuple(cast(each, tl.float32) if narrow(each.handle) else each for each in inputs))
+        results = results if isinstance(results, (list, tuple)) else [results]
+        return [cast(result, given.dtype) for result, given in zip(results, inputs, strict=True)]
+
+    _wrap(interpreter.ReduceOps, "apply_impl")(reduce_in_fp32)
+    _wrap(interpreter.ScanOps, "apply_impl")(reduce_in_fp32)
+
+    @_wrap(builder, "create_atomic_rmw")
+    def _(atomic: Callable[..., Any], self: Any, kind: Any, pointers: Any, values: Any, *rest: Any) -> Any:
+        if narrow(values):
+            raise NotImplementedError(f"atomics on {values.dtype} are not available under Triton's interpreter")
+        return atomic(self, kind, pointers, values, *rest)
+
+
+def _bridge_libdevice(interpreter: Any) -> None:
+    def implement(name: str) -> Callable[..., Any]:
+        def call(*arguments: Any, **_: Any) -> Any:
+            tensors = [interpreter.interpreter_semantic.to_tensor(argument) for argument in arguments]
+            if any(tensor.dtype.name in numerics.NARROW for tensor in tensors):
+                raise TypeError(f"libdevice.{name} takes no {tensors[0].dtype} argument")
+            data = numerics.call_libdevice(name, [tensor.handle.data for tensor in tensors])
+            dtype = getattr(tl, "int1" if data.dtype == bool else data.dtype.name)
+            kind = tl.block_type(dtype, list(data.shape)) if any(each.type.is_block() for each in tensors) else dtype
+            return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
+
+        return call
+
+    for path in ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice"):
+        module = importlib.import_module(path)
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if function.__module__ == path:
+                setattr(module, name, implement(name))

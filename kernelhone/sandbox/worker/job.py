@@ -1,0 +1,87 @@
+"""What the orchestrator asked of this process, and where the repository's files are."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+JOB: dict[str, Any] = json.loads(os.environ.get("_KERNELHONE_JOB", "{}"))
+# Folders that hold a copy of the repository's source: the workspace, then the tuner's variants.
+ROOTS: list[str] = [JOB["workspace"]] if "workspace" in JOB else []
+_relative: dict[str, str | None] = {}
+
+
+def below(path: str, root: str) -> str | None:
+    """The path relative to `root`, unless it lies outside or belongs to an environment installed there."""
+    if not path.startswith(root + os.sep):
+        return None
+    rest = path[len(root) + 1 :]
+    return None if {"site-packages", "dist-packages", ".kernelhone"} & set(rest.split(os.sep)) else rest
+
+
+def relative(path: str) -> str | None:
+    """The repository's name for a source file, or None if it is not the repository's."""
+    if path not in _relative:
+        found = (below(os.path.abspath(path), root) for root in ROOTS)
+        _relative[path] = next(filter(None, found), None) if path.endswith(".py") else None
+    return _relative[path]
+
+
+def in_checkout(path: str) -> str | None:
+    """The repository's name for a file that was loaded from the user's checkout and not from the workspace."""
+    return None if relative(path) else below(os.path.realpath(path), JOB["origin"])
+
+
+def stack() -> tuple[tuple[str, int], ...]:
+    """The repository's frames on this thread, outermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if file := relative(frame.f_code.co_filename):
+            frames.append((file, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(frames))
+
+
+def loaded_modules() -> dict[str, str]:
+    """Module names by the repository's file. An importable name wins over `__main__`."""
+    found: dict[str, str] = {}
+    for name, module in list(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(path, str) and (file := relative(path)) and (file not in found or not name.startswith("__m")):
+            found[file] = "__main__" if name == "__mp_main__" else name
+    return found
+
+
+def report(kind: str, document: dict[str, Any]) -> None:
+    path = os.path.join(JOB["out"], f"{kind}-{os.getpid()}.json")
+    with open(path + ".draft", "w", encoding="utf-8") as stream:
+        json.dump(document, stream)
+    os.replace(path + ".draft", path)
+
+
+def at_exit(finish: Callable[[], None]) -> None:
+    """Run `finish` however this process ends: multiprocessing leaves by `os._exit` or SIGTERM, past `atexit`."""
+    leave, owner = os._exit, os.getpid()
+
+    def finish_here() -> None:
+        if os.getpid() == owner:
+            finish()
+
+    def finish_and_leave(status: int) -> NoReturn:
+        try:
+            finish_here()
+        finally:
+            leave(status)
+
+    atexit.register(finish_here)
+    os._exit = finish_and_leave
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))

@@ -1,0 +1,74 @@
+"""A worker's launch hook. It can note launches, or compile them on all cores in place of running them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import internals, job, loader
+from .freeze import describe
+
+Compiler = Callable[[], Any]
+
+
+@dataclass
+class Noted:
+    dry: bool
+    launches: list[dict[str, Any]] = field(default_factory=list)
+    compilations: list[Compiler] = field(default_factory=list)
+    # Configurations that an autotuner would try. They may fail to compile.
+    alternatives: list[Compiler] = field(default_factory=list)
+
+
+_noted: Noted | None = None
+
+
+@contextlib.contextmanager
+def noting(dry: bool = False) -> Iterator[Noted]:
+    global _noted
+    _noted = Noted(dry)
+    try:
+        yield _noted
+    finally:
+        _noted = None
+
+
+def _describe(launch: internals.Launch) -> dict[str, Any]:
+    path, arguments, stack = launch.function.__code__.co_filename, launch.arguments(), job.stack()
+    return {
+        "kernel": {"file": job.relative(path) or path, "name": launch.function.__name__},
+        "caller": {"file": stack[-1][0], "line": stack[-1][1]} if stack else None,
+        "grid": launch.programs(),
+        "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
+        "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
+    }
+
+
+def _around(launch: internals.Launch) -> Any:
+    if loader.loading_script:
+        raise loader.WorkloadReachedError
+    if _noted is None:
+        return launch.run()
+    if not launch.tuning:
+        _noted.launches.append(_describe(launch))
+    if not _noted.dry:
+        return launch.run()
+    (_noted.alternatives if launch.tuning else _noted.compilations).append(launch.compiler())
+    return None
+
+
+def compile_in_parallel(compilers: list[Compiler]) -> None:
+    """Only fills the caches. Calling a compiler again gives its kernel at once, or its error free of any race."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for compiler in compilers:
+            pool.submit(compiler)
+
+
+def install() -> None:
+    internals.intercept_launches(_around)

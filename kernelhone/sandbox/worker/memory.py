@@ -1,0 +1,105 @@
+"""Poisoned memory between guard bands: what was never written, and what was written out of bounds, both show."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+GUARD_BYTES = 1 << 14
+_empty = torch.empty
+_arena: Arena | None = None
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a view's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return torch.equal(raw_bytes(left), raw_bytes(right))
+
+
+def host_bytes(tensor: torch.Tensor) -> bytearray:
+    source = raw_bytes(tensor)
+    content = bytearray(source.numel())
+    if content:
+        torch.frombuffer(content, dtype=torch.uint8).copy_(source)
+    return content
+
+
+def view_of(buffer: torch.Tensor, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+    """A tensor on the buffer's storage that autograd does not know as a view. `offset` counts from the buffer."""
+    start = int(buffer.storage_offset()) * buffer.element_size() // dtype.itemsize + offset
+    return _empty(0, dtype=dtype, device=buffer.device).set_(buffer.untyped_storage(), start, shape, strides)
+
+
+def poison_value(dtype: torch.dtype, poison: int) -> float:
+    """Poison 0 and poison 1 differ, so two runs of a baseline show which results came from poison."""
+    if dtype == torch.bool:
+        return 1 - poison
+    return (float("nan"), 96.0)[poison] if dtype.is_floating_point or dtype.is_complex else (0x5A, 0x25)[poison]
+
+
+class Arena:
+    def __init__(self, poison: int) -> None:
+        self.poison = poison
+        self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def allocate(self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None) -> torch.Tensor:
+        guard = GUARD_BYTES // dtype.itemsize
+        buffer = _empty(elements + 2 * guard, dtype=dtype, device=device)
+        buffer.fill_(poison_value(dtype, self.poison) if fill is None else fill)
+        self.watch(buffer[:guard])
+        self.watch(buffer[guard + elements :])
+        return buffer[guard : guard + elements]
+
+    def watch(self, band: torch.Tensor) -> None:
+        self._bands.append((band, band.clone()))
+
+    def intact(self) -> bool:
+        return all(same_bits(band, before) for band, before in self._bands)
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Serve the allocations of the code under test."""
+        global _arena
+        _arena = self
+        try:
+            yield
+        finally:
+            _arena = None
+
+
+def _guarded(allocate: Callable[..., torch.Tensor], keeps_values: bool) -> Callable[..., torch.Tensor]:
+    @functools.wraps(allocate)
+    def allocate_guarded(*args: Any, **kwargs: Any) -> torch.Tensor:
+        plain = allocate(*args, **kwargs)
+        special = plain.is_meta or plain.layout != torch.strided or "out" in kwargs or "pin_memory" in kwargs
+        if _arena is None or special or not plain.numel():
+            return plain
+        buffer = _arena.allocate(span(plain.shape, plain.stride()), plain.dtype, plain.device)
+        guarded = view_of(buffer, plain.dtype, 0, plain.shape, plain.stride())
+        if keeps_values:
+            guarded.copy_(plain.detach())
+        return guarded.requires_grad_(plain.requires_grad)
+
+    return allocate_guarded
+
+
+def install() -> None:
+    """Call before the user's code is imported, since it may bind these functions by name."""
+    for owner, names in (
+        (torch, "empty empty_like empty_strided zeros zeros_like"),
+        (torch.Tensor, "new_empty new_zeros"),
+    ):
+        for name in names.split():
+            setattr(owner, name, _guarded(getattr(owner, name), keeps_values="zeros" in name))

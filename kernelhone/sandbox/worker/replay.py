@@ -1,0 +1,201 @@
+"""Calls a site as the workload did, forward and backward, and observes all that the call leaves behind."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import ambient, internals, job, loader
+from .leaves import SCALARS, leaves
+from .memory import Arena, same_bits
+from .pauses import synchronize
+from .reshape import UndefinedProbeError, redraw
+from .thaw import Thawed, has_dtype
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass
+class Observation:
+    """`tensors` are compared as numbers, and `facts` (shapes, aliasing, scalars) as text."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)
+    unchanged: dict[str, torch.Tensor] = field(default_factory=dict)
+    in_bounds: bool = True
+
+
+class Replay:
+    """`request` names a site, one of its captures and a probe of it."""
+
+    def __init__(self, request: dict[str, Any], poison: int = 0, oracle: bool = False) -> None:
+        self.request, self.probe = request, request["probe"]
+        self.arena = Arena(poison)
+        folder = os.path.join(job.JOB["captures"], self.probe["capture"])
+        call, gradients = os.path.join(folder, "call"), os.path.join(folder, "gradients")
+        widen: tuple[torch.dtype, ...] = ()
+        self.widened = oracle or self.probe["widened"]
+        if self.widened:
+            widen = _HALVES if has_dtype(call, ("float16", "bfloat16")) else (torch.float32,)
+        self._call = Thawed(call, self.probe, self.arena, widen)
+        self._gradients = Thawed(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
+        self._regions = self._name_regions()
+        self._pristine = {name: region.clone() for name, region in self._regions.items()}
+        self.inputs = self.mutated = list(self._regions)
+
+    def _target(self) -> Any:
+        root = loader.find(loader.module_for(self.request["root"]["file"]), self.request["root"]["name"])
+        if self.request["kind"] == "autograd":
+            return root.apply
+        if self.request["kind"] == "launch":
+            return internals.innermost(root)
+        # A method was captured with its `self` or `cls`, and a custom operator below its dispatcher.
+        return getattr(root, "__func__", None) or getattr(root, "_init_fn", root)
+
+    def _named(self, call: dict[str, Any]) -> list[tuple[str, Any]]:
+        names: list[str] = self.request["parameters"]
+        arguments = {
+            names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(call["args"])
+        }
+        arguments |= call["kwargs"] | {name: call["globals"][name] for name in self.request["restored_globals"]}
+        return [leaf for name, value in arguments.items() for leaf in leaves(value, name)]
+
+    def _name_regions(self) -> dict[str, torch.Tensor]:
+        call, tensors = self._call.load()
+        names = {id(value): name for name, value in reversed(self._named(call))}
+        regions = {f"input {names.get(id(tensors[index]), index)}": each for index, each in self._call.regions.items()}
+        if self._gradients:
+            regions |= {f"incoming gradient {index}": each for index, each in self._gradients.regions.items()}
+        return regions
+
+    def differing_globals(self) -> list[str]:
+        """Module-level data that a plain import does not leave as the workload had it."""
+        module = vars(loader.module_for(self.request["root"]["file"]))
+        captured = self._call.load()[0]["globals"]
+        return [
+            name
+            for name, value in captured.items()
+            if not (isinstance(value, SCALARS) and isinstance(module.get(name, ...), SCALARS) and module[name] == value)
+        ]
+
+    def prepare(self, observation: Observation | None = None) -> Callable[[], Any]:
+        """Restore the inputs and the state around them. What is returned does the call, and only that."""
+        for name in self.mutated:
+            self._regions[name].copy_(self._pristine[name])
+        call, tensors = self._call.load()
+        incoming = self._gradients.load()[0] if self._gradients else None
+        restored = {name: call["globals"][name] for name in self.request["restored_globals"]}
+        vars(loader.module_for(self.request["root"]["file"])).update(restored)
+        target = self._target()
+        target = target[call["grid"]] if "grid" in call else target
+        args, kwargs = self._resized_scalars(call)
+        named = self._named(call)
+        names = {id(value): name for name, value in reversed(named)}
+        differentiable = {
+            names.get(id(each), str(index)): each for index, each in enumerate(tensors) if each.requires_grad
+        }
+        edges = {name: torch.autograd.graph.get_gradient_edge(each) for name, each in differentiable.items()}
+        ambient.restore(call["ambient"])
+
+        def invoke() -> Any:
+            with ambient.modes(call["ambient"], autocast=not self.widened):
+                result = target(*args, **kwargs)
+            result = None if "grid" in call else result
+            if observation is not None:
+                before = dict(named)
+                state = [(name, value) for name, value in self._named(call) if _replaced(before.get(name, ...), value)]
+                self._note(observation, [*leaves(result, "output"), *((f"state {name}", each) for name, each in state)])
+            gradients = self._backward(result, edges, incoming, invent=observation is not None)
+            if observation is not None:
+                self._note(observation, [(f"gradient of {name}", each) for name, each in gradients.items()])
+            return result, gradients
+
+        return invoke
+
+    def _resized_scalars(self, call: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """An integer argument equal to a size that changes is taken to be that size."""
+
+        def resized(value: Any) -> Any:
+            if type(value) in (tuple, list, torch.Size):
+                return type(value)([resized(each) for each in value])
+            return self.probe["sizes"].get(str(value), value) if type(value) is int else value
+
+        return [resized(each) for each in call["args"]], {name: resized(each) for name, each in call["kwargs"].items()}
+
+    def _backward(self, result: Any, edges: dict[str, Any], incoming: Any, invent: bool) -> dict[str, Any]:
+        if incoming is None:
+            outputs = [each for _, each in leaves(result, "") if isinstance(each, torch.Tensor) and each.grad_fn]
+            if not (invent and outputs and edges):
+                return {}
+            # The workload never went backward from here, but another caller may, if the baseline allows it.
+            invented = [redraw(torch.ones_like(each), "fresh", place) for place, each in enumerate(outputs)]
+            with contextlib.suppress(RuntimeError, NotImplementedError):
+                found = torch.autograd.grad(outputs, list(edges.values()), invented, allow_unused=True)
+                return dict(zip(edges, found, strict=True))
+            return {}
+        results = result if isinstance(result, tuple) else (result,)
+        pairs = [
+            (output, gradient)
+            for output, gradient in zip(results, incoming, strict=True)
+            if gradient is not None and output.requires_grad
+        ]
+        if any(output.shape != gradient.shape for output, gradient in pairs):
+            raise UndefinedProbeError("an output does not have the shape of its incoming gradient")
+        if not pairs:
+            return {}
+        found = torch.autograd.grad(
+            [output for output, _ in pairs], list(edges.values()), [each for _, each in pairs], allow_unused=True
+        )
+        return dict(zip(edges, found, strict=True))
+
+    def _note(self, observation: Observation, values: list[tuple[str, Any]]) -> None:
+        owners = {region.untyped_storage().data_ptr(): name for name, region in reversed(self._regions.items())}
+        for name, value in values:
+            if isinstance(value, float):
+                value = torch.tensor(value, dtype=torch.float32)
+            if not isinstance(value, torch.Tensor):
+                observation.facts[name] = repr(value)
+                continue
+            if type(value) not in (torch.Tensor, torch.nn.Parameter):
+                observation.facts[name] = f"a {type(value).__name__}, not a plain tensor"
+                continue
+            owner = owners.setdefault(value.untyped_storage().data_ptr(), name) if value.numel() else name
+            strides = [step for size, step in zip(value.shape, value.stride(), strict=True) if size > 1]
+            observation.facts[name] = (
+                f"{value.dtype} {list(value.shape)} on {value.device.type}, strides {strides}"
+                + ", differentiable" * value.requires_grad
+                + f", sharing memory with {owner}" * (owner != name)
+            )
+            # A backward pass may overwrite what the forward pass returned.
+            observation.tensors[name] = value.detach().clone()
+
+    def observe(self) -> Observation:
+        observation = Observation()
+        invoke = self.prepare(observation)
+        with self.arena.serving(), internals.autotuning(self.probe["autotune_config"]):
+            invoke()
+        self.conclude(observation)
+        return observation
+
+    def conclude(self, observation: Observation) -> None:
+        synchronize()
+        self.note_inputs(observation)
+        observation.facts["the random streams"] = ambient.random_streams()
+        observation.in_bounds = self.arena.intact()
+
+    def note_inputs(self, observation: Observation) -> None:
+        for name, region in self._regions.items():
+            changed = not same_bits(region, self._pristine[name])
+            (observation.tensors if changed else observation.unchanged)[name] = region
+        self.mutated = [name for name in self._regions if name in observation.tensors]
+
+
+def _replaced(before: Any, after: Any) -> bool:
+    return before is not after and (
+        isinstance(after, torch.Tensor) or isinstance(before, torch.Tensor) or before != after
+    )

@@ -1,0 +1,96 @@
+"""A parent that has imported torch and has not touched CUDA, and the workers that it forks on request."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from . import job
+
+
+def main() -> None:
+    control = socket.socket(fileno=job.JOB["control"])
+    # Otherwise a library that asks whether CUDA is available would start it, and no child could use it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    importlib.import_module("torch")
+    # Triton reads TRITON_INTERPRET on import, and without a GPU the workers differ in that.
+    if not job.JOB["interpreted"]:
+        for name in job.JOB["preload"]:
+            importlib.import_module(name)
+        importlib.import_module(f"{__package__}.internals").warm_up_compiler()
+    warnings.filterwarnings("ignore", message=".*fork.*", category=DeprecationWarning)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(control, 16, 3)
+        if not message:
+            return
+        if (pid := os.fork()) == 0:
+            control.close()
+            try:
+                _work(*descriptors)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                sys.stderr.flush()
+                os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+        control.send(str(pid).encode())
+
+
+def _work(channel: int, exchange: int, log: int) -> None:
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for descriptor in (channel, exchange):
+        os.set_inheritable(descriptor, False)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    stream = socket.socket(fileno=channel).makefile("rwb")
+    order = json.loads(stream.readline())
+    job.JOB.update(order)
+    job.ROOTS[:] = [order["workspace"]]
+    sys.path[:], sys.argv[:] = order["path"], order["argv"]
+    os.makedirs(order["cwd"], exist_ok=True)
+    os.chdir(order["cwd"])
+    os.environ["TRITON_INTERPRET"] = "1" if job.JOB["interpreted"] and not order["offline"] else "0"
+
+    from . import internals, launches, memory
+    from .exchange import Exchange
+    from .service import Service
+
+    if order["offline"]:
+        internals.go_offline()
+    elif internals.interpreting():
+        internals.bridge_interpreter()
+    launches.install()
+    memory.install()
+    service = Service(Exchange(exchange), has_gpu=not job.JOB["interpreted"])
+    for line in stream:
+        stream.write(json.dumps(_answer(service, json.loads(line))).encode() + b"\n")
+        stream.flush()
+
+
+def _answer(service: Any, request: dict[str, Any]) -> dict[str, Any]:
+    from .faults import classify, explain
+    from .pauses import synchronize
+
+    try:
+        reply = {"value": getattr(service, request.pop("ask"))(**request)}
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        reply = {"fault": {"kind": classify(error), "message": explain(error)}}
+    try:
+        synchronize()
+    except RuntimeError as error:
+        # The error is sticky: nothing can run in this context again.
+        return {"fault": {"kind": "lost", "message": explain(error)}}
+    return reply

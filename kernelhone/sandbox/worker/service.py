@@ -1,0 +1,142 @@
+"""What a worker can be asked. Each public method is one request, and returns a JSON document."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from . import internals, launches, loader, timing, variants
+from .exchange import Exchange
+from .expected import Expected
+from .faults import classify, explain
+from .replay import Observation, Replay
+from .reshape import UndefinedProbeError
+
+Document = dict[str, Any]
+
+
+class Service:
+    def __init__(self, exchange: Exchange, has_gpu: bool) -> None:
+        self._exchange = exchange
+        self._has_gpu = has_gpu
+        self._expected: Expected | None = None
+        self._kept: Replay | None = None
+
+    def _replay(self, call: Document) -> Replay:
+        if self._kept is None or self._kept.request != call:
+            self._kept = None
+            self._kept = Replay(call)
+        return self._kept
+
+    def device(self) -> Document:
+        return timing.describe_device(self._has_gpu)
+
+    def differing_globals(self, call: Document) -> list[str]:
+        return self._replay(call).differing_globals()
+
+    def compile(self, jobs: list[Document], describe: bool) -> list[Document]:
+        """Run each call's host code, and compile its launches in parallel without running them."""
+        internals.warm_up_compiler()
+        started = [self._start_compiling(job["call"], job["variant"]) for job in jobs]
+        launches.compile_in_parallel(
+            [each for noted, _, _ in started for each in noted.compilations + noted.alternatives]
+        )
+        limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
+        results = []
+        for noted, configs, fault in started:
+            try:
+                for launch, compilation in zip(noted.launches, noted.compilations, strict=True):
+                    compiled = compilation()
+                    launch["artifact"] = internals.describe_compiled(compiled, limit_bytes) if describe else None
+            except Exception as error:
+                fault = {"kind": "compile", "message": explain(error)}
+            results.append({"launches": noted.launches, "autotune_configs": configs, "fault": fault})
+        return results
+
+    def _start_compiling(self, call: Document, variant: str | None) -> tuple[launches.Noted, int, Document | None]:
+        fault, counts = None, [0]
+        with launches.noting(dry=True) as noted:
+            try:
+                variants.activate(variant)
+                replay = self._replay(call)
+                replay.mutated = replay.inputs
+                with internals.autotuning(call["probe"]["autotune_config"], measure=False) as counts:
+                    replay.prepare(Observation())()
+            except Exception as error:
+                fault = {"kind": classify(error), "message": explain(error)}
+        return noted, max(counts, default=0), fault
+
+    def expect(self, call: Document) -> Document:
+        self._expected = self._kept = None
+        variants.activate(None)
+        try:
+            with launches.noting() as noted:
+                self._expected = Expected(call)
+        except UndefinedProbeError as error:
+            return {"undefined": str(error), "kernels": [], "written_bytes": 0}
+        return {"undefined": "", "kernels": _kernels(noted), "written_bytes": self._expected.written_bytes()}
+
+    def run(self, call: Document) -> Document:
+        self._kept = None
+        variants.activate(None)
+        replay = Replay(call)
+        with launches.noting() as noted:
+            observation = replay.observe()
+        return {"results": self._exchange.send(observation), "kernels": _kernels(noted)}
+
+    def compare(self, results: Document, policy: str, budget: float) -> Document:
+        assert self._expected is not None
+        try:
+            return self._expected.compare(results, self._exchange, policy, budget)
+        except UndefinedProbeError as error:
+            return {"undefined": str(error)}
+
+    def warm_up(self, call: Document, variant: str | None) -> Document:
+        """The first call loads and autotunes; the rest show how long the host needs to queue one."""
+        self._expected = None
+        variants.activate(variant)
+        replay = self._replay(call)
+        replay.mutated = replay.inputs
+        with launches.noting() as noted, internals.autotuning():
+            replay.prepare()()
+        replay.note_inputs(Observation())
+        return {**timing.time_calls(replay.prepare, 3, 0), "launches": noted.launches}
+
+    def time(self, call: Document, variant: str | None, calls: int, lead_us: float) -> Document:
+        variants.activate(variant)
+        return timing.time_calls(self._replay(call).prepare, calls, lead_us)
+
+    def run_as_timed(self, call: Document) -> Document:
+        """One more call of the timing loop, on the same buffers and with no guard that could give a check away."""
+        replay, observation = self._replay(call), Observation()
+        timing.time_calls(lambda: replay.prepare(observation), 1, 0)
+        replay.conclude(observation)
+        return {"results": self._exchange.send(observation), "kernels": []}
+
+    def operations(self, call: Document) -> Document:
+        """The tensor operations beside the launches, by name."""
+        invoke = self._replay(call).prepare()
+        with torch.autograd.profiler.profile() as profiler:
+            invoke()
+        return Counter(event.name for event in profiler.function_events if event.name.startswith("aten::"))
+
+    def sources(self) -> Document:
+        digests = {}
+        for file, path in loader.source_files().items():
+            with open(path, "rb") as stream:
+                digests[file] = hashlib.sha256(stream.read()).hexdigest()
+        return digests
+
+    def release(self) -> Document:
+        self._expected = self._kept = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        return {}
+
+
+def _kernels(noted: launches.Noted) -> list[Document]:
+    return list({str(launch["kernel"]): launch["kernel"] for launch in noted.launches}.values())

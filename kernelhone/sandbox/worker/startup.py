@@ -1,0 +1,75 @@
+"""Prepares any Python process of the workload. Nothing heavy is imported until the user's code imports Triton."""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import importlib.util
+import os
+import sys
+from typing import Any
+
+from . import imports, job
+
+_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def start() -> None:
+    _place_bytecode()
+    sys.meta_path.insert(0, imports.Finder())
+    mode = job.JOB["mode"]
+    if mode == "serve":
+        return
+    job.report("start", {})
+    for variable in _WORLD_SIZES:
+        if (size := os.environ.get(variable, "")).isdigit():
+            refuse_ranks(int(size))
+    # A marked line can run before Triton is imported, so its hook is found late.
+    for hook in ("step", "site"):
+        setattr(builtins, f"_kernelhone_{hook}", _late(mode, hook))
+    imports.before_import("triton", _choose_device)
+    imports.after_import("triton", lambda: _install(mode))
+
+
+def refuse_ranks(ranks: int) -> None:
+    if ranks > 1:
+        job.report("ranks", {"ranks": ranks})
+        os._exit(1)
+
+
+def _late(mode: str, hook: str) -> Any:
+    def call(*arguments: Any) -> Any:
+        importlib.import_module("triton")
+        return getattr(sys.modules[f"{__package__}.{mode}"], hook)(*arguments)
+
+    return call
+
+
+def _place_bytecode() -> None:
+    """Write no bytecode beside the user's files. A torch installed without any is cached, which saves seconds."""
+    spec = importlib.util.find_spec("torch")
+    uncached = bool(spec and spec.cached and not os.path.exists(spec.cached))
+    sys.dont_write_bytecode = not uncached
+    if uncached:
+        sys.pycache_prefix = job.JOB["bytecode"]
+
+
+def _choose_device() -> None:
+    import torch
+
+    # This count comes from NVML, so it does not start CUDA behind the user's back.
+    if torch.cuda.device_count() == 0:
+        os.environ["TRITON_INTERPRET"] = "1"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+
+def _install(mode: str) -> None:
+    from . import internals
+
+    if internals.interpreting():
+        internals.bridge_interpreter()
+    module = importlib.import_module(f"{__package__}.{mode}")
+    module.install()
+    if hasattr(module, "step"):
+        vars(builtins)["_kernelhone_step"] = module.step

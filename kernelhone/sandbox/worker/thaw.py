@@ -1,0 +1,139 @@
+"""Builds a probe's tensors from a capture. The same probe gives the same bits in every worker."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import os
+import pickle
+import zlib
+from typing import Any
+
+import torch
+
+from . import loader, reshape
+from .memory import Arena, span, view_of
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+
+
+@functools.lru_cache(maxsize=4)
+def _read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
+    with open(os.path.join(folder, "tensors.json"), encoding="utf-8") as text:
+        table = json.load(text)
+    with open(os.path.join(folder, "objects.pickle"), "rb") as stream:
+        objects = stream.read()
+    pieces = []
+    for number, storage in enumerate(table["storages"]):
+        with open(os.path.join(folder, f"{number}.bin"), "rb") as stream:
+            content = bytearray(stream.read())
+        piece = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
+        pieces.append(piece.to(storage["device"]))
+    return table, objects, pieces
+
+
+def has_dtype(folder: str, dtypes: tuple[str, ...]) -> bool:
+    return any(spec["dtype"] in dtypes for spec in _read(folder)[0]["tensors"])
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, objects: bytes, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(objects))
+        self._tensors = tensors
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._tensors[key[1]] if key[0] == "tensor" else self.find_class(*key[1:])
+
+    def find_class(self, module: str, name: str) -> Any:
+        loaded = loader.module_named(module)
+        return super().find_class(loaded.__name__, name)
+
+
+class _Attach(torch.autograd.Function):
+    """Makes a tensor an inner node of the graph, which a site may change in place, without copying it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        return None, None
+
+
+class Thawed:
+    """One part of a capture (the call, or its incoming gradients) in guarded memory."""
+
+    def __init__(self, folder: str, probe: dict[str, Any], arena: Arena, widen: tuple[torch.dtype, ...]) -> None:
+        table, self._objects, pieces = _read(folder)
+        self._specs = table["tensors"]
+        self._probe, self._arena, self._widen = probe, arena, widen
+        self._seed = zlib.crc32(f"{os.path.basename(folder)} {probe['values']} {probe['sizes']}".encode())
+        self._views: dict[int, torch.Tensor] = {}
+        # What is watched for changes: by the index of its first tensor, each view or else its whole storage.
+        self.regions: dict[int, torch.Tensor] = {}
+        sizes = [storage["bytes"] for storage in table["storages"]]
+        for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
+            raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
+            specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
+            # Scaling every input at once would make any product of them ill-conditioned.
+            scaled = probe["values"] in ("large", "tiny")
+            values = "fresh" if scaled and number != sizes.index(max(sizes)) else probe["values"]
+            if probe["sizes"] or probe["layout"] != "captured":
+                self._build_views(raw, specs, values)
+            else:
+                self._build_storage(raw, specs, values)
+
+    def _contents(self, tensor: torch.Tensor, values: str, index: int) -> torch.Tensor:
+        drawn = reshape.redraw(tensor, values, self._seed + index)
+        return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._widen else drawn
+
+    def _place(self, elements: int, like: torch.Tensor) -> torch.Tensor:
+        # An index read from a guard band must stay in bounds, and still differ between the two poisons.
+        fill = None if like.is_floating_point() else 1 - self._arena.poison
+        return self._arena.allocate(elements, like.dtype, like.device, fill)
+
+    def _build_storage(self, raw: torch.Tensor, specs: dict[int, Any], values: str) -> None:
+        """Keep strides, offsets and aliasing as they were captured."""
+        first, dtypes = next(iter(specs)), {getattr(torch, spec["dtype"]) for spec in specs.values()}
+        typed = len(dtypes) == 1
+        flat = self._contents(raw.view(*dtypes), values, first) if typed else raw
+        buffer = self._place(flat.numel(), flat).copy_(flat)
+        for index, spec in specs.items():
+            dtype = flat.dtype if typed else getattr(torch, spec["dtype"])
+            self._views[index] = view_of(buffer, dtype, spec["offset"], spec["shape"], spec["strides"])
+        self.regions[first] = self._views[first] if self._views[first].numel() == buffer.numel() else buffer
+
+    def _build_views(self, raw: torch.Tensor, specs: dict[int, Any], values: str) -> None:
+        """Give each distinct view new sizes or strides, and memory of its own."""
+        built: dict[str, torch.Tensor] = {}
+        for index, spec in specs.items():
+            key = str([spec[name] for name in ("dtype", "offset", "shape", "strides")])
+            if key not in built:
+                view = view_of(raw, getattr(torch, spec["dtype"]), spec["offset"], spec["shape"], spec["strides"])
+                resized = reshape.resize(view, self._probe["sizes"], self._probe["axes"])
+                strides, offset = reshape.lay_out(resized, spec["strides"], self._probe["layout"])
+                distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
+                contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)
+                buffer = self._place(offset + span(distinct, strides), contents)
+                self.regions[index] = view_of(buffer, contents.dtype, offset, distinct, strides).copy_(contents)
+                built[key] = view_of(buffer, contents.dtype, offset, resized.shape, strides)
+            self._views[index] = built[key]
+
+    def load(self) -> tuple[Any, list[torch.Tensor]]:
+        """New objects over the same memory, so that no replay sees what an earlier one did to them."""
+        tensors = []
+        for index, spec in enumerate(self._specs):
+            view = self._views[index]
+            tensor = view_of(view, view.dtype, 0, view.shape, view.stride())
+            if spec["parameter"]:
+                tensor = torch.nn.Parameter(tensor, spec["requires_grad"])
+            elif spec["requires_grad"] and not spec["leaf"]:
+                with torch.enable_grad():
+                    tensor = _Attach.apply(tensor, torch.ones((), device="cpu", requires_grad=True))
+            elif spec["requires_grad"]:
+                tensor.requires_grad_()
+            tensors.append(tensor)
+        return _Unpickler(self._objects, tensors).load(), tensors

@@ -1,0 +1,80 @@
+"""Every kernel that the device ran, from CUPTI: libraries, Inductor and graph replays included."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import threading
+from typing import Any
+
+import torch
+
+Event = tuple[int, int, str]
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._profiler: Any = None
+        self._events: list[Event] = []
+        self._started = False
+
+    def start(self) -> None:
+        # The profiler must be stopped on the thread that started it, and the exit hook runs on the main one.
+        if self._started or threading.current_thread() is not threading.main_thread():
+            return
+        self._started = True
+        if torch._C._autograd._profiler_enabled():
+            return
+        self._profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+        self._profiler.__enter__()
+        self._yield_to_users_profiler()
+
+    def _yield_to_users_profiler(self) -> None:
+        profiler_class: Any = torch.autograd.profiler.profile
+        prepare = profiler_class._prepare_trace
+
+        def stop_ours_first(profiler: Any) -> None:
+            self.stop()
+            prepare(profiler)
+
+        profiler_class._prepare_trace = stop_ours_first
+
+    def stop(self) -> list[Event]:
+        if profiler := self._profiler:
+            self._profiler = None
+            profiler.__exit__(None, None, None)
+            self._events = sorted(
+                (event.start_ns(), event.duration_ns(), event.name())
+                for event in profiler.kineto_results.events()
+                if event.device_type() == torch._C._autograd.DeviceType.CUDA
+            )
+        return self._events
+
+
+def summarize(events: list[Event], pauses: list[tuple[int, int]], names: set[str]) -> dict[str, Any]:
+    """Device time by kernel, and how busy the device was, from the first of the repository's kernels to the last."""
+    starts = [start for start, _ in pauses]
+
+    def paused(start_ns: int, end_ns: int) -> bool:
+        latest = bisect.bisect_right(starts, end_ns) - 1
+        return latest >= 0 and pauses[latest][1] >= start_ns
+
+    events = [event for event in events if not paused(event[0], event[0])]
+    places = [index for index, event in enumerate(events) if event[2] in names]
+    # Under torch.compile no launch is seen, and all that runs after compiling is taken.
+    compiled = [index for index, event in enumerate(events) if pauses and event[0] > pauses[0][1]]
+    places = places or compiled
+    events = events[places[0] : places[-1] + 1] if places else events
+    times: dict[str, dict[str, float]] = {}
+    for _, duration_ns, name in events:
+        entry = times.setdefault(name, {"count": 0, "time_us": 0.0})
+        entry["count"] += 1
+        entry["time_us"] += duration_ns / 1e3
+    # The first half holds start-up: lazy initialisation of libraries, and the allocator finding its size.
+    busy_ns = idle_ns = reached_ns = 0
+    for (start, duration_ns, _), (following, _, _) in itertools.pairwise(events[len(events) // 2 :]):
+        busy_ns += max(0, start + duration_ns - max(start, reached_ns))
+        reached_ns = max(reached_ns, start + duration_ns)
+        if not paused(reached_ns, following):
+            idle_ns += max(0, following - reached_ns)
+    return {"device_times": times, "busy_us": busy_ns / 1e3, "idle_us": idle_ns / 1e3}

@@ -1,0 +1,81 @@
+"""Device time of a site's call, and the ceilings that it is held against."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from . import internals
+
+_CYCLES_PER_US = 2000
+
+
+def properties(has_gpu: bool) -> Any:
+    return torch.cuda.get_device_properties(torch.cuda.current_device()) if has_gpu else internals.OFFLINE_DEVICE
+
+
+@functools.cache
+def _cache_filler() -> torch.Tensor:
+    return torch.ones(properties(True).L2_cache_size // 2, dtype=torch.int32, device="cuda")
+
+
+def time_calls(prepare: Callable[[], Callable[[], Any]], calls: int, lead_us: float) -> dict[str, list[float]]:
+    """Each call starts on a cold L2, behind a spin of `lead_us` that lets the host queue its launches."""
+    events, host_us = [], []
+    for _ in range(calls):
+        invoke = prepare()
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # Reading leaves clean lines; a write would charge the call for evicting them.
+        _cache_filler().max()
+        torch.cuda._sleep(int(lead_us * _CYCLES_PER_US))
+        start.record()
+        began = time.perf_counter()
+        invoke()
+        host_us.append((time.perf_counter() - began) * 1e6)
+        end.record()
+        events.append((start, end))
+    torch.cuda.synchronize()
+    return {"device_us": [start.elapsed_time(end) * 1e3 for start, end in events], "host_us": host_us}
+
+
+def _rate(work: float, call: Callable[[], Any]) -> float:
+    call()
+    return work / statistics.median(time_calls(lambda: call, 7, 100)["device_us"]) * 1e6
+
+
+def _ceilings(memory_bytes: int) -> dict[str, float]:
+    source = torch.randn(min(1 << 28, memory_bytes // 64), dtype=torch.float32, device="cuda")
+    target, side = torch.empty_like(source), 4096
+    single = source[: side * side].view(side, side)
+    half = single.half()
+    torch.set_float32_matmul_precision("highest")
+    return {
+        "copy_bytes_per_s": _rate(2 * source.nbytes, lambda: target.copy_(source)),
+        "matrix_flops_per_s": _rate(2 * side**3, lambda: half @ half),
+        "vector_flops_per_s": _rate(2 * side**3, lambda: single @ single),
+    }
+
+
+def describe_device(has_gpu: bool) -> dict[str, Any]:
+    device = properties(has_gpu)
+    return {
+        "name": device.name,
+        "python_version": platform.python_version(),
+        "torch_version": str(torch.__version__),
+        "triton_version": triton.__version__,
+        "sm_count": device.multi_processor_count,
+        "warp_size": device.warp_size,
+        "threads_per_sm": device.max_threads_per_multi_processor,
+        "registers_per_sm": device.regs_per_multiprocessor,
+        "shared_bytes_per_sm": device.shared_memory_per_multiprocessor,
+        "l2_bytes": device.L2_cache_size,
+        "memory_bytes": device.total_memory,
+        "ceilings": _ceilings(device.total_memory) if has_gpu else None,
+    }

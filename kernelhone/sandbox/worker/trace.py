@@ -1,0 +1,151 @@
+"""The profiling run: which kernels the unmodified workload launches, from where, and for how long."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from . import graphs, internals, job, startup
+from .faults import explain
+from .pauses import Pauses, recording_graph
+from .timeline import Timeline, summarize
+
+_COPIED = ("TRITON_", "CUDA_", "PYTORCH_", "TORCH_", "LD_")
+_SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.tensor")
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.launches: Counter[tuple[str, str, Any]] = Counter()
+        self.device_names: dict[tuple[str, str], str] = {}
+        self.replays: Counter[Any] = Counter()
+        self.packages: dict[str, str] = {}
+        self.escaped: set[str] = set()
+        self.benched = 0
+        self.compile_error = ""
+        self.interpreter: dict[str, Any] | None = None
+        self.timeline = Timeline()
+        self.finished = False
+        job.at_exit(self.finish)
+
+    def launch(self, launch: internals.Launch) -> Any:
+        if launch.tuning:
+            return launch.run()
+        name, path = launch.function.__name__, launch.function.__code__.co_filename
+        if (file := job.relative(path)) is None:
+            if escaped := job.in_checkout(path):
+                self.escaped.add(escaped)
+            self.packages[name] = str(launch.function.__module__).partition(".")[0]
+            return launch.run()
+        if self.interpreter is None:
+            self.first_launch()
+        try:
+            compiled = launch.run()
+        except internals.COMPILE_ERRORS as error:
+            self.compile_error = f"`{name}` in {file} does not compile: {explain(error)}"
+            raise
+        self.device_names[file, name] = internals.device_name(compiled) or name
+        key = (file, name, job.stack())
+        if recording_graph():
+            self.launches[key] += 0
+            graphs.on_each_replay(lambda: self.launches.update([key]))
+        else:
+            self.launches[key] += 1
+        return compiled
+
+    def first_launch(self) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            startup.refuse_ranks(torch.distributed.get_world_size())
+        if not internals.interpreting():
+            self.timeline.start()
+
+        def portable(text: str) -> str:
+            return text.replace(job.ROOTS[0], "{workspace}")
+
+        self.interpreter = {
+            "executable": portable(sys.executable),
+            "path": [portable(os.path.abspath(entry)) for entry in sys.path],
+            "argv": [portable(argument) for argument in sys.argv],
+            "cwd": portable(os.getcwd()),
+            "environment": {name: portable(value) for name, value in os.environ.items() if name.startswith(_COPIED)},
+            # Python forgets a script's file before it runs the exit hooks.
+            "modules": job.loaded_modules(),
+            "preload": [name for name in _SLOW_IMPORTS if name in sys.modules],
+            "main_package": getattr(sys.modules["__main__"], "__package__", None) or None,
+            "interpreted": internals.interpreting(),
+        }
+
+    def finish(self) -> None:
+        if self.finished:
+            return
+        self.finished = True
+        modules = (self.interpreter or {}).get("modules", {}) | job.loaded_modules()
+        names = set(self.device_names.values())
+        job.report(
+            "trace",
+            {
+                "interpreter": self.interpreter and self.interpreter | {"modules": modules},
+                "launches": [
+                    {
+                        "kernel": {"file": file, "name": name},
+                        "device_name": self.device_names[file, name],
+                        "stack": _lines(stack),
+                        "count": count,
+                    }
+                    for (file, name, stack), count in self.launches.items()
+                ],
+                "replays": [{"stack": _lines(stack), "count": count} for stack, count in self.replays.items()],
+                "packages": self.packages,
+                "escaped": sorted(self.escaped),
+                "benched": self.benched,
+                "torch_compiled": _pauses.torch_compiled,
+                "compile_error": self.compile_error,
+                "peak_device_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_initialized() else 0,
+                **summarize(self.timeline.stop(), _pauses.intervals, names),
+            },
+        )
+
+
+def _lines(stack: Any) -> list[dict[str, Any]]:
+    return [{"file": file, "line": line} for file, line in stack]
+
+
+_pauses = Pauses()
+_trace = Trace()
+
+
+def _current() -> Trace:
+    """A forked child starts a trace of its own."""
+    global _trace
+    if _trace.pid != os.getpid():
+        _trace = Trace()
+    return _trace
+
+
+def _counting(bench: Callable[..., Any]) -> Callable[..., Any]:
+    def count_launches(*args: Any, **kwargs: Any) -> Any:
+        trace = _current()
+        before = trace.launches.total()
+        result = bench(*args, **kwargs)
+        trace.benched += trace.launches.total() - before
+        return result
+
+    return count_launches
+
+
+def install() -> None:
+    internals.intercept_launches(lambda launch: _current().launch(launch))
+    if internals.interpreting():
+        return
+    _pauses.install()
+    graphs.install(lambda launches: _current().replays.update({job.stack(): launches}))
+    for name in ("do_bench", "do_bench_cudagraph"):
+        setattr(triton.testing, name, _counting(getattr(triton.testing, name)))
+    torch.cuda._lazy_call(lambda: _current().timeline.start())

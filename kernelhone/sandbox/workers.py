@@ -1,0 +1,126 @@
+"""The orchestrator's handle on one worker."""
+
+import json
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
+from kernelhone.evidence import Device
+from kernelhone.sandbox.messages import Call, Comparison, Compilation, Expectation, Fault, Replayed, Results, Times
+from kernelhone.sandbox.processes import POLL_S, Limits, last_lines, signal_group
+
+_Reply = TypeVar("_Reply")
+_ERRORS = {"code": CodeError, "compile": CompileError, "uncheckable": UncheckableError, "lost": WorkerLostError}
+
+
+def error_for(fault: Fault) -> SandboxError:
+    return _ERRORS[fault.kind](fault.message)
+
+
+@dataclass(frozen=True)
+class Connection:
+    pid: int
+    channel: socket.socket
+    log: Path
+    clean_up: Callable[[], None]
+
+
+class Worker:
+    """Starts its process on the first request, and a new one on the first request after that was lost."""
+
+    def __init__(self, connect: Callable[[], Connection], limits: Limits) -> None:
+        self._connect = connect
+        self._limits = limits
+        self._connection: Connection | None = None
+
+    def close(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            signal_group(connection.pid, signal.SIGKILL)
+            connection.channel.close()
+            connection.clean_up()
+
+    def device(self) -> Device:
+        return self._ask(Device, "device")
+
+    def differing_globals(self, call: Call) -> list[str]:
+        return self._ask(list[str], "differing_globals", call=call)
+
+    def compile(self, jobs: list[tuple[Call, str | None]], describe: bool = False) -> list[Compilation]:
+        """Each job is a call, and the variant to compile it under."""
+        documents = [{"call": call, "variant": variant} for call, variant in jobs]
+        return self._ask(list[Compilation], "compile", jobs=documents, describe=describe)
+
+    def expect(self, call: Call) -> Expectation:
+        return self._ask(Expectation, "expect", call=call)
+
+    def run(self, call: Call) -> Replayed:
+        return self._ask(Replayed, "run", call=call)
+
+    def run_as_timed(self, call: Call) -> Replayed:
+        return self._ask(Replayed, "run_as_timed", call=call)
+
+    def compare(self, results: Results, policy: str, budget: float) -> Comparison:
+        return self._ask(Comparison, "compare", results=results, policy=policy, budget=budget)
+
+    def warm_up(self, call: Call, variant: str | None = None) -> Times:
+        return self._ask(Times, "warm_up", call=call, variant=variant)
+
+    def time(self, call: Call, calls: int, lead_us: float, variant: str | None = None) -> Times:
+        start = time.perf_counter()
+        times = self._ask(Times, "time", call=call, variant=variant, calls=calls, lead_us=lead_us)
+        return times.model_copy(update={"elapsed_s": time.perf_counter() - start})
+
+    def operations(self, call: Call) -> dict[str, int]:
+        return self._ask(dict[str, int], "operations", call=call)
+
+    def sources(self) -> dict[str, str]:
+        """The SHA-256 of each of the repository's files that this worker has loaded."""
+        return self._ask(dict[str, str], "sources")
+
+    def release(self) -> None:
+        """Give device memory back."""
+        if self._connection:
+            self._ask(dict[str, str], "release")
+
+    def _ask(self, kind: type[_Reply], ask: str, **arguments: Any) -> _Reply:
+        try:
+            connection = self._connection = self._connection or self._connect()
+            reply = json.loads(self._exchange(connection, to_json({"ask": ask, **arguments})))
+            if "fault" in reply:
+                raise error_for(Fault.model_validate(reply["fault"]))
+            return TypeAdapter(kind).validate_python(reply["value"])
+        except WorkerLostError:
+            self.close()
+            raise
+        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+            self.close()
+            raise WorkerLostError(f"its worker gave no usable answer: {str(error).splitlines()[0]}") from error
+
+    def _exchange(self, connection: Connection, request: bytes) -> bytes:
+        channel, reply, start = connection.channel, bytearray(), time.monotonic()
+        channel.settimeout(self._limits.time_s)
+        channel.sendall(request + b"\n")
+        channel.settimeout(POLL_S)
+        while not reply.endswith(b"\n"):
+            try:
+                if not (piece := channel.recv(1 << 20)):
+                    raise WorkerLostError(f"its worker died: {_cause_of_death(connection.log)}")
+                reply += piece
+            except TimeoutError:
+                self._limits.enforce(connection.pid, time.monotonic() - start)
+        return bytes(reply)
+
+
+def _cause_of_death(log: Path) -> str:
+    lines = last_lines(log, 200).splitlines()
+    fatal = [line for line in lines if line.startswith("Fatal Python error")]
+    return (fatal or lines or ["it left no message"])[-1]

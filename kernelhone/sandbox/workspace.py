@@ -1,0 +1,57 @@
+"""Scratch copies of the pinned base. Every process gets its own, so that none sees what another wrote."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from kernelhone.errors import InputError
+from kernelhone.ledger import Ledger, Sources
+from kernelhone.sandbox import checkout
+
+_MAX_NEIGHBOURS = 500
+
+
+class Workspaces:
+    def __init__(self, ledger: Ledger) -> None:
+        self.repo = ledger.repo
+        self.base = ledger.work / "base"
+        self._scratch = ledger.work / "scratch"
+        if not self.base.exists():
+            checkout.snapshot(self.repo, self.base)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir()
+
+    def read(self, files: list[str]) -> Sources:
+        """Those of the files that the base has."""
+        return {file: (self.base / file).read_bytes() for file in files if (self.base / file).is_file()}
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def create(self, sources: Sources) -> Path:
+        """The base with `sources` laid over it. It stands among the checkout's neighbours, so `../data` is found."""
+        parent = self.folder()
+        workspace = parent / (self.repo.name or "root")
+        shutil.copytree(self.base, workspace, symlinks=True)
+        try:
+            neighbours = [entry for entry in self.repo.parent.iterdir() if entry.name != workspace.name]
+        except OSError:
+            neighbours = []
+        for entry in neighbours if len(neighbours) <= _MAX_NEIGHBOURS else ():
+            (parent / entry.name).symlink_to(entry)
+        write(workspace, sources)
+        return workspace
+
+    def remove(self, workspace: Path) -> None:
+        shutil.rmtree(workspace.parent, ignore_errors=True)
+
+
+def write(folder: Path, sources: Sources) -> None:
+    for file, content in sources.items():
+        path = (folder / file).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise InputError(f"{file} is reached through a link that leaves the repository, so it cannot be edited")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists():
+            path.chmod(path.stat().st_mode | 0o200)
+        path.write_bytes(content)
