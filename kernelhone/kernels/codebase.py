@@ -1,0 +1,159 @@
+"""The repository's Python files together: what a symbol uses, and what uses it."""
+
+import ast
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from kernelhone.evidence import Symbol
+from kernelhone.kernels.source import Function, SourceFile, parse, stores
+from kernelhone.ledger import Sources
+
+
+class Codebase:
+    """The base with `sources` laid over it."""
+
+    def __init__(self, base: Path, sources: Sources | None = None) -> None:
+        self._base = base
+        self._sources = sources or {}
+        self._parsed: dict[str, SourceFile] = {}
+
+    def content(self, file: str) -> bytes:
+        if file in self._sources:
+            return self._sources[file]
+        return (self._base / file).read_bytes() if (self._base / file).is_file() else b""
+
+    def __getitem__(self, file: str) -> SourceFile:
+        """A file that does not parse has no symbols."""
+        if file not in self._parsed:
+            try:
+                self._parsed[file] = parse(self.content(file))
+            except (SyntaxError, ValueError):
+                self._parsed[file] = parse(b"")
+        return self._parsed[file]
+
+    @functools.cached_property
+    def files(self) -> set[str]:
+        paths = (Path(folder, name) for folder, _, names in os.walk(self._base) for name in names)
+        found = [path.relative_to(self._base).as_posix() for path in paths if not path.is_symlink()]
+        return {file for file in [*found, *self._sources] if file.endswith(".py")}
+
+    @functools.cached_property
+    def _modules(self) -> dict[str, list[str]]:
+        """Files by every dotted name that could import them, since any folder may be on the path."""
+        modules: dict[str, list[str]] = {}
+        for file in sorted(self.files, key=len):
+            parts = PurePosixPath(file.removesuffix(".py").removesuffix("/__init__")).parts
+            for start in range(len(parts)):
+                modules.setdefault(".".join(parts[start:]), []).append(file)
+        return modules
+
+    def _module_file(self, importer: str, level: int, module: str) -> str | None:
+        folders = PurePosixPath(importer).parts[:-1]
+        nearby = "/".join([*folders[: len(folders) - max(0, level - 1)], *filter(None, module.split("."))])
+        beside = next(
+            (file for file in (f"{nearby}.py", f"{nearby}/__init__.py".lstrip("/")) if file in self.files), None
+        )
+        if level or (beside and "/".join([*folders, "__init__.py"]) not in self.files):
+            return beside
+        for file in self._modules.get(module, []):
+            above = file.removesuffix(".py").removesuffix("/__init__")[: -len(module)]
+            if not above or f"{above}__init__.py" not in self.files:
+                return file
+        return None
+
+    def _resolve(self, file: str, path: list[str], seen: frozenset[tuple[str, str]] = frozenset()) -> set[Symbol]:
+        """The symbols that a dotted name passes through, following imports."""
+        source, (name, *rest) = self[file], path
+        if (file, name) in seen:
+            return set()
+        seen |= {(file, name)}
+        found = set()
+        if name in source.symbols:
+            found = {Symbol(file=file, name=each) for each in [name, *source.members(name)]}
+        targets = [
+            (level, module, [attribute, *rest] if attribute else rest)
+            for level, module, attribute in source.imports.get(name, [])
+        ]
+        if name not in source.symbols:
+            targets += [(level, module, path) for level, module, _ in source.imports.get("*", [])]
+        for level, module, inside in targets:
+            for depth in range(len(inside)):
+                if target := self._module_file(file, level, ".".join(filter(None, [module, *inside[:depth]]))):
+                    found |= self._resolve(target, inside[depth:], seen)
+        return found
+
+    def uses(self, symbol: Symbol) -> set[Symbol]:
+        source, owner = self[symbol.file], symbol.name.rpartition(".")[0]
+        found: set[Symbol] = set()
+        for node in source.symbols.get(symbol.name, []):
+            parts: list[ast.AST] = [node]
+            if isinstance(node, ast.ClassDef):
+                parts = [
+                    *node.bases,
+                    *node.decorator_list,
+                    *(each for each in node.body if not isinstance(each, Function)),
+                ]
+            local = _local_names(node)
+            for path in {tuple(path) for part in parts for path in _dotted_names(part)}:
+                if owner and path[0] in ("self", "cls") and path[1:] and f"{owner}.{path[1]}" in source.symbols:
+                    found.add(Symbol(file=symbol.file, name=f"{owner}.{path[1]}"))
+                elif path[0] not in local:
+                    found |= self._resolve(symbol.file, list(path))
+            found |= self._imported_inside(symbol.file, node)
+        return found - {symbol}
+
+    def _imported_inside(self, file: str, node: ast.AST) -> set[Symbol]:
+        found: set[Symbol] = set()
+        for statement in ast.walk(node):
+            if isinstance(statement, ast.ImportFrom) and statement is not node:
+                target = self._module_file(file, statement.level, statement.module or "")
+                for alias in statement.names if target else ():
+                    found |= self._resolve(str(target), [alias.name])
+        return found
+
+    def reach(self, roots: Iterable[Symbol]) -> set[Symbol]:
+        """The roots, their methods, and all that they use."""
+        pending = [
+            Symbol(file=root.file, name=name)
+            for root in roots
+            for name in [root.name, *self[root.file].members(root.name)]
+        ]
+        reached = set(pending)
+        while pending:
+            fresh = self.uses(pending.pop()) - reached
+            reached |= fresh
+            pending += fresh
+        return reached
+
+    def users(self, symbol: Symbol) -> set[Symbol]:
+        word = symbol.name.partition(".")[0].encode()
+        mentioning = [file for file in self.files if word in self.content(file)]
+        symbols = (Symbol(file=file, name=name) for file in mentioning for name in self[file].symbols)
+        found = {each for each in symbols if symbol in self.uses(each)}
+        owner, _, method = symbol.name.rpartition(".")
+        if not owner or method.startswith("__"):
+            return found
+        # Naming a class reaches all its methods, but only code that names the method calls it.
+        return {each for each in found if f"attr={method!r}" in "".join(self[each.file].fingerprints[each.name])}
+
+
+def _local_names(node: ast.AST) -> set[str]:
+    if not isinstance(node, Function):
+        return set()
+    shared = {name for each in ast.walk(node) if isinstance(each, ast.Global) for name in each.names}
+    arguments = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+    # In `def f(BLOCK=BLOCK)`, the default is the module's.
+    outside = {path[0] for part in [node.args, *node.decorator_list] for path in _dotted_names(part)}
+    return (arguments | set().union(*map(stores, node.body))) - shared - outside
+
+
+def _dotted_names(node: ast.AST) -> Iterable[list[str]]:
+    path: list[str] = []
+    while isinstance(node, ast.Attribute):
+        path, node = [node.attr, *path], node.value
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        yield [node.id, *path]
+    for child in ast.iter_child_nodes(node):
+        yield from _dotted_names(child)

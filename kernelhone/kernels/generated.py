@@ -1,0 +1,65 @@
+"""Reads what the compiler generated for a launch: resources, occupancy and instructions."""
+
+import dataclasses
+import hashlib
+import re
+
+from kernelhone.evidence import Compiled, Device, Launch
+from kernelhone.kernels.ttir import count_work
+from kernelhone.sandbox.messages import Artifact, CompiledLaunch
+
+_MAX_PROGRAMS_PER_SM = 32
+_REGISTER_GRANULE = 8
+_RESERVED_SHARED_BYTES = 1024
+_INSTRUCTIONS = {
+    "matrix_instructions": r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)",
+    "async_copies": r"\bcp\.async\.(?:ca|cg|bulk\.tensor)",
+    "barriers": r"\b(?:bar\.sync|barrier\.sync|s_barrier)",
+    "atomics": r"\b(?:atom\.|red\.(?:global|gpu|relaxed)|global_atomic|buffer_atomic)",
+}
+
+
+def resident_programs(artifact: Artifact, device: Device) -> int:
+    threads = artifact.num_warps * device.warp_size
+    registers = -(-(artifact.registers or 1) // _REGISTER_GRANULE) * _REGISTER_GRANULE
+    return max(
+        1,
+        min(
+            _MAX_PROGRAMS_PER_SM,
+            device.threads_per_sm // threads,
+            device.registers_per_sm // (registers * threads),
+            device.shared_bytes_per_sm // (artifact.shared_bytes + _RESERVED_SHARED_BYTES),
+        ),
+    )
+
+
+def _vector_bytes(assembly: str) -> int:
+    accesses = re.findall(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", assembly)
+    return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses), default=0)
+
+
+def _code_digest(assembly: str) -> str:
+    """Of the instructions alone: comments, labels and line tables change when a comment moves."""
+    code = re.split(r"\n\s*\.(?:section\s+\.debug|file\s)", assembly)[0]
+    lines = (re.sub(r"//.*", "", line).strip() for line in code.splitlines())
+    kept = [line for line in lines if line and not line.startswith((".loc", "$L__tmp", "$L__func"))]
+    name = re.search(r"\.entry (\w+)", code)
+    return hashlib.sha256("\n".join(kept).replace(name[1] if name else "\0", "").encode()).hexdigest()
+
+
+def describe(found: CompiledLaunch, device: Device) -> Launch:
+    launch, artifact = Launch(**found.model_dump(exclude={"artifact"})), found.artifact
+    if artifact is None:
+        return launch
+    resident = resident_programs(artifact, device)
+    programs_per_sm = min(resident, launch.programs / device.sm_count)
+    launch.compiled = Compiled(
+        **artifact.model_dump(exclude={"ttir", "assembly"}),
+        resident_programs=resident,
+        occupancy=programs_per_sm * artifact.num_warps * device.warp_size / device.threads_per_sm,
+        vector_bytes=_vector_bytes(artifact.assembly),
+        code_sha256=_code_digest(artifact.assembly),
+        **{name: len(re.findall(pattern, artifact.assembly)) for name, pattern in _INSTRUCTIONS.items()},
+        **dataclasses.asdict(count_work(artifact.ttir, launch)),
+    )
+    return launch

@@ -1,0 +1,69 @@
+"""A guard keeps a change to the range of sizes in which it was not seen to lose."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Point:
+    """One timed shape. `terms` holds the value of each host expression that a guard could test there."""
+
+    terms: dict[str, int]
+    loses: bool
+    needed: bool
+
+
+@dataclass(frozen=True)
+class Guard:
+    bounds: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.bounds)
+
+    def __str__(self) -> str:
+        return " and ".join(
+            f"{term} <= {high}" if low is None else f"{term} >= {low}" if high is None else f"{low} <= {term} <= {high}"
+            for term, (low, high) in self.bounds.items()
+        )
+
+    def admits(self, terms: dict[str, int]) -> bool:
+        return all(
+            (low is None or terms[term] >= low) and (high is None or terms[term] <= high)
+            for term, (low, high) in self.bounds.items()
+        )
+
+    def choose(self, new: str, old: str) -> str:
+        return f"{new} if {self} else {old}" if self else new
+
+
+def narrow(points: list[Point]) -> Guard | None:
+    """A guard that admits every needed point and no losing one, with its edges on measured points. None if none does."""
+    needed = [point for point in points if point.needed and not point.loses]
+    if not needed:
+        return None
+    terms = [term for term in needed[0].terms if all(term in point.terms for point in points)]
+    guard = Guard()
+    while losers := [point for point in points if point.loses and guard.admits(point.terms)]:
+        inside = [point for point in points if guard.admits(point.terms) and not point.loses]
+        options = [_excluding(guard, term, loser, inside) for loser in losers for term in terms]
+        options = [each for each in options if each and all(each.admits(point.terms) for point in needed)]
+        if not options:
+            return None
+
+        def merit(option: Guard, inside: list[Point] = inside, losers: list[Point] = losers) -> tuple[int, int]:
+            return sum(option.admits(each.terms) for each in inside), -sum(option.admits(each.terms) for each in losers)
+
+        guard = max(options, key=merit)
+    return guard
+
+
+def _excluding(guard: Guard, term: str, loser: Point, inside: list[Point]) -> Guard:
+    """The guard with one bound moved past the loser, or an empty one where that would leave one exact size."""
+    value, (low, high) = loser.terms[term], guard.bounds.get(term, (None, None))
+    values = [point.terms[term] for point in inside]
+    if all(point.terms[term] > value for point in inside if point.needed):
+        low = min(each for each in values if each > value)
+    elif min(values) < value:
+        high = max(each for each in values if each < value)
+    else:
+        return Guard()
+    return Guard() if low == high else Guard(guard.bounds | {term: (low, high)})

@@ -1,0 +1,157 @@
+"""The host code around one launch: where its arguments and its grid come from."""
+
+import ast
+import functools
+
+from kernelhone.evidence import Launch
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
+
+
+def _path(block: list[ast.stmt], node: ast.AST) -> list[tuple[ast.stmt, list[ast.stmt]]]:
+    """The statements that run on the way to `node`, in order, each with the block that it stands in."""
+    for index, statement in enumerate(block):
+        if node in ast.walk(statement):
+            inner = [getattr(statement, name, []) for name in ("body", "orelse", "finalbody")]
+            deeper = next((path for each in inner if isinstance(each, list) and (path := _path(each, node))), [])
+            return [*((each, block) for each in block[: index + 1]), *deeper]
+    return []
+
+
+class Host:
+    def __init__(self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel) -> None:
+        self.code, self.file, self.function, self.call, self.kernel = code, file, function, call, kernel
+        self._blocks = dict(_path(function.body, call))
+        self.path = list(self._blocks)
+        self.statement = self.path[-1]
+        assert isinstance(call.func, ast.Subscript)
+        self.subscript = call.func.slice
+
+    @classmethod
+    def find(cls, code: Codebase, launch: Launch) -> "Host | None":
+        """None where the launch is not written as `kernel[grid](...)` in a function, with its arguments spelled out."""
+        kernel = Kernel.find(code, launch.kernel)
+        if not (kernel and launch.caller and (function := code[launch.caller.file].function_at(launch.caller.line))):
+            return None
+        found = [call for call in calls(function) if is_launch(call) and launch.caller.line in span(call)]
+        if len(found) != 1 or any(isinstance(each, ast.Starred) for each in found[0].args):
+            return None
+        host = cls(code, launch.caller.file, function, found[0], kernel)
+        return host if host.path else None
+
+    def covers(self, launch: Launch) -> bool:
+        return bool(launch.caller and launch.caller.file == self.file and launch.caller.line in span(self.call))
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, ast.expr]:
+        """By parameter or option. Entries of a `**dictionary` built on the way to the launch are followed."""
+        found = dict(zip(self.kernel.parameters, self.call.args, strict=False))
+        for keyword in self.call.keywords:
+            found |= {keyword.arg: keyword.value} if keyword.arg else self._entries(keyword.value)
+        return found
+
+    @property
+    def hides_options(self) -> bool:
+        """A `**dictionary` from elsewhere, or a heuristic, may set options that we cannot see."""
+        starred = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
+        built_here = all(isinstance(self.value(each), ast.Dict) for each in starred)
+        return not built_here or any("num_warps" in ast.dump(each) for each in self.kernel.node.decorator_list)
+
+    def _entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
+        entries: list[tuple[ast.expr | None, ast.expr]] = []
+        if isinstance(literal := self.value(mapping), ast.Dict):
+            entries += zip(literal.keys, literal.values, strict=True)
+        for statement in self.path:
+            match statement:
+                case ast.Assign([ast.Subscript(owner, key)], value) if ast.unparse(owner) == ast.unparse(mapping):
+                    entries.append((key, value))
+        return {str(key.value): value for key, value in entries if isinstance(key, ast.Constant)}
+
+    def definition(self, name: str, before: ast.stmt | None = None) -> ast.stmt | None:
+        """The last statement on the way to the launch that may bind the name."""
+        earlier = self.path[: self.path.index(before or self.statement)]
+        return next((each for each in reversed(earlier) if name in self._binds(each)), None)
+
+    def _binds(self, statement: ast.stmt) -> set[str]:
+        """Of a statement around the launch, only its header has run; its body's statements are on the path."""
+        if not self._is_around(statement):
+            return stores(statement)
+        return stores(statement.target) if isinstance(statement, ast.For) else set()
+
+    def _is_around(self, statement: ast.stmt) -> bool:
+        return self.call in ast.walk(statement)
+
+    def value(self, expression: ast.expr) -> ast.AST:
+        """What a name was last plainly assigned, or else the expression itself."""
+        match self.definition(expression.id) if isinstance(expression, ast.Name) else None:
+            case ast.Assign([ast.Name()], value) | ast.AnnAssign(ast.Name(), _, ast.expr() as value):
+                return value
+            case ast.FunctionDef() as function:
+                return function
+        return expression
+
+    def is_parameter(self, name: str) -> bool:
+        return any(isinstance(each, ast.arg) and each.arg == name for each in ast.walk(self.function.args))
+
+    def feeding(self, expression: ast.expr, before: ast.stmt | None = None) -> dict[ast.stmt, None]:
+        """The statements that the expression's value flows from."""
+        found: dict[ast.stmt, None] = {}
+        for name in sorted(loads(expression)):
+            if statement := self.definition(name, before):
+                found[statement] = None
+                for node in ast.iter_child_nodes(statement):
+                    found |= self.feeding(node, statement) if isinstance(node, ast.expr) else {}
+        return found
+
+    def first_use(self, name: str) -> ast.stmt | None:
+        """The statement beside the name's definition that reads it first, if that runs on the way to the launch."""
+        definition = self.definition(name)
+        block = self._blocks[definition] if definition else self.function.body
+        later = block[block.index(definition) + 1 :] if definition else block
+        first = next((each for each in later if name in loads(each)), None)
+        return first if first in self.path and not (definition and self._is_around(definition)) else None
+
+    def owns(self, name: str) -> bool:
+        """Nothing but this launch, its grid and its buffers reads the variable, so it may be given another value."""
+        first = self.first_use(name) if self.definition(name) or self.is_parameter(name) else None
+        if first is None:
+            return False
+        later = [node for node in ast.walk(self.function) if getattr(node, "lineno", 0) >= first.lineno]
+        readers: list[ast.AST] = [node for node in later if is_launch(node) and node is not self.call]
+        readers += [node for node in later if isinstance(node, ast.Return) and not self._inside_grid(node)]
+        readers += [
+            node for node in later if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute)
+        ]
+        return not any(name in loads(node) for node in readers)
+
+    def _inside_grid(self, node: ast.AST) -> bool:
+        return node in ast.walk(self.value(self.subscript))
+
+    def shares_grid(self) -> bool:
+        made = set().union(*map(stores, self.feeding(self.subscript))) & loads(self.subscript)
+        others = [call.func for call in calls(self.function) if is_launch(call) and call is not self.call]
+        return isinstance(self.subscript, ast.Name) and any(loads(each) & made for each in others)
+
+    def available(self, expression: ast.expr, at: ast.stmt) -> bool:
+        """The expression has, at that statement, the value that it has at the launch."""
+        return all(self.definition(name) is self.definition(name, at) for name in loads(expression))
+
+    def guard_terms(self, launch: Launch, at: ast.stmt, changed: set[str]) -> dict[str, int]:
+        """Sizes that host code can test at that statement, with their values in this launch, the plainest first."""
+        terms: dict[str, int] = {}
+        grid = self.value(self.subscript)
+        sized = [(self.arguments.get(name), value) for name, value in launch.scalars.items() if "stride" not in name]
+        sized += zip(grid.elts, launch.grid, strict=False) if isinstance(grid, ast.Tuple) else []
+        for expression, value in sized:
+            plain = isinstance(expression, ast.Name | ast.Subscript) or (
+                expression and last_name(expression) == "numel"
+            )
+            if expression and plain and not loads(expression) & changed and self.available(expression, at):
+                terms[ast.unparse(expression)] = value
+        for name, tensor in launch.tensors.items():
+            if isinstance(given := self.arguments.get(name), ast.Name) and tensor.shape and self.available(given, at):
+                terms[f"{given.id}.shape[-1]"] = tensor.shape[-1]
+                terms[f"{given.id}.numel()"] = tensor.elements
+                terms[f"{given.id}.element_size()"] = tensor.item_bytes
+        return terms

@@ -1,0 +1,142 @@
+"""What a kernel's source says about how it divides its work."""
+
+import ast
+import functools
+
+from kernelhone.evidence import Symbol
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.source import calls, is_kernel, last_name, loads, parameters, stores
+
+# Operations in which one lane's result depends on another's.
+_ACROSS_LANES = frozenset(
+    [
+        "sum",
+        "xor_sum",
+        "max",
+        "min",
+        "argmax",
+        "argmin",
+        "reduce",
+        "cumsum",
+        "cumprod",
+        "associative_scan",
+        "sort",
+        "topk",
+        "flip",
+        "softmax",
+        "histogram",
+        "dot",
+        "dot_scaled",
+        "gather",
+        "reshape",
+        "view",
+        "ravel",
+        "trans",
+        "permute",
+        "split",
+        "join",
+        "interleave",
+        "cat",
+    ]
+)
+
+
+class Kernel:
+    def __init__(self, code: Codebase, symbol: Symbol, node: ast.FunctionDef) -> None:
+        self._code, self.symbol, self.node = code, symbol, node
+        self.parameters = parameters(node)
+        self.constexprs = [each.arg for each in node.args.args if "constexpr" in ast.dump(each)]
+        self.autotune = next((each for each in node.decorator_list if last_name(each) == "autotune"), None)
+        self.body = ast.Module(node.body, [])
+
+    @classmethod
+    def find(cls, code: Codebase, symbol: Symbol) -> "Kernel | None":
+        node = code[symbol.file].kernel(symbol.name)
+        return cls(code, symbol, node) if node else None
+
+    @functools.cached_property
+    def operations(self) -> set[str]:
+        """The names of all that it calls, through its helpers too. Python's scalar `min` and `max` are left out."""
+        helpers = (self._code[each.file].definition(each.name) for each in self._code.reach([self.symbol]))
+        bodies = [self.body, *(ast.Module(each.body, []) for each in helpers if each and is_kernel(each))]
+        found = [call for body in bodies for call in calls(body)]
+        return {last_name(call) for call in found if ast.unparse(call.func) not in ("min", "max")}
+
+    @property
+    def crosses_lanes(self) -> bool:
+        return bool(self.operations & _ACROSS_LANES)
+
+    @property
+    def has_dot(self) -> bool:
+        return bool(self.operations & {"dot", "dot_scaled"})
+
+    @property
+    def has_atomics(self) -> bool:
+        return any(name.startswith("atomic_") for name in self.operations)
+
+    @property
+    def loops(self) -> list[ast.For]:
+        return [each for each in ast.walk(self.body) if isinstance(each, ast.For)]
+
+    @property
+    def language(self) -> str:
+        """The file's own name for `triton.language`, with its dot."""
+        return next((ast.unparse(call.func).removesuffix("load") for call in calls(self.body, "load")), "tl.")
+
+    def derived_from(self, *seeds: ast.AST) -> set[str]:
+        """The variables whose value depends on one of the expressions."""
+        flows: list[tuple[set[str], ast.AST]] = []
+        for node in ast.walk(self.body):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
+                flows.append((stores(node), node.value))
+            elif isinstance(node, ast.For):
+                flows.append((stores(node.target), node.iter))
+        names: set[str] = set()
+        while more := {name for targets, value in flows if _depends(value, seeds, names) for name in targets} - names:
+            names |= more
+        return names
+
+    def depends(self, expression: ast.AST, *seeds: ast.AST) -> bool:
+        return _depends(expression, seeds, self.derived_from(*seeds))
+
+    def uses_of(self, name: str) -> list[ast.Name]:
+        return [each for each in ast.walk(self.body) if isinstance(each, ast.Name) and each.id == name]
+
+    def strides_loop(self, block: str) -> bool:
+        """A loop advances by the block, or runs once for each block."""
+        uses = self.uses_of(block)
+        for loop in self.loops:
+            arguments = loop.iter.args if isinstance(loop.iter, ast.Call) else []
+            steps = arguments[2:] + [call.args[-1] for each in arguments[:2] for call in self._divisions(each)]
+            if any(self.depends(step, *uses) for step in steps):
+                return True
+        return False
+
+    def _divisions(self, bound: ast.expr) -> list[ast.Call]:
+        assignments = [each for each in ast.walk(self.body) if isinstance(each, ast.Assign)]
+        values = [bound, *(each.value for each in assignments if stores(each) & loads(bound))]
+        return [call for value in values for call in calls(value, "cdiv") if call.args]
+
+    def offsets_programs(self, block: str) -> bool:
+        """A program's first element is its id times the block."""
+        ids = calls(self.body, "program_id")
+        products = [
+            each for each in ast.walk(self.body) if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mult)
+        ]
+        pairs = [pair for each in products for pair in ((each.left, each.right), (each.right, each.left))]
+        return any(block in loads(factor) and self.depends(other, *ids) for factor, other in pairs)
+
+    def shapes_tiles(self, block: str) -> bool:
+        makers = calls(self.body, "arange", "make_block_ptr", "make_tensor_descriptor")
+        return any(block in loads(call) for call in makers)
+
+    @property
+    def masks_its_stores(self) -> bool:
+        return all(
+            len(call.args) > 2 or {"mask", "boundary_check"} & {each.arg for each in call.keywords}
+            for call in calls(self.body, "store")
+        )
+
+
+def _depends(expression: ast.AST, seeds: tuple[ast.AST, ...], names: set[str]) -> bool:
+    return bool(loads(expression) & names) or any(each in seeds for each in ast.walk(expression))

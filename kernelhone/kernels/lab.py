@@ -1,0 +1,112 @@
+"""The workers of a run, and the questions that the profiler, the tuner and the judge all put to them."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from kernelhone.errors import SandboxError
+from kernelhone.evidence import Device, Interpreter, Launch, Probe, Site, Symbol
+from kernelhone.kernels.generated import describe
+from kernelhone.ledger import Sources
+from kernelhone.sandbox.backend import Backend
+from kernelhone.sandbox.messages import Call
+from kernelhone.sandbox.workers import Worker, error_for
+
+
+def call_of(site: Site, probe: Probe) -> Call:
+    capture = next(capture for capture in site.captures if capture.id == probe.capture)
+    return Call(
+        root=site.root,
+        kind=site.kind,
+        parameters=site.parameters,
+        restored_globals=capture.restored_globals,
+        probe=probe,
+    )
+
+
+@dataclass
+class Version:
+    """One version of the source. Without a GPU, an interpreter runs it and another worker compiles it."""
+
+    sources: Sources
+    runner: Worker
+    compiler: Worker
+    _launches: dict[str, dict[str, list[Launch]]] = field(default_factory=dict)
+
+    def launches(self, site: Site, device: Device) -> dict[str, list[Launch]]:
+        """What each capture launches, compiled and not run."""
+        if site.id not in self._launches:
+            self._launches[site.id] = self._compile(site, device)
+        return self._launches[site.id]
+
+    def _compile(self, site: Site, device: Device) -> dict[str, list[Launch]]:
+        jobs: list[tuple[Call, str | None]] = [(call_of(site, Probe(capture=each.id)), None) for each in site.captures]
+        found = {}
+        for capture, result in zip(site.captures, self.compiler.compile(jobs, describe=True), strict=True):
+            # Host code that reads a kernel's results may fail when the kernel has not run.
+            if result.fault and (result.fault.kind == "compile" or not result.launches):
+                raise error_for(result.fault)
+            found[capture.id] = [describe(launch, device) for launch in result.launches]
+        return found
+
+    def close(self) -> None:
+        self.runner.close()
+        self.compiler.close()
+
+
+class Lab:
+    """The baseline never runs a candidate's code. The incumbent is the base with every win so far."""
+
+    def __init__(self, backend: Backend, interpreter: Interpreter, roots: list[Symbol]) -> None:
+        self.backend, self._interpreter, self._roots = backend, interpreter, roots
+        self.baseline = self.fresh({})
+        self._kept: dict[str, Version] = {}
+        self._defined: dict[str, bool] = {}
+
+    def well_defined(self, site: Site, probes: list[Probe]) -> list[Probe]:
+        """Those of the probes that are valid inputs of the baseline."""
+        unknown = [probe for probe in probes if probe.model_dump_json() not in self._defined]
+        self.precompile(self.baseline, site, unknown)
+        for probe in unknown:
+            try:
+                defined = not self.baseline.runner.expect(call_of(site, probe)).undefined
+            except SandboxError:
+                defined = False
+            self._defined[probe.model_dump_json()] = defined
+        return [probe for probe in probes if self._defined[probe.model_dump_json()]]
+
+    def precompile(self, version: Version, site: Site, probes: list[Probe]) -> None:
+        """Compile on all cores now what would otherwise be compiled one launch at a time. Faults will show then."""
+        if probes and not self._interpreter.interpreted:
+            with contextlib.suppress(SandboxError):
+                version.runner.compile([(call_of(site, probe), None) for probe in probes])
+
+    def fresh(self, sources: Sources) -> Version:
+        runner = compiler = self.backend.worker(self._interpreter, self._roots, sources)
+        if self._interpreter.interpreted:
+            compiler = self.backend.worker(self._interpreter, self._roots, sources, offline=True)
+        return Version(sources, runner, compiler)
+
+    def incumbent(self, bundle: Sources) -> Version:
+        if "candidate" in self._kept and self._kept["candidate"].sources == bundle:
+            self._drop("incumbent")
+            self._kept["incumbent"] = self._kept.pop("candidate")
+        # Without a GPU no variant is ever switched in, so the baseline can stand in.
+        return self.baseline if self._interpreter.interpreted and not bundle else self._keep("incumbent", bundle)
+
+    def candidate(self, sources: Sources) -> Version:
+        return self._keep("candidate", sources)
+
+    def _keep(self, role: str, sources: Sources) -> Version:
+        if role not in self._kept or self._kept[role].sources != sources:
+            self._drop(role)
+            self._kept[role] = self.fresh(sources)
+        return self._kept[role]
+
+    def _drop(self, role: str) -> None:
+        if role in self._kept:
+            self._kept.pop(role).close()
+
+    def close(self) -> None:
+        """Workers start again when they are next asked."""
+        for version in [self.baseline, *self._kept.values()]:
+            version.close()

@@ -1,0 +1,97 @@
+"""Gives a launch's argument a new value under a guard, in as few lines as the host code allows."""
+
+import ast
+from collections import defaultdict
+
+from kernelhone.kernels.edits import Edits
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.host import Host
+from kernelhone.kernels.source import calls, loads, parameters
+
+TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+
+
+def grid_mentions(host: Host, given: ast.expr) -> list[ast.expr]:
+    """Where the grid divides by the same expression that the launch passes."""
+    parts = [host.subscript, *host.feeding(host.subscript)]
+    if isinstance(given, ast.Constant):
+        found = [call.args[-1] for part in parts for call in calls(part, "cdiv") if call.args]
+    else:
+        found = [node for part in parts for node in ast.walk(part) if isinstance(getattr(node, "ctx", None), ast.Load)]  # type: ignore[misc]
+    return [node for node in found if ast.dump(node) == ast.dump(given)]
+
+
+def anchor(host: Host, names: list[str]) -> ast.stmt:
+    """The earliest statement at which a guard would be tested, if these arguments were all overridden."""
+    anchors = [host.statement]
+    for given in filter(None, map(host.arguments.get, names)):
+        if isinstance(given, ast.Name) and host.owns(given.id):
+            anchors += filter(None, [host.first_use(given.id)])
+        else:
+            places = [given, *grid_mentions(host, given)]
+            anchors += [next(each for each in reversed(host.path) if place in ast.walk(each)) for place in places]
+    return min(anchors, key=host.path.index)
+
+
+class Overrides:
+    def __init__(self, host: Host, edits: Edits, guard: Guard) -> None:
+        self._host, self._edits, self._guard = host, edits, guard
+        self._assignments: dict[ast.stmt, list[str]] = defaultdict(list)
+
+    def set(self, name: str, new: str, needs_name: bool = False) -> str:
+        """`{old}` in `new` stands for the present value. With `needs_name`, returns a variable holding the result."""
+        host, edits = self._host, self._edits
+        if (given := host.arguments.get(name)) is None:
+            edits.add_argument(host.call, name, self._guard.choose(new, str(TRITON_DEFAULTS.get(name, 1))))
+            return ""
+        value, mentions = new.format(old=edits.operand(given)), grid_mentions(host, given)
+        if isinstance(given, ast.Name):
+            if not self._guard and "{old}" not in new and (written := self._sole_value(given)):
+                edits.replace(written, value)
+                return given.id
+            if host.owns(given.id) and (mentions or needs_name or self._guard):
+                self.assign(given.id, f"= {value}")
+                return given.id
+        chosen = self._guard.choose(value, edits.operand(given))
+        if not needs_name and (not mentions or (isinstance(given, ast.Constant) and not self._guard)):
+            for place in [given, *mentions]:
+                edits.replace(place, chosen)
+            return ""
+        variable = self._new_variable(name)
+        edits.insert_before(anchor(host, [name]), f"{variable} = {chosen}")
+        for place in [given, *mentions]:
+            edits.replace(place, variable)
+        return variable
+
+    def assign(self, variable: str, operation: str) -> None:
+        """Change a variable just before it is first read."""
+        first = self._host.first_use(variable)
+        assert first
+        self._assignments[first].append(f"{variable} {operation}")
+
+    def finish(self) -> bytes:
+        for statement, lines in self._assignments.items():
+            guarded = [f"if {self._guard}:", *(f"    {line}" for line in lines)]
+            self._edits.insert_before(statement, "\n".join(guarded if self._guard else lines))
+        return self._edits.apply()
+
+    def _sole_value(self, given: ast.Name) -> ast.expr | None:
+        """What is assigned to a variable or constant that only this launch depends on."""
+        host = self._host
+        if host.owns(given.id) and isinstance(value := host.value(given), ast.expr) and value is not given:
+            return value
+        if not host.definition(given.id) and not host.is_parameter(given.id):
+            source = host.code[host.file]
+            readers = [node for node in ast.walk(source.tree) if isinstance(node, ast.Name) and node.id == given.id]
+            ours = [given, *grid_mentions(host, given)]
+            bindings = source.symbols.get(given.id, [])
+            if len(bindings) == 1 and all(node in ours or isinstance(node.ctx, ast.Store) for node in readers):
+                literal = getattr(bindings[0], "value", None)
+                return literal if isinstance(literal, ast.Constant) else None
+        return None
+
+    def _new_variable(self, parameter: str) -> str:
+        function = self._host.function
+        taken = {*loads(function), *parameters(function), *self._host.code[self._host.file].symbols}
+        names = (parameter, parameter.lower(), f"tuned_{parameter.lower()}")
+        return next((name for name in names if name not in taken), f"{names[-1]}_{self._host.call.lineno}")

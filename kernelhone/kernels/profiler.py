@@ -1,0 +1,50 @@
+"""From a command to a profile: trace it, capture its sites, and rank them."""
+
+from collections.abc import Callable
+
+from kernelhone.evidence import Profile, Site, Symbol
+from kernelhone.kernels.capturing import Capturing
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.lab import Lab
+from kernelhone.kernels.shares import Shares
+from kernelhone.kernels.sites import SiteFinder
+from kernelhone.kernels.tracing import trace_workload
+from kernelhone.ledger import Run
+from kernelhone.sandbox.backend import Backend
+
+
+def profile_workload(
+    backend: Backend,
+    code: Codebase,
+    run: Run,
+    edited: set[Symbol],
+    wanted: Callable[[Site], bool],
+    say: Callable[[str], None],
+) -> tuple[Profile, Lab]:
+    """Only `wanted` sites are captured. `edited` holds the symbols that an offered patch changes."""
+    say("running the workload")
+    tracing = trace_workload(backend, run.command, run.settings)
+    backend.prepare(tracing.interpreter)
+    drivers = [file for file, name in tracing.interpreter.modules.items() if name == "__main__"]
+    say("running it again, to capture its calls")
+    finder = SiteFinder(code, drivers, edited)
+    captured = Capturing(backend, code, finder, tracing, run.command, run.settings).run(wanted)
+    shares, traces = Shares(tracing, captured.sites, captured.device), tracing.real.traces
+    busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
+    profile = Profile(
+        device=captured.device,
+        interpreter=tracing.interpreter,
+        sites=shares.ranked_sites(),
+        kernels=shares.kernels(),
+        others=shares.others(),
+        drivers=drivers,
+        callers=finder.callers(tracing.launches),
+        clock=captured.clock,
+        busy_fraction=busy_us / (busy_us + idle_us) if busy_us else None,
+        uses_graphs=any(trace.replays for trace in tracing.eager),
+        uses_torch_compile=any(trace.torch_compiled for trace in traces),
+        peak_device_bytes=sum(trace.peak_device_bytes for trace in traces),
+        wall_s=captured.wall_s,
+        device_s=shares.total_us / 1e6,
+    )
+    return profile, captured.lab

@@ -1,0 +1,119 @@
+"""Splits the wide row of an elementwise kernel into column tiles, over a second grid axis."""
+
+import ast
+from typing import Any
+
+from kernelhone.kernels.edits import Edits
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.moves import Choice, Move, Place, Subject
+from kernelhone.kernels.overrides import Overrides, anchor
+from kernelhone.kernels.source import calls, loads
+
+NAME = "column-tiles"
+_TILES = [512, 1024, 2048, 4096]
+
+
+def row_layout(kernel: Kernel) -> tuple[ast.Assign, str, str] | None:
+    """The `offsets = arange(0, BLOCK)` that spans a row, the block, and the width that masks it."""
+    if kernel.crosses_lanes or kernel.has_atomics or kernel.loops or kernel.autotune:
+        return None
+    axes = [[*call.args, *(each.value for each in call.keywords)] for call in calls(kernel.body, "program_id")]
+    if "num_programs" in kernel.operations or any(ast.unparse(given[0]) != "0" for given in axes):
+        return None
+    aranges = calls(kernel.body, "arange")
+    assignments = [each for each in ast.walk(kernel.body) if isinstance(each, ast.Assign) and [each.value] == aranges]
+    match assignments:
+        case [ast.Assign([ast.Name(offsets)], ast.Call(_, [ast.Constant(0), ast.Name(block)])) as assignment]:
+            widths = {_width(each, offsets) for each in ast.walk(kernel.body)} & set(kernel.parameters)
+            # A store that is not per column would be repeated by every tile, and might race with their loads.
+            per_column = all(
+                kernel.depends(call.args[0], *aranges) for call in calls(kernel.body, "store") if call.args
+            )
+            if len(widths) == 1 and len(kernel.uses_of(block)) == 1 and per_column and kernel.masks_its_stores:
+                return assignment, block, widths.pop()
+    return None
+
+
+def _width(node: ast.AST, offsets: str) -> str:
+    match node:
+        case ast.Compare(ast.Name(left), [ast.Lt()], [ast.Name(width)]) if left == offsets:
+            return width
+    return ""
+
+
+class ColumnTiles(Move):
+    rewrite = NAME
+
+    def __init__(self, subject: Subject, place: Place, layout: tuple[ast.Assign, str, str]) -> None:
+        super().__init__(subject, place)
+        self._offsets, self._block, self._width = layout
+        self._lanes, self._columns = self.launch.scalars[self._block], self.launch.scalars[self._width]
+        tiles = [tile for tile in _TILES if tile < self._lanes]
+        self.axes = {self._block: tiles}
+        if not self.host.hides_options:
+            self.axes["num_warps"] = [2, 4, 8]
+        self.guess = {name: values[min(1, len(values) - 1)] for name, values in self.axes.items()}
+
+    def anchor(self) -> ast.stmt:
+        return anchor(self.host, list(self.axes))
+
+    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
+        arange = self._offsets.value
+        kernel.replace(arange, f"{self.host.kernel.language}program_id(1) * {self._block} + {kernel.text(arange)}")
+        block = overrides.set(self._block, f"min({{old}}, {choice[self._block]})", needs_name=True)
+        if choice.get("num_warps", self.compiled.num_warps) != self.compiled.num_warps:
+            overrides.set("num_warps", str(choice["num_warps"]))
+        width = self.host.arguments[self._width]
+        tiles = f"triton.cdiv({host.text(width)}, {block})"
+        if "triton" not in self.subject.code[self.host.file].imports:
+            tiles = f"({host.operand(width)} + {block} - 1) // {block}"
+        grid, made = self.host.value(self.host.subscript), self._grid_statement()
+        if isinstance(grid, ast.Tuple) and self.host.available(width, made) and self._follows_anchor(made):
+            host.add_element(grid, tiles)
+        else:
+            host.replace(self.host.subscript, f"(*{host.text(self.host.subscript)}, {tiles})")
+
+    def _grid_statement(self) -> ast.stmt:
+        name = next(iter(loads(self.host.subscript))) if isinstance(self.host.subscript, ast.Name) else ""
+        return self.host.definition(name) or self.host.statement
+
+    def _follows_anchor(self, statement: ast.stmt) -> bool:
+        path = self.host.path
+        return not self.host.shares_grid() and path.index(statement) >= path.index(anchor(self.host, [self._block]))
+
+    def title(self, choice: Choice) -> str:
+        return f"tile the columns by {choice[self._block]}"
+
+    def reasoning(self, choice: Choice) -> dict[str, Any]:
+        tile, idle = choice[self._block], 1 - self._columns / self._lanes
+        padded = -(-self._columns // tile) * tile < self._lanes
+        return {
+            "bad_relation": (
+                f"One program holds a whole row: {self._lanes} lanes for {self._columns} columns, {idle:.0%} of them "
+                f"idle, with {self.compiled.resident_programs} programs to an SM."
+            ),
+            "preconditions": [
+                "No lane reads another's value, and every store is masked and per column",
+                f"Every caller's `{self._block}` covers its row",
+            ],
+            "degrees_of_freedom": list(self.axes),
+            "changed_relation": f"Ownership: a program owns {tile} columns of a row, not the row.",
+            "predicted_evidence": [self.expects("programs", ">"), *[self.expects("requested_bytes", "<")] * padded],
+            "new_cost": f"{-(-self._columns // tile)} times the programs; no new launch or buffer.",
+            "falsifier": self.expects("programs", "<="),
+        }
+
+
+def find(subject: Subject) -> list[Move]:
+    moves: list[Move] = []
+    for place in subject.places():
+        host, scalars = place.host, place.launch.scalars
+        layout = row_layout(host.kernel)
+        if not layout or not {*layout[1:]} <= host.arguments.keys() & scalars.keys():
+            continue
+        grid = host.value(host.subscript)
+        wide = scalars[layout[1]] >= scalars[layout[2]] > _TILES[1]
+        if wide and isinstance(grid, ast.Tuple) and len(grid.elts) == 1:
+            moves.append(ColumnTiles(subject, place, layout))
+    return moves

@@ -1,0 +1,155 @@
+"""Tunes `num_warps`, `num_stages` and the block sizes that are really free."""
+
+import ast
+from typing import Any
+
+from kernelhone.kernels.edits import Edits
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.host import Host
+from kernelhone.kernels.moves import NO_NEW_SPILLS, Choice, Move, Place, Subject
+from kernelhone.kernels.overrides import Overrides, anchor, grid_mentions
+from kernelhone.kernels.source import calls, last_name
+
+NAME = "launch-options"
+_WARPS = [1, 2, 4, 8, 16, 32]
+_OPTIONS = ("num_warps", "num_stages")
+_MIN_DOT_BLOCK = 16
+_BYTES_PER_THREAD = 16
+
+
+def is_free(host: Host, block: str) -> bool:
+    """Another value divides the same work differently. A block that must cover a whole row is not free."""
+    kernel, given = host.kernel, host.arguments.get(block)
+    if not kernel.shapes_tiles(block) or (given is None and not kernel.autotune):
+        return False
+    grid = ast.dump(host.value(host.subscript))
+    in_grid = f"Constant(value={block!r})" in grid or bool(given and grid_mentions(host, given))
+    if in_grid and host.shares_grid():
+        return False
+    return kernel.strides_loop(block) or (in_grid and kernel.offsets_programs(block))
+
+
+class LaunchOptions(Move):
+    rewrite = NAME
+
+    def __init__(self, subject: Subject, place: Place) -> None:
+        super().__init__(subject, place)
+        kernel = self.host.kernel
+        self.current = {"num_warps": self.compiled.num_warps}
+        self.axes = {"num_warps": _WARPS[1:4] if kernel.has_dot else _WARPS}
+        if kernel.has_dot and kernel.loops:
+            self.current["num_stages"], self.axes["num_stages"] = self.compiled.num_stages, [2, 3, 4, 5]
+        for block in kernel.constexprs:
+            size = self.launch.scalars.get(block, 0)
+            if size > 0 and size.bit_count() == 1 and self._may_set(block) and is_free(self.host, block):
+                # With no mask, the caller's sizes are only known to be multiples of the present block.
+                eighths = (1, 2, 4, 8, 16, 32, 64) if kernel.masks_its_stores else (2, 4, 8)
+                least = _MIN_DOT_BLOCK if kernel.has_dot else 1
+                sizes = [size * each // 8 for each in eighths]
+                self.current[block], self.axes[block] = size, [each for each in sizes if each >= least]
+        self.guess = self._guess()
+
+    def _may_set(self, block: str) -> bool:
+        return True
+
+    def _guess(self) -> Choice:
+        """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
+        item_bytes = max((tensor.item_bytes for tensor in self.launch.tensors.values()), default=4)
+        warp_lanes = self.subject.device.warp_size * _BYTES_PER_THREAD // item_bytes
+        blocks = [name for name in self.axes if name not in _OPTIONS]
+        tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
+        name, ideal = "num_warps", max(tiles, default=warp_lanes) / warp_lanes
+        if len(blocks) == 1 and len(tiles) == 1:
+            name, ideal = blocks[0], warp_lanes * self.compiled.num_warps
+        others = [value for value in self.axes[name] if value != self.current[name]]
+        return self.current | {name: min(others, key=lambda value: max(value / ideal, ideal / value))} if others else {}
+
+    def changes(self, choice: Choice) -> Choice:
+        return {name: value for name, value in choice.items() if value != self.current[name]}
+
+    def anchor(self) -> ast.stmt:
+        return anchor(self.host, list(self.axes))
+
+    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
+        for name, value in self.changes(choice).items():
+            overrides.set(name, str(value))
+
+    def title(self, choice: Choice) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.changes(choice).items())
+
+    def reasoning(self, choice: Choice) -> dict[str, Any]:
+        changes = self.changes(choice)
+        blocks = [name for name in changes if name not in _OPTIONS]
+        predicted = [self.expects(name, "==", changes[name], of_baseline=False) for name in _OPTIONS if name in changes]
+        in_grid = [name for name in blocks if not self.host.kernel.strides_loop(name)]
+        if len(in_grid) == 1:
+            predicted.append(self.expects("programs", "<" if choice[in_grid[0]] > self.current[in_grid[0]] else ">"))
+        held = ", ".join(f"{name}={value}" for name, value in self.current.items())
+        return {
+            "bad_relation": f"With {held}, the work per thread and the programs that fit on an SM do not suit this shape.",
+            "preconditions": [f"{name} only divides the work: the grid or a loop follows it" for name in blocks]
+            or ["The kernel's result does not depend on its number of warps, apart from the order of a reduction"],
+            "degrees_of_freedom": list(self.axes),
+            "changed_relation": f"Lanes to threads and programs: {self.title(choice)}.",
+            "predicted_evidence": predicted or [self.expects("registers", "!=")],
+            "new_cost": "Other registers and shared memory per program; no new launch or buffer.",
+            "falsifier": NO_NEW_SPILLS,
+        }
+
+
+class AutotuneConfig(LaunchOptions):
+    """An autotuned kernel gets one more configuration. Its autotuner is then the guard."""
+
+    def _may_set(self, block: str) -> bool:
+        return block not in self.host.arguments
+
+    def guard_terms(self, launches: list[Any]) -> dict[str, int] | None:
+        return {} if any(launch.kernel == self.launch.kernel for launch in launches) else None
+
+    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
+        configs = _configs(self.host)
+        assert configs
+        model = calls(configs, "Config")[0]
+        assert isinstance(model.args[0], ast.Dict)
+        keys = [key for key in model.args[0].keys if isinstance(key, ast.Constant)]
+        values = self.launch.scalars | {"num_stages": self.compiled.num_stages} | choice
+        entries = ", ".join(f"{kernel.text(key)}: {values[str(key.value)]}" for key in keys)
+        options = [name for name in _OPTIONS if name in self.axes or any(each.arg == name for each in model.keywords)]
+        config = f"{kernel.text(model.func)}({{{entries}}}{''.join(f', {name}={values[name]}' for name in options)})"
+        kernel.add_element(configs, config)
+
+    def title(self, choice: Choice) -> str:
+        return f"autotune also {super().title(choice)}"
+
+
+def _configs(host: Host) -> ast.List | None:
+    """The autotuner's configurations, if they are a written-out list of two or more plain ones."""
+    tuner = host.kernel.autotune
+    if not isinstance(tuner, ast.Call):
+        return None
+    given = next(
+        (each.value for each in tuner.keywords if each.arg == "configs"), tuner.args[0] if tuner.args else None
+    )
+    # A second configuration would make a kernel that is never benchmarked today run many times on its first call.
+    if not isinstance(given, ast.List) or len(given.elts) < 2:
+        return None
+    plain = all(
+        isinstance(each, ast.Call)
+        and last_name(each) == "Config"
+        and each.args
+        and isinstance(each.args[0], ast.Dict)
+        and all(keyword.arg in _OPTIONS for keyword in each.keywords)
+        and all(isinstance(value, ast.Constant) and type(value.value) is int for value in each.args[0].values)
+        for each in given.elts
+    )
+    return given if plain else None
+
+
+def find(subject: Subject) -> list[Move]:
+    moves: list[Move] = []
+    for place in subject.places():
+        if place.host.kernel.autotune:
+            moves += [AutotuneConfig(subject, place)] if _configs(place.host) else []
+        elif not place.host.hides_options:
+            moves.append(LaunchOptions(subject, place))
+    return moves

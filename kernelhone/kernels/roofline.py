@@ -1,0 +1,25 @@
+"""Places work on the roofline that was measured on this device, and names what limits it."""
+
+from kernelhone.evidence import Ceilings, Compiled, Limit
+
+# Below this share of a ceiling, the kernel is waiting, not working.
+BOUND_FRACTION = 0.6
+# A launch this short is mostly its own start and end.
+LAUNCH_US = 5.0
+
+
+def place(work: list[tuple[Compiled, float]], time_us: float, ceilings: Ceilings) -> tuple[float | None, Limit]:
+    """`work` holds each launch with the number of times it ran in `time_us`."""
+    memory_s = sum(each.moved_bytes * times for each, times in work) / ceilings.copy_bytes_per_s
+    compute_s = sum(
+        times * (each.matrix_flops / ceilings.matrix_flops_per_s + each.vector_flops / ceilings.vector_flops_per_s)
+        for each, times in work
+    )
+    fraction = max(memory_s, compute_s) * 1e6 / time_us
+    # Bytes are an upper bound where loops depend on data. One that no device could move says nothing.
+    trusted = fraction <= 1 or all(each.counts_are_complete for each, _ in work)
+    if time_us / sum(times for _, times in work) < LAUNCH_US:
+        return fraction if trusted else None, "launch"
+    if not trusted:
+        return None, "unknown"
+    return fraction, "latency" if fraction < BOUND_FRACTION else "memory" if memory_s >= compute_s else "compute"

@@ -1,0 +1,1 @@
+"""Workloads that `kernelhone demo` copies into a scratch repository."""

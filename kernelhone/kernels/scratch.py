@@ -1,0 +1,24 @@
+"""Puts a packaged sample into a repository of its own."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from kernelhone.errors import InputError
+
+_SAMPLES = Path(__file__).parent / "samples"
+
+
+def find_sample(name: str) -> Path:
+    samples = {file.stem: file for file in sorted(_SAMPLES.glob("[!_]*.py"))}
+    if name not in samples:
+        raise InputError(f"there is no sample `{name}`", f"The samples are: {', '.join(samples)}.")
+    return samples[name]
+
+
+def make_repo(sample: Path, folder: Path) -> Path:
+    if not shutil.which("git"):
+        raise InputError("git is not installed", "kernelhone needs it to find the repository and to make patches.")
+    shutil.copyfile(sample, folder / sample.name)
+    subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
+    return folder

@@ -1,0 +1,103 @@
+"""Finds the site that each traced launch belongs to."""
+
+import ast
+from pathlib import PurePosixPath
+from typing import Literal
+
+from kernelhone.evidence import Line, Site, Symbol
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.source import Function, Loop, parameters
+from kernelhone.sandbox.messages import TracedLaunch
+
+Kind = Literal["function", "autograd", "launch"]
+
+
+def is_test_file(file: str) -> bool:
+    name = PurePosixPath(file).name
+    return name.startswith("test_") or name.endswith("_test.py") or name == "conftest.py"
+
+
+class SiteFinder:
+    """`edited` lifts a site to the outermost caller that a patch changes. `demoted` sites could not be captured."""
+
+    def __init__(self, code: Codebase, drivers: list[str], edited: set[Symbol]) -> None:
+        self._code, self._drivers, self._edited = code, drivers, edited
+        self.demoted: dict[Symbol, str] = {}
+
+    def sites(self, launches: list[TracedLaunch]) -> list[Site]:
+        found: dict[Symbol, Site] = {}
+        for launch in launches:
+            root, kind, _, caveat = self.place(launch)
+            site = found.setdefault(
+                root, Site(root=root, kind=kind, kernels=[], parameters=self._parameters(root, kind), launches=0)
+            )
+            site.launches += launch.count
+            site.caveat = caveat
+            if launch.kernel not in site.kernels:
+                site.kernels.append(launch.kernel)
+        return list(found.values())
+
+    def callers(self, launches: list[TracedLaunch]) -> list[Symbol]:
+        """What stands on a stack outside its site."""
+        frames = {frame for launch in launches for frame in launch.stack[: self.place(launch)[2]]}
+        return sorted(
+            {Symbol(file=each.file, name=self._code[each.file].symbol_at(each.line)) for each in frames}, key=str
+        )
+
+    def roots(self, launch: TracedLaunch) -> list[Symbol]:
+        """Every function or class that could become this launch's site."""
+        return [root for root, _, _ in self._options(launch.stack)]
+
+    def place(self, launch: TracedLaunch) -> tuple[Symbol, Kind, int, str]:
+        """The site's root and kind, how many frames of the stack lie outside it, and why it is only a launch."""
+        options = self._options(launch.stack)
+        for root, kind, depth in options:
+            if root not in self.demoted:
+                return root, kind, depth, ""
+        why = f"`{options[-1][0].name}` cannot be replayed: {self.demoted[options[-1][0]]}" if options else ""
+        return launch.kernel, "launch", len(launch.stack), why or "it is launched by the workload's driver or a closure"
+
+    def _options(self, stack: list[Line]) -> list[tuple[Symbol, Kind, int]]:
+        symbols = [Symbol(file=frame.file, name=self._code[frame.file].symbol_at(frame.line)) for frame in stack]
+        roots = [self._root(frame, symbol) for frame, symbol in zip(stack, symbols, strict=True)]
+        options = [(root[0], root[1], depth) for depth, root in enumerate(roots) if root]
+        autograd = [option for option in options if option[1] == "autograd"][-1:]
+        # A launch in a nested function belongs to the function around it, if that is still running.
+        launcher = [option for option in options if symbols[option[2]] == symbols[-1]][-1:]
+        default = autograd + [option for option in launcher if option not in autograd]
+        outside = default[0][2] if default else len(stack)
+        lifted = [
+            option
+            for option in options
+            if option[2] < outside and symbols[option[2]] in self._edited and self._is_operation(*option[:2])
+        ]
+        return lifted[:1] + default
+
+    def _root(self, frame: Line, symbol: Symbol) -> tuple[Symbol, Kind] | None:
+        source = self._code[frame.file]
+        owner = symbol.name.rpartition(".")[0]
+        if owner and source.is_autograd_function(owner):
+            return Symbol(file=frame.file, name=owner), "autograd"
+        function = source.function_at(frame.line)
+        if function is None or function not in source.symbols.get(symbol.name, []):
+            return None
+        takes_nothing = not any(isinstance(each, ast.arg) for each in ast.walk(function.args))
+        drives = self._in_driver(frame.file) and (function.name == "main" or function.name.startswith("test"))
+        return None if takes_nothing or drives else (symbol, "function")
+
+    def _in_driver(self, file: str) -> bool:
+        return file in self._drivers or is_test_file(file)
+
+    def _is_operation(self, root: Symbol, kind: Kind) -> bool:
+        """Beside the driver, only a function that returns a value and has no loop is told apart from it."""
+        if kind == "autograd" or not self._in_driver(root.file):
+            return True
+        nodes = list(ast.walk(self._code[root.file].symbols[root.name][-1]))
+        repeats = any(isinstance(each, Loop | ast.comprehension | ast.Lambda) for each in nodes)
+        return not repeats and any(isinstance(each, ast.Return) and each.value for each in nodes)
+
+    def _parameters(self, root: Symbol, kind: Kind) -> list[str]:
+        source = self._code[root.file]
+        function = source.definition(f"{root.name}.forward" if kind == "autograd" else root.name)
+        names = parameters(function) if isinstance(function, Function) else []
+        return names[1:] if kind == "autograd" and f"{root.name}.setup_context" not in source.symbols else names

@@ -1,0 +1,146 @@
+"""One Python file as a table of symbols. It is parsed, never imported."""
+
+import ast
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+MODULE = "<module>"
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.While
+
+
+def span(node: Any) -> range:
+    first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+    return range(first, node.end_lineno + 1)
+
+
+def last_name(node: ast.AST) -> str:
+    """`load` for each of `load`, `tl.load` and `tl.load(...)`."""
+    if isinstance(node, ast.Call):
+        return last_name(node.func)
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def calls(node: ast.AST, *names: str) -> list[ast.Call]:
+    found = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return [call for call in found if not names or last_name(call) in names]
+
+
+def loads(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)}
+
+
+def stores(node: ast.AST) -> set[str]:
+    if isinstance(node, Function | ast.ClassDef):
+        return {node.name}
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+
+
+def parameters(function: Function) -> list[str]:
+    return [each.arg for each in [*function.args.posonlyargs, *function.args.args]]
+
+
+def is_kernel(node: ast.AST) -> bool:
+    return isinstance(node, ast.FunctionDef) and any(last_name(each) == "jit" for each in node.decorator_list)
+
+
+def is_launch(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
+
+
+def _is_text(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+class SourceFile:
+    """Methods are symbols of their own, as `Class.method`. Statements that bind no name make up `<module>`."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        with warnings.catch_warnings(action="ignore"):
+            self.tree = ast.parse(content)
+        self.symbols: dict[str, list[ast.AST]] = defaultdict(list)
+        self.imports: dict[str, list[tuple[int, str, str | None]]] = defaultdict(list)
+        self.fingerprints: dict[str, list[str]] = defaultdict(list)
+        self._add(self.tree.body, "", "")
+        self.symbols, self.imports = dict(self.symbols), dict(self.imports)
+
+    def _bind(self, name: str, node: ast.AST, condition: str, fingerprint: str | None = None) -> None:
+        self.symbols[name].append(node)
+        self.fingerprints[name].append(condition + (fingerprint or ast.dump(node)))
+
+    def _add(self, statements: list[ast.stmt], owner: str, condition: str) -> None:
+        for statement in statements:
+            if isinstance(statement, Function):
+                self._bind(f"{owner}.{statement.name}".lstrip("."), statement, condition)
+            elif isinstance(statement, ast.ClassDef):
+                name = f"{owner}.{statement.name}".lstrip(".")
+                header = [*statement.bases, *statement.keywords, *statement.decorator_list]
+                self._bind(name, statement, condition, str([ast.dump(each) for each in header]))
+                self._add(statement.body, name, condition)
+            elif _is_text(statement) or isinstance(statement, ast.Pass):
+                continue
+            elif owner:
+                self.fingerprints[owner].append(ast.dump(statement))
+            elif isinstance(statement, ast.Import | ast.ImportFrom):
+                self._add_import(statement, condition)
+            elif isinstance(statement, ast.If) and "__name__" not in loads(statement.test):
+                self._add(statement.body, owner, f"{condition} if {ast.dump(statement.test)}")
+                self._add(statement.orelse, owner, f"{condition} unless {ast.dump(statement.test)}")
+            elif isinstance(statement, ast.Try):
+                handled = [each for handler in statement.handlers for each in handler.body]
+                self._add([*statement.body, *handled, *statement.orelse, *statement.finalbody], owner, condition)
+            else:
+                assigns = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
+                for name in sorted(stores(statement)) if assigns and stores(statement) else [MODULE]:
+                    self._bind(name, statement, condition)
+
+    def _add_import(self, statement: ast.Import | ast.ImportFrom, condition: str) -> None:
+        for alias in statement.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            target: tuple[int, str, str | None] = (0, alias.name if alias.asname else name, None)
+            if isinstance(statement, ast.ImportFrom):
+                target = (statement.level, statement.module or "", alias.name)
+            if target not in self.imports[name]:
+                self.imports[name].append(target)
+                self._bind(name, statement, condition, str(target))
+
+    def definition(self, name: str) -> Function | ast.ClassDef | None:
+        found = [node for node in self.symbols.get(name, []) if isinstance(node, Function | ast.ClassDef)]
+        return found[-1] if found else None
+
+    def symbol_at(self, line: int) -> str:
+        holders = [name for name, nodes in self.symbols.items() if any(line in span(node) for node in nodes)]
+        return max(holders, key=lambda name: name.count("."), default=MODULE)
+
+    def function_at(self, line: int) -> Function | None:
+        """The innermost, which may be nested in a symbol."""
+        found = [node for node in self._functions if line in span(node)]
+        return max(found, key=lambda node: node.lineno, default=None)
+
+    @functools.cached_property
+    def _functions(self) -> list[Function]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, Function)]
+
+    def kernel(self, name: str) -> ast.FunctionDef | None:
+        found = [node for node in self._functions if node.name == name and isinstance(node, ast.FunctionDef)]
+        return max(found, key=is_kernel, default=None)
+
+    def loops(self, name: str) -> list[Loop]:
+        """Outer loops come before those inside them."""
+        return [each for node in self.symbols.get(name, []) for each in ast.walk(node) if isinstance(each, Loop)]
+
+    def members(self, name: str) -> Iterator[str]:
+        return (each for each in self.symbols if each.startswith(f"{name}."))
+
+    def is_autograd_function(self, name: str) -> bool:
+        node = self.definition(name)
+        return isinstance(node, ast.ClassDef) and any(last_name(base).endswith("Function") for base in node.bases)
+
+
+@functools.lru_cache(maxsize=512)
+def parse(content: bytes) -> SourceFile:
+    return SourceFile(content)

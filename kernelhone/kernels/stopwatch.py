@@ -1,0 +1,43 @@
+"""Times versions of one call against each other, in turns, so that drift falls on all alike."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from kernelhone.evidence import Launch
+from kernelhone.sandbox.messages import Call
+from kernelhone.sandbox.workers import Worker
+
+_TURN_US = 5000
+_MAX_LEAD_US = 20_000
+
+
+@dataclass
+class Contender:
+    """Each list has one entry a turn, per call. `clock_us` is by the orchestrator's clock, overheads included."""
+
+    worker: Worker
+    variant: str | None = None
+    device_us: list[float] = field(default_factory=list)
+    host_us: list[float] = field(default_factory=list)
+    clock_us: list[float] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.device_us)
+
+
+def race(call: Call, contenders: list[Contender], turns: int) -> None:
+    host_us = device_us = 0.0
+    for contender in contenders:
+        warm = contender.worker.warm_up(call, contender.variant)
+        contender.launches = warm.launches
+        host_us, device_us = max(host_us, min(warm.host_us)), max(device_us, min(warm.device_us))
+    lead_us = min(_MAX_LEAD_US, 1.5 * host_us + 50)
+    calls = max(3, min(25, int(_TURN_US / (lead_us + device_us))))
+    for turn in range(turns):
+        for contender in contenders[:: -1 if turn % 2 else 1]:
+            times = contender.worker.time(call, calls, lead_us, contender.variant)
+            contender.device_us.append(statistics.median(times.device_us))
+            contender.host_us.append(statistics.median(times.host_us))
+            contender.clock_us.append(times.elapsed_s * 1e6 / calls)

@@ -1,0 +1,84 @@
+"""Runs the unmodified workload, and says clearly when it gives nothing to work on."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+
+from kernelhone.errors import InputError
+from kernelhone.evidence import Interpreter
+from kernelhone.kernels.pacing import read_metric
+from kernelhone.sandbox.backend import Backend
+from kernelhone.sandbox.command import multi_rank_error
+from kernelhone.sandbox.messages import Outcome, Trace, TracedLaunch
+from kernelhone.settings import Settings
+
+_NO_GPU = ("Torch not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")
+
+
+@dataclass
+class Tracing:
+    """Times come from the `real` run. Launches come from `eager`, which differs only under torch.compile."""
+
+    real: Outcome
+    eager: list[Trace]
+    interpreter: Interpreter
+
+    @property
+    def launches(self) -> list[TracedLaunch]:
+        return [launch for trace in self.eager for launch in trace.launches]
+
+
+def trace_workload(backend: Backend, command: list[str], settings: Settings) -> Tracing:
+    real = eager = succeeded(backend.trace(), command)
+    if any(trace.torch_compiled for trace in real.traces):
+        eager = succeeded(backend.trace(eager=True), command, " with torch.compile turned off")
+    if escaped := [file for trace in eager.traces for file in trace.escaped]:
+        raise InputError(
+            f"`{shlex.join(command)}` loads {escaped[0]} by its absolute path, so a changed copy would never run",
+            "Import it, or build its path from `__file__`.",
+        )
+    interpreters = [trace.interpreter for trace in eager.traces if trace.interpreter]
+    if not interpreters:
+        raise InputError(f"`{shlex.join(command)}` launched no Triton kernel from this repository", _advice(eager))
+    if settings.metric and read_metric(settings.metric, real.output) is None:
+        raise InputError(
+            f"--metric `{settings.metric}` finds no positive number in what `{shlex.join(command)}` prints",
+            _last(real, 5),
+        )
+    modules = {file: name for each in reversed(interpreters) for file, name in each.modules.items()}
+    return Tracing(real, eager.traces, interpreters[0].model_copy(update={"modules": modules}))
+
+
+def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:
+    if outcome.ranks > 1:
+        raise multi_rank_error(command)
+    if not outcome.failure:
+        return outcome
+    if errors := [trace.compile_error for trace in outcome.traces if trace.compile_error]:
+        raise InputError(f"the baseline's kernel {errors[0]}", "kernelhone needs a workload that runs as it stands.")
+    advice = _last(outcome, 4)
+    if any(sign in outcome.output_tail for sign in _NO_GPU):
+        advice += (
+            '\nThere is no GPU here, so tensors must be on the CPU: "cuda" if torch.cuda.is_available() else "cpu".'
+        )
+    if "time limit" in outcome.failure:
+        advice += "\nThe workload is run a dozen times or more, so give it few steps."
+    raise InputError(f"`{shlex.join(command)}` failed{how}: {outcome.failure}", advice.strip())
+
+
+def _last(outcome: Outcome, count: int) -> str:
+    lines = [line.strip() for line in outcome.output_tail.splitlines()]
+    # The user's own traceback would read as ours.
+    if any(line.startswith("Traceback") for line in lines):
+        lines = [line for line in outcome.output_tail.splitlines() if not line.startswith((" ", "Traceback"))][-1:]
+    return "\n".join(lines[-count:])
+
+
+def _advice(outcome: Outcome) -> str:
+    packages = Counter(package for trace in outcome.traces for package in trace.packages.values())
+    if packages:
+        name, count = packages.most_common(1)[0]
+        return f"It launched {count} from the installed package `{name}`. To work on those, run from a checkout of it."
+    if not outcome.hooked:
+        return "It started no Python that kernelhone could watch: -I, -E, -S or a replaced PYTHONPATH hides one."
+    return "Kernels that torch.compile generates are not the repository's, and are not counted."
