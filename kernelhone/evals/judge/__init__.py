@@ -1,0 +1,1 @@
+"""The six gates and their statistics. Only this package decides a verdict."""

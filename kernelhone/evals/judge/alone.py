@@ -1,0 +1,113 @@
+"""Gate 4. The sites alone, interleaved with the incumbent on fresh samples: on the captured shapes, then on others."""
+
+import statistics
+
+from kernelhone.evals.judge.case import Case
+from kernelhone.evals.judge.correctness import Checker
+from kernelhone.evals.judge.statistics import ratio_interval
+from kernelhone.evidence import Probe, Site
+from kernelhone.kernels.lab import call_of
+from kernelhone.kernels.probes import spread
+from kernelhone.kernels.stopwatch import Contender, race
+from kernelhone.kernels.tuner import MAX_LOSS, RESOLUTION_US
+from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
+
+TURNS = 8
+MIN_GAIN = 1.01
+_Pair = tuple[Contender, Contender]
+
+
+def loses(timing: ShapeTiming) -> bool:
+    slower = timing.candidate_us > timing.baseline_us * MAX_LOSS + RESOLUTION_US
+    return slower and timing.speedup.high < 1
+
+
+def _ruling(verdict: Verdict, reason: str) -> Ruling:
+    return Ruling(verdict=verdict, gate="time_alone", reason=reason)
+
+
+def _time(case: Case, site: Site, probe: Probe) -> _Pair:
+    old, new = Contender(case.incumbent.runner), Contender(case.challenger.runner)
+    race(call_of(site, probe), [old, new], TURNS)
+    speedup = ratio_interval(list(zip(old.device_us, new.device_us, strict=True)))
+    case.candidate.timings.append(
+        ShapeTiming(probe=probe, baseline_us=old.median_us, candidate_us=new.median_us, speedup=speedup)
+    )
+    return old, new
+
+
+def _overall(timed: list[tuple[int, _Pair]], with_host: bool) -> Interval:
+    """Each capture counts as often as the workload calls it. With the host, a call costs the slower of its two sides."""
+
+    def total_us(side: int, turn: int) -> float:
+        return sum(
+            calls * max(pair[side].device_us[turn], with_host * pair[side].host_us[turn]) for calls, pair in timed
+        )
+
+    return ratio_interval([(total_us(0, turn), total_us(1, turn)) for turn in range(TURNS)])
+
+
+def _implausible(case: Case, site: Site, probe: Probe, pair: _Pair) -> str:
+    """A worker that runs a candidate's code is not taken at its word."""
+    old, new = pair
+    ceilings, device = case.profile.device.ceilings, case.profile.device
+    assert ceilings
+    written_bytes = case.lab.baseline.runner.expect(call_of(site, probe)).written_bytes
+    floor_us = (written_bytes - device.l2_bytes) / (1.25 * ceilings.copy_bytes_per_s) * 1e6
+    if new.median_us < floor_us:
+        return f"it reports {new.median_us:.1f} µs, and writing its results takes at least {floor_us:.1f}"
+    claimed_us, seen_us = old.median_us - new.median_us, statistics.median(old.clock_us) - min(new.clock_us)
+    if claimed_us > 0 and seen_us < claimed_us / 2 - statistics.median(old.clock_us) / 5:
+        return f"it reports {claimed_us:.0f} µs saved on a call, and the judge's own clock shows {seen_us:.0f}"
+    return ""
+
+
+def rule(case: Case) -> Ruling | None:
+    if not case.profile.device.can_time:
+        return None
+    candidate, timed = case.candidate, []
+    candidate.timings = []
+    for site in case.sites:
+        for capture in site.captures:
+            probe = Probe(capture=capture.id)
+            timed.append((capture.calls, _time(case, site, probe)))
+            if fault := Checker(case).check(site, probe, case.challenger.runner.run_as_timed):
+                candidate.correct = False
+                return _ruling("rejected", f"after being timed, {fault}")
+            if doubt := _implausible(case, site, probe, timed[-1][1]):
+                return _ruling("inconclusive", doubt)
+    alone = candidate.alone = _overall(timed, with_host=False)
+    if not _wins(alone) and case.profile.host_bound and _wins(with_host := _overall(timed, with_host=True)):
+        alone = candidate.alone = with_host
+    if alone.high < 1 / MIN_GAIN:
+        return _ruling("rejected", f"it is slower alone: {alone}")
+    if not _wins(alone):
+        candidate.reopen_when = "the workload's shapes or the device change"
+        return _ruling("inconclusive", f"alone, it is within the noise: {alone}")
+    return _other_shapes(case)
+
+
+def _wins(speedup: Interval) -> bool:
+    return speedup.low > 1 and speedup.ratio >= MIN_GAIN
+
+
+def _other_shapes(case: Case) -> Ruling | None:
+    candidate = case.candidate
+    for site in case.sites:
+        probes = case.lab.well_defined(site, spread(site, case.settings.shapes))
+        for version in (case.incumbent, case.challenger):
+            case.lab.precompile(version, site, probes)
+        for probe in probes:
+            _time(case, site, probe)
+    timed = [timing.probe.sizes for timing in candidate.timings]
+    candidate.warnings += [
+        f"--shapes {each} fits no valid call of it" for each in case.settings.shapes if each not in timed
+    ]
+    for timing in filter(loses, candidate.timings):
+        loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
+        # A record states a guard, which its proposer can narrow. The author of a bare diff is told.
+        if candidate.record or timing.probe.sizes in case.settings.shapes:
+            candidate.reopen_when = "its guard leaves out the shapes on which it loses"
+            return _ruling("rejected", loss)
+        candidate.warnings.append(f"{loss}; a guard could keep the old code there")
+    return None

@@ -1,0 +1,50 @@
+"""All that a gate may know about one candidate."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelhone.evidence import Profile, Site
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.lab import Lab, Version
+from kernelhone.ledger import Sources
+from kernelhone.records import Candidate
+from kernelhone.settings import Policy, Settings
+
+
+@dataclass
+class Case:
+    """Correctness is judged against the original base, so that errors cannot add up; speed against the bundle."""
+
+    candidate: Candidate
+    edited: Sources
+    bundle: Sources
+    base: Path
+    profile: Profile
+    settings: Settings
+    lab: Lab
+
+    @functools.cached_property
+    def before(self) -> Codebase:
+        return Codebase(self.base, self.bundle)
+
+    @functools.cached_property
+    def after(self) -> Codebase:
+        return Codebase(self.base, self.bundle | self.edited)
+
+    @property
+    def sites(self) -> list[Site]:
+        return [self.profile.site(site_id) for site_id in self.candidate.checked_sites]
+
+    @property
+    def incumbent(self) -> Version:
+        return self.lab.incumbent(self.bundle)
+
+    @property
+    def challenger(self) -> Version:
+        return self.lab.candidate(self.bundle | self.edited)
+
+    @property
+    def policy(self) -> Policy:
+        record = self.candidate.record
+        return "exact" if record and "same_bits" in record.preserved_invariants else self.settings.policy

@@ -1,0 +1,167 @@
+"""Gate 6. The user's own command, both ways, in pairs of fresh processes. It is run once a run, on the bundle."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelhone.evals.judge.statistics import LOOKS, sequential_interval
+from kernelhone.evidence import Profile
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.marks import mark_sources
+from kernelhone.kernels.pacing import COMMAND, read_metric
+from kernelhone.ledger import Run, Sources
+from kernelhone.records import EndToEnd, Ruling, Verdict
+from kernelhone.sandbox.backend import Backend, Pairing
+from kernelhone.sandbox.messages import TimedRun, Turn
+
+# A gain that cannot be larger than this is not worth more pairs.
+NEGLIGIBLE = 1.003
+_TURN_S = 0.15
+_MAX_TURNS = 12
+_CONTEXT_BYTES = 1 << 30
+
+
+class NoSampleError(Exception):
+    def __init__(self, verdict: Verdict, reason: str) -> None:
+        self.ruling = Ruling(verdict=verdict, gate="end_to_end", reason=reason)
+
+
+def stops(profile: Profile) -> list[int]:
+    """The steps at which a run gives up its turn. Those before the first are warm-up."""
+    steps = profile.clock.steps
+    warm = max(2, steps // 10)
+    turns = max(1, min(_MAX_TURNS, steps - warm, int(profile.device_s / _TURN_S)))
+    return [warm + (steps - warm) * turn // turns for turn in range(turns + 1)] if steps else []
+
+
+def _step_turns(run: TimedRun) -> list[tuple[int, Turn]]:
+    return [
+        (turn.steps - last.steps, turn)
+        for last, turn in itertools.pairwise(run.turns)
+        if last.kind == turn.kind == "step"
+    ]
+
+
+def _less_compilation(ours: list[Turn], theirs: list[Turn]) -> tuple[float, float]:
+    """The candidate is excused no more compilation than the baseline needed, so that recompiling counts against it."""
+    compile_s = sum(turn.compile_s for turn in ours)
+    excused_s = min(compile_s, sum(turn.compile_s for turn in theirs))
+    return sum(turn.elapsed_s for turn in ours) - compile_s, sum(turn.elapsed_s for turn in theirs) - excused_s
+
+
+def read_pair(mode: str, baseline: TimedRun, candidate: TimedRun) -> tuple[float, float] | None:
+    """Seconds for each side. None if the baseline never reached what the mode times."""
+    if mode == "calls":
+        ours, theirs = ([turn.call_s for turn in run.turns if turn.kind == "calls"] for run in (baseline, candidate))
+        if len(ours) != len(theirs):
+            raise NoSampleError(
+                "inconclusive", f"it benchmarks {len(theirs)} Triton calls, and the baseline {len(ours)}"
+            )
+        return (sum(ours), sum(theirs)) if ours else None
+    if mode == "command":
+        turns = [[turn for turn in run.turns if turn.kind != "arrived"] for run in (baseline, candidate)]
+        return _less_compilation(*turns) if all(turns) else None
+    old, new = _step_turns(baseline), _step_turns(candidate)
+    if not old:
+        return None
+    if not new:
+        raise NoSampleError("inconclusive", "with it, the workload no longer runs the steps that are timed")
+    # A loop that runs for a fixed time takes more steps on the faster side; only those that both took count.
+    shared = min(len(old), len(new))
+    steps = sum(count for count, _ in old[:shared])
+    old_s, new_s = _less_compilation([turn for _, turn in old[:shared]], [turn for _, turn in new[:shared]])
+    return old_s / steps, new_s / steps
+
+
+@dataclass
+class Confirmation:
+    backend: Backend
+    base: Path
+    run: Run
+    profile: Profile
+    bundle: Sources
+
+    def __post_init__(self) -> None:
+        profile = self.profile
+        self._clock = profile.clock
+        self._sides = [
+            sources | mark_sources(Codebase(self.base, sources), self._clock.marks) for sources in ({}, self.bundle)
+        ]
+        both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
+        # A script that prints its own timings would count the time that it spent waiting for its turn.
+        self._take_turns = both_fit and self._clock.mode != "metric"
+
+    def rule(self, left_s: Callable[[], float], save: Callable[[], None], say: Callable[[str], None]) -> Ruling:
+        """The first look is always taken; later ones only if the budget holds all their pairs."""
+        pairs, pair_s = self.run.pairs, 0.0
+        try:
+            for look in LOOKS:
+                if look > min(LOOKS) and left_s() < (look - len(pairs)) * pair_s:
+                    break
+                while len(pairs) < look:
+                    start = time.monotonic()
+                    pairs.append(self._sample())
+                    pair_s = time.monotonic() - start
+                    save()
+                    say(f"end to end, pair {len(pairs)}: timed")
+                interval = sequential_interval(pairs[:look])
+                if interval and (interval.low > 1 or interval.high < NEGLIGIBLE):
+                    break
+        except NoSampleError as error:
+            return error.ruling
+        return self._conclude()
+
+    def _conclude(self) -> Ruling:
+        speedup, clock = sequential_interval(self.run.pairs), self._clock
+        assert speedup
+        self.run.end_to_end = EndToEnd(
+            mode=clock.mode, description=clock.description, pairs=self.run.pairs, speedup=speedup
+        )
+        if speedup.low > 1:
+            return Ruling(verdict="accepted", gate="end_to_end", reason=f"correct, and faster end to end: {speedup}")
+        if speedup.high < 1:
+            return Ruling(
+                verdict="rejected", gate="end_to_end", reason=f"faster alone, but slower end to end: {speedup}"
+            )
+        why = "; the workload is host-bound" * self.profile.host_bound
+        reason = f"faster alone, but within the noise end to end: {speedup}{why}"
+        return Ruling(verdict="inconclusive", gate="end_to_end", reason=reason)
+
+    def _sample(self) -> tuple[float, float]:
+        pairing = Pairing(
+            self._clock.mode, stops(self.profile), self._take_turns, candidate_first=random.random() < 0.5
+        )
+        baseline, candidate = self.backend.time_pair(self._sides[0], self._sides[1], pairing)
+        if (baseline.failure or candidate.failure) and self._take_turns:
+            # Two copies may not be able to share a port, a file or the device's memory.
+            self._take_turns = False
+            return self._sample()
+        if baseline.failure:
+            raise NoSampleError("inconclusive", f"the unchanged workload failed while being timed: {baseline.failure}")
+        if candidate.failure:
+            raise NoSampleError("rejected", f"with it, the workload fails: {candidate.failure}")
+        if escaped := [file for turn in candidate.turns for file in turn.escaped]:
+            raise NoSampleError(
+                "inconclusive", f"the workload ran the checkout's own {escaped[0]}, not the candidate's"
+            )
+        if self._clock.mode == "metric":
+            return self._read_metric(baseline, candidate)
+        if not (sample := read_pair(self._clock.mode, baseline, candidate)) and not self.run.pairs:
+            # The loop was counted with torch.compile off, and may lie inside what it compiles.
+            self._clock = self.profile.clock = COMMAND
+            sample = read_pair("command", baseline, candidate)
+        if not sample or min(sample) <= 0:
+            raise NoSampleError(
+                "inconclusive", "the workload reached nothing that can be timed; name it with --step or --metric"
+            )
+        return sample
+
+    def _read_metric(self, baseline: TimedRun, candidate: TimedRun) -> tuple[float, float]:
+        settings = self.run.settings
+        old, new = (read_metric(settings.metric or "", run.output) for run in (baseline, candidate))
+        if not (old and new):
+            raise NoSampleError("inconclusive", f"a timed run printed no figure for `{settings.metric}`")
+        return (old, new) if settings.metric_goal == "lower" else (1 / old, 1 / new)

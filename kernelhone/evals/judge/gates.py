@@ -1,0 +1,59 @@
+"""Hears a candidate at one gate, and sets its record's status. Nothing else does."""
+
+from collections.abc import Callable
+
+from kernelhone.errors import CompileError, SandboxError, UncheckableError
+from kernelhone.evals.judge import alone, correctness, falsifier, mechanism, scope
+from kernelhone.evals.judge.case import Case
+from kernelhone.records import Candidate, Gate, Ruling, Status
+
+GATES: dict[Gate, Callable[[Case], Ruling | None]] = {
+    "scope": scope.rule,
+    "falsifier": falsifier.rule,
+    "correctness": correctness.rule,
+    "time_alone": alone.rule,
+    "mechanism": mechanism.rule,
+}
+UNMEASURED = Ruling(
+    verdict="unmeasured",
+    gate="time_alone",
+    reason="correct under Triton's interpreter; there is no GPU here, so nothing was timed",
+)
+
+
+def hear(gate: Gate, case: Case) -> None:
+    candidate = case.candidate
+    if candidate.ruling or gate in candidate.passed:
+        return
+    ruling: Ruling | None
+    try:
+        ruling = GATES[gate](case)
+    except UncheckableError as error:
+        candidate.reopen_when = "a machine can make the check"
+        ruling = Ruling(verdict="inconclusive", gate=gate, reason=f"it could not be checked: {error}")
+    except SandboxError as error:
+        candidate.correct = False
+        what = "does not compile" if isinstance(error, CompileError) else "fails"
+        ruling = Ruling(verdict="rejected", gate=gate, reason=f"it {what}: {error}")
+    if ruling:
+        settle(candidate, ruling)
+    else:
+        candidate.passed.append(gate)
+
+
+def settle(candidate: Candidate, ruling: Ruling) -> None:
+    candidate.ruling = ruling
+    if ruling.verdict == "unmeasured":
+        candidate.reopen_when = "a GPU is at hand"
+    if candidate.record:
+        candidate.record.status = _status(candidate, ruling)
+
+
+def _status(candidate: Candidate, ruling: Ruling) -> Status:
+    if ruling.verdict == "accepted":
+        return "weakened" if candidate.refuted_predictions else "supported"
+    if candidate.correct is False:
+        return "rejected"
+    if ruling.gate == "end_to_end":
+        return "weakened"
+    return "reopenable" if candidate.reopen_when else "rejected"

@@ -1,0 +1,145 @@
+"""Gate 1. The diff parses, and edits only what a captured site reaches: not the driver, the tests or a reference."""
+
+import ast
+
+from kernelhone.evals.judge.case import Case
+from kernelhone.evidence import Symbol
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.sites import is_test_file
+from kernelhone.kernels.source import MODULE, Function, is_kernel, is_launch, parse
+from kernelhone.records import Ruling
+
+_DOCUMENTS = (".md", ".rst")
+
+
+def edited_symbols(before: Codebase, after: Codebase, files: list[str]) -> set[Symbol]:
+    """Comments and formatting are not edits."""
+    return {
+        Symbol(file=file, name=name)
+        for file in files
+        if file.endswith(".py")
+        for name in before[file].symbols.keys() | after[file].symbols.keys()
+        if before[file].fingerprints.get(name) != after[file].fingerprints.get(name)
+    }
+
+
+def _nodes(case: Case, symbol: Symbol) -> list[ast.AST]:
+    return [node for code in (case.before, case.after) for node in code[symbol.file].symbols.get(symbol.name, [])]
+
+
+def _is_kernel(case: Case, symbol: Symbol) -> bool:
+    return any(map(is_kernel, _nodes(case, symbol)))
+
+
+def _reach(case: Case, roots: list[Symbol]) -> set[Symbol]:
+    return case.before.reach(roots) | case.after.reach(roots)
+
+
+def _in_driver(case: Case, symbol: Symbol) -> bool:
+    return symbol in case.profile.callers or symbol.file in case.profile.drivers or is_test_file(symbol.file)
+
+
+def _is_harmless(case: Case, symbol: Symbol) -> bool:
+    """A new definition or import that displaces nothing, or the removal of an import that nothing used."""
+    if symbol.name in case.before[symbol.file].symbols:
+        removed_import = (
+            symbol.name in case.before[symbol.file].imports and symbol.name not in case.after[symbol.file].symbols
+        )
+        return removed_import and not case.before.users(symbol)
+    # A new method, or a new name for a builtin, changes what existing code means.
+    defines = all(
+        isinstance(node, Function | ast.ClassDef | ast.Import | ast.ImportFrom) for node in _nodes(case, symbol)
+    )
+    return defines and symbol.name != "*" and not any(_in_driver(case, user) for user in case.after.users(symbol))
+
+
+def rule(case: Case) -> Ruling | None:
+    candidate = case.candidate
+
+    def refuse(reason: str) -> Ruling:
+        return Ruling(verdict="rejected", gate="scope", reason=reason)
+
+    for file, content in case.edited.items():
+        if not file.endswith((".py", *_DOCUMENTS)):
+            return refuse(f"it changes {file}, which is not Python source and may steer the workload")
+        try:
+            parse(content) if file.endswith(".py") else None
+        except (SyntaxError, ValueError) as error:
+            return refuse(f"{file} no longer parses: {error}")
+    edited = edited_symbols(case.before, case.after, list(case.edited))
+    candidate.symbols = sorted(edited, key=str)
+    captured = [site for site in case.profile.sites if site.captures]
+    sites = [site for site in captured if _reach(case, [site.root]) & edited]
+    sites = sites or [site for site in captured if any(each.file in case.edited for each in [site.root, *site.kernels])]
+    candidate.checked_sites = [site.id for site in sites]
+    reached = _reach(case, [site.root for site in sites])
+    for symbol in candidate.symbols:
+        if symbol not in reached and not _is_harmless(case, symbol) and not _is_unreached_triton(case, symbol):
+            caveats = "".join(f" ({site.caveat})" for site in case.profile.sites[:1] if site.kind == "launch")
+            what = f"code at the top of {symbol.file}" if symbol.name == MODULE else f"`{symbol.name}` in {symbol.file}"
+            return refuse(f"it edits {what}, which is a driver, a test or a reference, and no part of a site{caveats}")
+    for symbol, user in _outside_users(case):
+        if _in_driver(case, user) and not any(_is_kernel(case, each) for each in _reach(case, [symbol])):
+            return refuse(f"it edits `{symbol.name}`, which `{user.name}` in {user.file} also depends on")
+    if not sites:
+        reason = unchecked(case, set()) or "it changes no code that the workload reaches"
+        return Ruling(verdict="inconclusive", gate="scope", reason=reason)
+    return None
+
+
+def _is_unreached_triton(case: Case, symbol: Symbol) -> bool:
+    """A kernel or its host code, which is in scope though this workload cannot check it."""
+    if _is_kernel(case, symbol):
+        return True
+    return not _in_driver(case, symbol) and any(_is_kernel(case, each) for each in _reach(case, [symbol]))
+
+
+def _outside_users(case: Case) -> list[tuple[Symbol, Symbol]]:
+    """Each edited symbol inside a site, with the code outside every checked site that also uses it."""
+    edited, reached = set(case.candidate.symbols), _reach(case, [site.root for site in case.sites])
+    # A root is checked as a whole, so whoever calls it is safe.
+    roots = {site.root for site in case.sites if site.kind != "launch"}
+    roots |= {Symbol(file=root.file, name=name) for root in roots for name in case.after[root.file].members(root.name)}
+    launched_by_driver = {site.root for site in case.sites if site.kind == "launch"}
+    found = []
+    for symbol in sorted(edited & reached - roots, key=str):
+        users = case.before.users(symbol) | case.after.users(symbol)
+        launcher = any(is_launch(each) for node in _nodes(case, symbol) for each in ast.walk(node))
+        # So is a launcher, as long as the caller that checks it has not changed along with it.
+        if not launcher or users & edited:
+            users -= set(case.profile.callers) if symbol in launched_by_driver else set()
+            found += [(symbol, user) for user in sorted(users - reached, key=str)]
+    return found
+
+
+def unchecked(case: Case, launched: set[Symbol]) -> str:
+    """What the diff changes that no replay exercised, if anything. `launched` are the kernels that the replays ran."""
+    edited, reached = set(case.candidate.symbols), _reach(case, [site.root for site in case.sites])
+    for site in case.profile.sites:
+        if not site.captures and site.caveat and _reach(case, [site.root]) & edited:
+            return f"`{site.root.name}` is affected, and {site.caveat}"
+    for symbol in sorted(edited - reached, key=str):
+        if not _is_harmless(case, symbol):
+            return f"the workload never reaches `{symbol.name}` in {symbol.file}"
+    for symbol, user in _outside_users(case):
+        return f"`{user.name}` in {user.file} also uses `{symbol.name}`, and the workload never runs it"
+    kernels = [
+        Symbol(file=each.file, name=case.after[each.file].symbol_at(node.lineno))
+        for each in launched
+        if (node := case.after[each.file].kernel(each.name))
+    ]
+    for symbol in sorted(case.after.reach(site.root for site in case.sites) - case.after.reach(kernels), key=str):
+        if _is_kernel(case, symbol) and case.after.reach([symbol]) & edited:
+            return f"no replay launched `{symbol.name}`, which it changes"
+    for site in case.sites:
+        restored = {Symbol(file=site.root.file, name=name) for each in site.captures for name in each.restored_globals}
+        if overwritten := sorted(restored & edited, key=str):
+            return f"replays restore the workload's own `{overwritten[0].name}`, so the edit to it is never run"
+        if site.kind == "launch" and _decorators(case.before, site.root) != _decorators(case.after, site.root):
+            return f"`{site.root.name}` is replayed below its decorators, which it changes ({site.caveat})"
+    return ""
+
+
+def _decorators(code: Codebase, kernel: Symbol) -> list[str]:
+    node = code[kernel.file].kernel(kernel.name)
+    return [ast.dump(each) for each in node.decorator_list] if node else []

@@ -1,0 +1,27 @@
+"""Intervals for a ratio of times, from paired samples."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from kernelhone.records import Interval
+
+# The end-to-end gate looks at its pairs only at these counts. Each look spends this much of the 2.5% chance of
+# error on either side, so the interval holds at 95% wherever the gate stops.
+LOOKS = {4: 0.008, 6: 0.006, 9: 0.005, 13: 0.003, 20: 0.003}
+
+
+def ratio_interval(pairs: Sequence[tuple[float, float]], tail: float = 0.025) -> Interval:
+    """Student's t on the logarithms of baseline over candidate. Drift that a pair shares cancels."""
+    from scipy.special import stdtrit  # Importing scipy takes a second, which a run without timing need not pay.
+
+    logs = [math.log(baseline / candidate) for baseline, candidate in pairs]
+    mean = statistics.fmean(logs)
+    reach = float(stdtrit(len(logs) - 1, 1 - tail)) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return Interval(ratio=math.exp(mean), low=math.exp(mean - reach), high=math.exp(mean + reach), samples=len(logs))
+
+
+def sequential_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
+    """The interval at the latest look that the pairs reach."""
+    count = max((count for count in LOOKS if count <= len(pairs)), default=None)
+    return None if count is None else ratio_interval(pairs[:count], LOOKS[count])
