@@ -1,0 +1,1 @@
+"""Skill documents, and the loader that picks them from the evidence."""
