@@ -1,0 +1,60 @@
+"""What the nodes of one run share. All that must outlive the process is in the ledger."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernelhone.agent.proposer import Proposer
+from kernelhone.evals.judge.statistics import LOOKS
+from kernelhone.evidence import Profile
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.lab import Lab
+from kernelhone.kernels.moves import Subject
+from kernelhone.ledger import Ledger, Run
+from kernelhone.sandbox.backend import Backend
+from kernelhone.sandbox.workspace import Workspaces
+from kernelhone.skills.loader import Skill
+
+
+@dataclass
+class Context:
+    ledger: Ledger
+    run: Run
+    workspaces: Workspaces
+    backend: Backend
+    proposer: Proposer
+    skills: list[Skill]
+    say: Callable[[str], None]
+    open_lab: Lab | None = None
+    _counted: float = field(default_factory=time.monotonic)
+
+    @property
+    def profile(self) -> Profile:
+        assert self.run.profile
+        return self.run.profile
+
+    @property
+    def lab(self) -> Lab:
+        if self.open_lab is None:
+            self.open_lab = Lab(self.backend, self.profile.interpreter, [site.root for site in self.profile.sites])
+        return self.open_lab
+
+    def subject(self, site_id: str) -> Subject:
+        bundle, site, device = self.ledger.bundle(), self.profile.site(site_id), self.profile.device
+        launches = self.lab.incumbent(bundle).launches(site, device)
+        return Subject(Codebase(self.workspaces.base, bundle), site, device, launches)
+
+    def save(self) -> None:
+        now = time.monotonic()
+        self.run.spent_s += now - self._counted
+        self._counted = now
+        self.ledger.save_run(self.run)
+
+    def left_s(self) -> float:
+        return self.run.settings.budget - self.run.spent_s - (time.monotonic() - self._counted)
+
+    def search_is_over(self) -> bool:
+        """Enough of the budget is held back to confirm the bundle, once there is one."""
+        profile = self.profile
+        holds_wins = profile.device.can_time and any(each.in_bundle for each in self.ledger.candidates())
+        return self.left_s() < holds_wins * (min(LOOKS) + 2) * (profile.wall_s + profile.device_s)

@@ -1,0 +1,176 @@
+"""The steps of the road. Each saves its result before it returns, and does nothing twice after a resume."""
+
+from kernelhone.agent.context import Context
+from kernelhone.agent.proposer import Brief, Proposal
+from kernelhone.agent.ranking import next_site, reason_to_pass
+from kernelhone.agent.signals import read_signals
+from kernelhone.errors import SandboxError
+from kernelhone.evals.judge import gates
+from kernelhone.evals.judge.case import Case
+from kernelhone.evals.judge.end_to_end import Confirmation
+from kernelhone.evals.judge.scope import edited_symbols
+from kernelhone.evidence import Site
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.profiler import profile_workload
+from kernelhone.ledger import Pass, SkillLoad
+from kernelhone.records import Candidate, Gate, Origin, Verdict
+from kernelhone.sandbox import patches
+from kernelhone.skills.loader import triggered
+
+_GATE_WORDS: dict[Gate, str] = {"correctness": "checking", "time_alone": "timing"}
+
+
+def profile(context: Context) -> None:
+    run, base = context.run, Codebase(context.workspaces.base)
+    if run.profile:
+        return
+    after = Codebase(context.workspaces.base, context.ledger.sources(run.offered))
+    edited = edited_symbols(base, after, list(run.offered))
+
+    def wanted(site: Site) -> bool:
+        if run.kind != "verify":
+            return True
+        reached = base.reach([site.root]) | after.reach([site.root])
+        return bool(reached & edited) if edited else any(each.file in run.offered for each in reached)
+
+    run.profile, context.open_lab = profile_workload(context.backend, base, run, edited, wanted, context.say)
+    reasons = (
+        {site.id: reason_to_pass(site, run.profile) for site in run.profile.sites} if run.kind == "optimize" else {}
+    )
+    run.passes = [Pass(site=site_id, why=why) for site_id, why in reasons.items() if why]
+    context.save()
+
+
+def receive(context: Context) -> int:
+    """Enter the patch that was offered to `verify`."""
+    if not context.ledger.candidates():
+        sources = context.ledger.sources(context.run.offered)
+        _enter(context, None, Proposal("the offered patch", Origin(proposer="patch", move="patch"), None, sources))
+    return 1
+
+
+def pick_site(context: Context) -> str | None:
+    site = next_site(context.profile, context.ledger.candidates(), context.run.passes)
+    return None if site is None or context.search_is_over() else site.id
+
+
+def load_skills(context: Context, site_id: str) -> list[str]:
+    tried = [each for each in context.ledger.candidates() if each.site == site_id]
+    try:
+        signals = read_signals(context.subject(site_id), context.profile, context.run.settings.policy, tried)
+    except SandboxError as error:
+        context.run.passes.append(Pass(site=site_id, why=f"it cannot be replayed: {error}"))
+        context.save()
+        return []
+    loaded = triggered(context.skills, signals)
+    known = {load.skill for load in context.run.skills if load.site == site_id}
+    context.run.skills += [
+        SkillLoad(site=site_id, skill=each.name, why=why) for each, why in loaded if each.name not in known
+    ]
+    context.save()
+    return [skill.name for skill, _ in loaded]
+
+
+def propose(context: Context, site_id: str, skill_names: list[str]) -> int | None:
+    """The number of the new candidate, if there is one."""
+    candidates = context.ledger.candidates()
+    if candidates and not (candidates[-1].ruling or candidates[-1].in_bundle):
+        return candidates[-1].number
+    try:
+        brief = Brief(
+            subject=context.subject(site_id),
+            skills=[skill for skill in context.skills if skill.name in skill_names],
+            candidates=[each for each in candidates if each.site == site_id],
+            passes=[each for each in context.run.passes if each.site == site_id],
+            profile=context.profile,
+            settings=context.run.settings,
+            lab=context.lab,
+            incumbent=context.lab.incumbent(context.ledger.bundle()),
+            out_of_time=context.search_is_over,
+            say=context.say,
+        )
+        outcome = context.proposer.propose(brief)
+    except SandboxError as error:
+        outcome = Pass(site=site_id, why=f"it cannot be replayed: {error}")
+    if isinstance(outcome, Proposal):
+        return _enter(context, site_id, outcome)
+    context.run.passes.append(outcome)
+    context.save()
+    if outcome.move:
+        context.say(f"  passed over: {outcome.why}")
+    return None
+
+
+def _enter(context: Context, site_id: str | None, proposal: Proposal) -> int:
+    ledger = context.ledger
+    before = context.workspaces.read(list(proposal.sources)) | ledger.bundle()
+    candidate = Candidate(
+        number=len(ledger.candidates()) + 1,
+        site=site_id,
+        title=proposal.title,
+        origin=proposal.origin,
+        record=proposal.record and proposal.record.model_copy(update={"status": "proposed"}),
+        diff=patches.diff(before, proposal.sources).decode(errors="replace"),
+        files=ledger.store(proposal.sources),
+    )
+    ledger.save(candidate)
+    context.say(f"candidate {candidate.number}: {candidate.title}")
+    return candidate.number
+
+
+def hear(context: Context, number: int, gate: Gate) -> bool:
+    """Whether the candidate is still alive after the gate."""
+    ledger, candidate = context.ledger, context.ledger.candidates()[number - 1]
+    if gate in _GATE_WORDS and (gate == "correctness" or context.profile.device.can_time):
+        context.say(f"  {_GATE_WORDS[gate]} it")
+    edited, base = ledger.sources(candidate.files), context.workspaces.base
+    gates.hear(gate, Case(candidate, edited, ledger.bundle(), base, context.profile, context.run.settings, context.lab))
+    ledger.save(candidate)
+    context.save()
+    if candidate.ruling:
+        context.say(f"  {candidate.ruling.verdict}: {candidate.ruling.reason}")
+    elif candidate.in_bundle:
+        context.say(f"  correct, and {candidate.alone.ratio:.2f}× alone" if candidate.alone else "  correct")
+    return candidate.ruling is None
+
+
+def time_end_to_end(context: Context) -> None:
+    ledger = context.ledger
+    # The workers hold device memory that the workload needs.
+    context.lab.close()
+    wins = [candidate for candidate in ledger.candidates() if candidate.in_bundle]
+    ruling = next((win.ruling for win in wins if win.ruling), None)
+    if wins and ruling is None and context.profile.device.can_time:
+        context.say(f"timing end to end: {context.profile.clock.description}")
+        confirmation = Confirmation(
+            context.backend, context.workspaces.base, context.run, context.profile, ledger.bundle()
+        )
+        ruling = confirmation.rule(context.left_s, context.save, context.say)
+        context.save()
+    for win in wins:
+        gates.settle(win, ruling or gates.UNMEASURED)
+        ledger.save(win)
+
+
+def deliver(context: Context) -> None:
+    run, ledger = context.run, context.ledger
+    candidates = ledger.candidates()
+    deciding = [each.ruling for each in candidates if each.ruling and (each.in_bundle or run.kind == "verify")]
+    if deciding:
+        run.verdict, run.reason = deciding[0].verdict, deciding[0].reason
+    else:
+        run.verdict, run.reason = _without_a_win(context, candidates)
+    if run.verdict in ("accepted", "unmeasured") and (bundle := ledger.bundle()):
+        base = context.workspaces.read(list(bundle))
+        run.base = ledger.store(base)
+        ledger.patch.write_bytes(patches.diff(base, bundle))
+    context.save()
+
+
+def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
+    unfinished = next_site(context.profile, candidates, context.run.passes) is not None
+    reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
+    if not context.profile.device.can_time:
+        return "unmeasured", f"{reason}; there is no GPU here, so nothing was timed"
+    all_rejected = candidates and all(each.ruling and each.ruling.verdict == "rejected" for each in candidates)
+    return "rejected" if all_rejected else "inconclusive", reason

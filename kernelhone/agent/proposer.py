@@ -1,0 +1,42 @@
+"""The seam for whoever proposes a change. Anyone may propose; only the judge accepts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from kernelhone.evidence import Profile
+from kernelhone.kernels.lab import Lab, Version
+from kernelhone.kernels.moves import Subject
+from kernelhone.ledger import Pass, Sources
+from kernelhone.records import Candidate, Origin, Record
+from kernelhone.settings import Settings
+from kernelhone.skills.loader import Skill
+
+
+@dataclass
+class Brief:
+    """`candidates` and `passes` are what the ledger has already tried at this site."""
+
+    subject: Subject
+    skills: list[Skill]
+    candidates: list[Candidate]
+    passes: list[Pass]
+    profile: Profile
+    settings: Settings
+    lab: Lab
+    incumbent: Version
+    out_of_time: Callable[[], bool]
+    say: Callable[[str], None]
+
+
+@dataclass
+class Proposal:
+    title: str
+    origin: Origin
+    record: Record | None
+    sources: Sources
+
+
+class Proposer(Protocol):
+    def propose(self, brief: Brief) -> Proposal | Pass:
+        """One attempt. A `Pass` with no move says that the site has nothing more to give."""

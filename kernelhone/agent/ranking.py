@@ -1,0 +1,45 @@
+"""Which site to work on next: the one that could still give the most, end to end."""
+
+import math
+
+from kernelhone.evidence import Profile, Site
+from kernelhone.ledger import Pass
+from kernelhone.records import Candidate
+
+AT_ROOFLINE = 0.92
+MIN_POSSIBLE_GAIN = 0.001
+# With the device idle this much of the time, a faster kernel only waits longer for the host.
+HOPELESSLY_IDLE = 0.7
+_UNKNOWN_ROOF_FRACTION = 0.5
+_DISCOUNT_PER_ATTEMPT = 0.7
+
+
+def possible_gain(site: Site, profile: Profile, candidates: list[Candidate]) -> float:
+    """The share of the workload's time that would go if the site, with its wins so far, reached its roofline."""
+    if site.share is None:
+        return (site.moved_bytes + 1) / sum(each.moved_bytes + 1 for each in profile.sites)
+    won = math.prod(each.alone.ratio for each in candidates if each.site == site.id and each.in_bundle and each.alone)
+    fraction = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else site.roof_fraction
+    return site.share * (profile.busy_fraction or 1) * max(0.02, 1 / won - fraction)
+
+
+def reason_to_pass(site: Site, profile: Profile) -> str:
+    if not site.captures:
+        return site.caveat
+    if site.share is None:
+        return ""
+    if profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE:
+        return "the host is the limit"
+    launches = [launch.compiled for capture in site.captures for launch in capture.launches if launch.compiled]
+    if (site.roof_fraction or 0) >= AT_ROOFLINE and all(each.counts_are_complete for each in launches):
+        return "at the roofline"
+    return "too small a share" if possible_gain(site, profile, []) < MIN_POSSIBLE_GAIN else ""
+
+
+def next_site(profile: Profile, candidates: list[Candidate], passes: list[Pass]) -> Site | None:
+    def promise(site: Site) -> float:
+        attempts = sum(each.site == site.id for each in candidates) + sum(each.site == site.id for each in passes)
+        return possible_gain(site, profile, candidates) * _DISCOUNT_PER_ATTEMPT**attempts
+
+    closed = {each.site for each in passes if not each.move}
+    return max((site for site in profile.sites if site.id not in closed), key=promise, default=None)

@@ -1,0 +1,30 @@
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress, show
+
+
+def demo(
+    name: Annotated[
+        str, typer.Argument(help="gated_norm, swiglu_bench, paged_decode or compiled_gelu.")
+    ] = "gated_norm",
+    budget: Annotated[str, typer.Option(help="Time to spend.")] = "100s",
+    json: options.Json = False,
+) -> None:
+    """Optimize a packaged sample in a scratch repository, by the same road as any other."""
+    from kernelhone.agent import runs
+    from kernelhone.kernels.scratch import find_sample, make_repo
+
+    sample = find_sample(name)
+    repo = make_repo(sample, Path(tempfile.mkdtemp(prefix="kernelhone-demo-")))
+    with progress() as say:
+        say(f"the sample is in {repo}")
+        ledger = runs.start(runs.Request("optimize", repo, [sys.executable, sample.name], {"budget": budget}), say)
+    if ledger.patch.exists() and not json:
+        print(ledger.patch.read_text(encoding="utf-8"))
+    show(ledger, json)

@@ -1,0 +1,73 @@
+import json as json_module
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress
+from kernelhone.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelhone.evidence import Profile
+
+
+def _abilities(profile: "Profile | None") -> dict[str, tuple[bool, str]]:
+    """Each answer comes from what a real profiling run of a sample just did."""
+    sites = profile.sites if profile else []
+    launches = [launch.compiled for site in sites for capture in site.captures for launch in capture.launches]
+    gpu = bool(profile and profile.device.can_time)
+    no_gpu = "needs a GPU"
+    return {
+        "find and capture kernels": (any(site.captures for site in sites), ""),
+        "check correctness": (
+            bool(launches),
+            "on the GPU" if gpu else "under the interpreter, which runs programs one by one",
+        ),
+        "read registers, spills and code": (
+            any(each and each.registers for each in launches),
+            "" if gpu else "compiled for sm_90",
+        ),
+        "rank sites by device time": (any(site.share for site in sites), "needs CUPTI" if gpu else no_gpu),
+        "time changes, and accept them": (gpu, "" if gpu else f"{no_gpu}; runs end `unmeasured`"),
+        "limit time and memory": (profile is not None, ""),
+    }
+
+
+def doctor(
+    python: Annotated[str, typer.Option(help="The Python that your workload runs in.")] = sys.executable,
+    json: options.Json = False,
+) -> None:
+    """Say what this machine can and cannot check."""
+    from kernelhone.agent import runs
+    from kernelhone.kernels.scratch import find_sample, make_repo
+    from kernelhone.publish.layout import machine, table
+
+    if not (program := shutil.which(python)):
+        raise InputError(f"command not found, or not executable: {python}")
+    sample, profile, problem = find_sample("swiglu_bench"), None, ""
+    with tempfile.TemporaryDirectory() as folder, progress() as say:
+        try:
+            command = [str(Path(program).absolute()), sample.name]
+            profile = (
+                runs.start(runs.Request("profile", make_repo(sample, Path(folder)), command, {}), say).run().profile
+            )
+        except InputError as error:
+            problem = str(error)
+    abilities = _abilities(profile)
+    if json:
+        device = profile and profile.device.model_dump(mode="json")
+        print(
+            json_module.dumps(
+                {"device": device, "problem": problem, "can": {name: can for name, (can, _) in abilities.items()}},
+                indent=1,
+            )
+        )
+        return
+    rows = [[name, "yes" if can else "no", note if profile else ""] for name, (can, note) in abilities.items()]
+    print(machine(profile.device) if profile else f"A sample could not be profiled: {problem}")
+    print("\n" + table(["this machine can", "", ""], rows))
+    print("\nA candidate runs with your own rights, and can reach your files and the network.")

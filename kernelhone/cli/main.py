@@ -1,0 +1,44 @@
+"""The `kernelhone` command. Commands import the rest of the package only when they run, so `--help` is quick."""
+
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from kernelhone.cli.demo import demo
+from kernelhone.cli.doctor import doctor
+from kernelhone.cli.optimize import optimize
+from kernelhone.cli.profile import profile
+from kernelhone.cli.report import report
+from kernelhone.cli.resume import resume
+from kernelhone.cli.verify import verify
+from kernelhone.errors import InputError
+
+app = typer.Typer(
+    help="Make a repository's Triton kernels faster, and prove it.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, doctor, profile, optimize, verify, resume, report):
+    app.command()(command)
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    print("\ninterrupted: finished candidates are kept. Go on with: kernelhone resume", file=sys.stderr)
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, or in the background of a script, a signal is ignored on purpose.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    # Results hold × and µ, which a terminal set to ASCII cannot show.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="kernelhone")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress, show
+
+
+def optimize(
+    context: typer.Context,
+    command: options.Workload = None,
+    repo: options.Repo = Path(),
+    budget: options.Budget = None,
+    policy: options.Policy = None,
+    max_error: options.MaxError = None,
+    metric: options.Metric = None,
+    metric_goal: options.MetricGoal = None,
+    step: options.Step = None,
+    shapes: options.Shapes = None,
+    skills: options.Skills = None,
+    apply: options.Apply = False,
+    json: options.Json = False,
+) -> None:
+    """Look for a patch that is correct and makes the workload faster."""
+    from kernelhone.agent import runs
+
+    with progress() as say:
+        ledger = runs.start(runs.Request("optimize", repo, command or [], options.settings_flags(context)), say)
+    show(ledger, json, apply)

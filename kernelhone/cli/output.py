@@ -1,0 +1,45 @@
+"""Progress on standard error, and the result on standard output."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from kernelhone.ledger import Ledger
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Each line stays, with its time. In a terminal, a spinner shows that the latest is still going."""
+    console, start = Console(stderr=True, highlight=False, soft_wrap=True), time.monotonic()
+
+    def say(message: str) -> None:
+        minutes, seconds = divmod(int(time.monotonic() - start), 60)
+        console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), message))
+
+    with console.status("") if console.is_terminal else contextlib.nullcontext():
+        yield say
+
+
+def show(ledger: "Ledger", as_json: bool, apply: bool = False) -> None:
+    from kernelhone.agent import runs
+    from kernelhone.publish.documents import document
+    from kernelhone.publish.summary import render_summary
+
+    applied = False
+    try:
+        applied = apply and runs.apply(ledger)
+    finally:
+        # A checkout that has moved on is an error, but the result still stands.
+        print(
+            json.dumps(document(ledger) | {"applied": applied}, indent=1)
+            if as_json
+            else render_summary(ledger, applied)
+        )
+    if apply and not applied:
+        Console(stderr=True).print("Nothing was applied: only an accepted change is.")

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress, show
+
+
+def profile(
+    context: typer.Context,
+    command: options.Workload = None,
+    repo: options.Repo = Path(),
+    step: options.Step = None,
+    json: options.Json = False,
+) -> None:
+    """Find the repository's Triton kernels in a workload, and what limits each."""
+    from kernelhone.agent import runs
+
+    with progress() as say:
+        ledger = runs.start(runs.Request("profile", repo, command or [], options.settings_flags(context)), say)
+    show(ledger, json)

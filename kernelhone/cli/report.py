@@ -1,0 +1,17 @@
+from pathlib import Path
+
+from kernelhone.cli import options
+from kernelhone.cli.output import show
+
+
+def report(run: options.RunId = None, repo: options.Repo = Path(), json: options.Json = False) -> None:
+    """Print a run as Markdown: every candidate with its record, its diff and its evidence."""
+    from kernelhone.ledger import Ledger
+    from kernelhone.publish.summary import render_report
+    from kernelhone.sandbox.checkout import find_repo
+
+    ledger = Ledger.find(find_repo(repo.resolve()), run)
+    if json:
+        show(ledger, as_json=True)
+    else:
+        print(render_report(ledger))

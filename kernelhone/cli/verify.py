@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress, show
+
+EXIT_CODES = {"accepted": 0, "rejected": 1, "inconclusive": 3, "unmeasured": 3}
+
+
+def verify(
+    context: typer.Context,
+    patch: Annotated[Path, typer.Argument(help="A diff against the working tree, as `git diff` writes it.")],
+    command: options.Workload = None,
+    repo: options.Repo = Path(),
+    budget: options.Budget = None,
+    policy: options.Policy = None,
+    max_error: options.MaxError = None,
+    metric: options.Metric = None,
+    metric_goal: options.MetricGoal = None,
+    step: options.Step = None,
+    shapes: options.Shapes = None,
+    apply: options.Apply = False,
+    json: options.Json = False,
+) -> None:
+    """Judge anyone's patch. Exits 0 if accepted, 1 if rejected, 3 if inconclusive or unmeasured."""
+    from kernelhone.agent import runs
+
+    with progress() as say:
+        ledger = runs.start(runs.Request("verify", repo, command or [], options.settings_flags(context), patch), say)
+    show(ledger, json, apply)
+    raise typer.Exit(EXIT_CODES[str(ledger.run().verdict)])

@@ -1,0 +1,1 @@
+"""What a user reads: summaries, reports and JSON documents."""

@@ -1,0 +1,38 @@
+"""What `--json` prints."""
+
+from typing import Any
+
+from kernelhone.ledger import Ledger, Run
+from kernelhone.records import Candidate
+
+Document = dict[str, Any]
+
+
+def document(ledger: Ledger) -> Document:
+    run = ledger.run()
+    if run.kind == "profile":
+        return _profile(run)
+    candidates = [_candidate(each) for each in ledger.candidates()]
+    common = {
+        "run_id": run.id,
+        "verdict": run.verdict,
+        "reason": run.reason,
+        "end_to_end": run.end_to_end and run.end_to_end.model_dump(mode="json"),
+        "patch": str(ledger.patch) if ledger.patch.exists() else None,
+        "device": run.profile and run.profile.device.model_dump(mode="json"),
+    }
+    if run.kind == "verify":
+        return (candidates[0] if candidates else {"correct": None, "gate": None}) | common
+    return common | {"candidates": candidates} | run.model_dump(mode="json", include={"skills", "passes"})
+
+
+def _profile(run: Run) -> Document:
+    if run.profile is None:
+        return {"run_id": run.id, "kernels": []}
+    shown = run.profile.model_dump(mode="json", exclude={"interpreter", "drivers", "callers"})
+    return {"run_id": run.id, **shown, "host_bound": run.profile.host_bound}
+
+
+def _candidate(candidate: Candidate) -> Document:
+    ruling = candidate.ruling.model_dump() if candidate.ruling else dict.fromkeys(("verdict", "gate", "reason"))
+    return ruling | candidate.model_dump(mode="json", exclude={"ruling"})

@@ -1,0 +1,35 @@
+"""Plain text that reads the same in a terminal, a log and a README."""
+
+from kernelhone.evidence import Device, Limit
+
+
+def table(header: list[str], rows: list[list[str]], right: tuple[int, ...] = ()) -> str:
+    """`right` holds the columns of figures."""
+    widths = [max(len(row[column]) for row in [header, *rows]) for column in range(len(header))]
+    cells = [
+        [
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        for row in [header, *rows]
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"
+
+
+def quantity(value: float, unit: str) -> str:
+    prefix, scale = next(((p, s) for p, s in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)) if value >= s), ("", 1))
+    return f"{value / scale:.3g} {prefix}{unit}"
+
+
+def limit(kind: Limit, roof_fraction: float | None) -> str:
+    return "–" if kind == "unknown" else kind if roof_fraction is None else f"{kind}, {roof_fraction:.0%} roof"
+
+
+def machine(device: Device) -> str:
+    return (
+        f"{device.name}, torch {device.torch_version}, Triton {device.triton_version}, Python {device.python_version}"
+    )

@@ -1,0 +1,101 @@
+"""A run's result as a user reads it. Every figure in it is the judge's."""
+
+import os
+import shlex
+import statistics
+from pathlib import Path
+
+import jinja2
+
+from kernelhone.evidence import Profile
+from kernelhone.ledger import Ledger, Run
+from kernelhone.publish.layout import limit, machine, percent, table
+from kernelhone.publish.profile import host_bound_notice, render_profile
+from kernelhone.records import Candidate, EndToEnd
+
+
+def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[str]]:
+    rows = []
+    for site in profile.sites:
+        changes = [
+            [
+                each.title,
+                f"{each.alone.ratio:.2f}×" if each.alone else "",
+                each.ruling.verdict if each.ruling else "pending",
+            ]
+            for each in candidates
+            if site.id == each.site or (each.site is None and site.id in each.checked_sites)
+        ]
+        if not changes and run.kind == "optimize":
+            reasons = [each.why for each in run.passes if each.site == site.id]
+            tuned = any(each.move for each in run.passes if each.site == site.id)
+            changes = [
+                [f"none: {'nothing faster was found' if tuned else reasons[-1] if reasons else 'not reached'}", "", ""]
+            ]
+        head = [site.root.name, percent(site.share), limit(site.limit, site.roof_fraction)]
+        rows += [(head if number == 0 else ["", "", ""]) + change for number, change in enumerate(changes)]
+    return rows
+
+
+def _end_to_end(result: EndToEnd) -> str:
+    speedup, pairs = result.speedup, result.pairs[: result.speedup.samples]
+    line = f"End to end: {speedup.ratio:.3f}× (95%: {speedup.low:.3f}–{speedup.high:.3f}, {speedup.samples} pairs)."
+    times = [statistics.geometric_mean(side) * 1e3 for side in zip(*pairs, strict=True)]
+    figures = "" if result.mode == "metric" else f": {times[0]:.4g} ms to {times[1]:.4g} ms"
+    return f"{line}\nTimed: {result.description}{figures}."
+
+
+def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
+    if applied:
+        return "Applied to the checkout."
+    if not ledger.patch.exists() or run.kind == "verify":
+        return ""
+    here = Path.cwd().resolve() == ledger.repo
+    patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo))
+    if run.verdict == "unmeasured":
+        return f"To time it, run on a GPU{'' if here else f', in {ledger.repo}'}: kernelhone verify {patch} -- {shlex.join(run.command)}"
+    return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
+
+
+def render_summary(ledger: Ledger, applied: bool = False) -> str:
+    run, candidates = ledger.run(), ledger.candidates()
+    unfinished = f"Run {run.id} is not finished. Go on with: kernelhone resume {run.id}"
+    if run.profile is None:
+        return unfinished
+    if run.kind == "profile":
+        return render_profile(run.profile)
+    rows = _rows(run, run.profile, candidates)
+    notes = [f"Candidate {each.number}: {warning}." for each in candidates for warning in dict.fromkeys(each.warnings)]
+    if run.kind == "optimize":
+        failures = [each for each in candidates if not each.in_bundle]
+        notes += [f"Candidate {each.number} ({each.title}): {each.ruling.reason}." for each in failures if each.ruling]
+    verdict = f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
+    ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict, _delivery(ledger, run, applied)]
+    parts = [
+        machine(run.profile.device),
+        table(["site", "share", "limit", "change", "alone", "verdict"], rows, right=(1, 4)) if rows else "",
+        host_bound_notice(run.profile),
+        "\n".join(notes),
+        "\n".join(filter(None, ending)) if run.finished else unfinished,
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def render_report(ledger: Ledger) -> str:
+    """The summary, then every candidate with its record and its evidence."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "."),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    run = ledger.run()
+    captures = {capture.id: capture for site in (run.profile.sites if run.profile else []) for capture in site.captures}
+    details = templates.get_template("report.md.j2").render(
+        run=run,
+        command=shlex.join(run.command),
+        summary=render_summary(ledger),
+        candidates=ledger.candidates(),
+        captures=captures,
+    )
+    return details.rstrip()
