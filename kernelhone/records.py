@@ -97,6 +97,7 @@ class ShapeTiming(Model):
     probe: Probe
     baseline_us: float
     candidate_us: float
+    candidate_host_us: float
     speedup: Interval
 
 

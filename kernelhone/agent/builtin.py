@@ -47,16 +47,23 @@ class BuiltinProposer:
                 ).tune()
             except SandboxError as error:
                 tuned = f"tuning failed: {error}"
-        elif move.guess and not avoid(move.guess):
-            tuned = Tuned(move.guess, Guard(), speedup=None, screened=0)
+        elif guesses := [guess for guess in move.guesses if not avoid(guess)]:
+            tuned = Tuned(guesses[0], Guard(), speedup=None, screened=0)
         else:
             tuned = "there is nothing else to try without timing"
         if isinstance(tuned, str):
             return Pass(site=move.subject.site.id, move=move.key, why=tuned)
         origin = Origin(proposer=NAME, move=move.key, choice=tuned.choice)
-        several = len(move.subject.site.kernels) > 1
-        title = move.title(tuned.choice) + f" ({move.launch.kernel.name})" * several
+        title = move.title(tuned.choice) + _where(move)
         return Proposal(title, origin, _record(move, tuned), move.edit(tuned.choice, tuned.guard))
+
+
+def _where(move: Move) -> str:
+    """Enough to tell this launch from the site's others."""
+    places = move.subject.places()
+    beside = [place for place in places if place.host.function is move.host.function]
+    name = move.launch.kernel.name if len(beside) > len(move.places) else move.host.function.name
+    return f" in {name}" if len(places) > 1 else ""
 
 
 def _worth_trying(history: list[Candidate]) -> bool:
@@ -100,7 +107,7 @@ def _record(move: Move, tuned: Tuned) -> Record:
         observed_mapping=(
             f"`{launch.kernel.name}` runs {launch.programs} programs of {compiled.num_warps} warps, with "
             f"{compiled.registers} registers, {compiled.spill_bytes} bytes spilled and {compiled.shared_bytes} bytes of "
-            f"shared memory: {compiled.occupancy:.0%} occupancy, accesses of up to {compiled.vector_bytes} bytes.{roof}"
+            f"shared memory: {compiled.occupancy:.0%} occupancy, {compiled.vector_bytes}-byte accesses.{roof}"
         ),
         evidence_scope=f"`{site.root.name}` on {shapes}; {device.name}, Triton {device.triton_version}; {measured}.",
         assumptions=["Other devices were not measured", *["The numbers are a guess"] * (not device.can_time)],

@@ -57,4 +57,6 @@ class Context:
         """Enough of the budget is held back to confirm the bundle, once there is one."""
         profile = self.profile
         holds_wins = profile.device.can_time and any(each.in_bundle for each in self.ledger.candidates())
-        return self.left_s() < holds_wins * (min(LOOKS) + 2) * (profile.wall_s + profile.device_s)
+        # The two sides of a pair start together, and then each takes its turns.
+        pair_s = 1.25 * profile.wall_s + 2 * profile.device_s
+        return self.left_s() < holds_wins * sorted(LOOKS)[1] * pair_s

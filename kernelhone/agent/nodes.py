@@ -7,7 +7,7 @@ from kernelhone.agent.signals import read_signals
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.case import Case
-from kernelhone.evals.judge.end_to_end import Confirmation
+from kernelhone.evals.judge.end_to_end import Confirmation, host_is_slower
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.evidence import Site
 from kernelhone.kernels.codebase import Codebase
@@ -50,6 +50,7 @@ def receive(context: Context) -> int:
 
 
 def pick_site(context: Context) -> str | None:
+    context.lab.release()
     site = next_site(context.profile, context.ledger.candidates(), context.run.passes)
     return None if site is None or context.search_is_over() else site.id
 
@@ -142,9 +143,9 @@ def time_end_to_end(context: Context) -> None:
     ruling = next((win.ruling for win in wins if win.ruling), None)
     if wins and ruling is None and context.profile.device.can_time:
         context.say(f"timing end to end: {context.profile.clock.description}")
-        confirmation = Confirmation(
-            context.backend, context.workspaces.base, context.run, context.profile, ledger.bundle()
-        )
+        waits = host_is_slower(context.profile, wins)
+        base = context.workspaces.base
+        confirmation = Confirmation(context.backend, base, context.run, context.profile, ledger.bundle(), waits)
         ruling = confirmation.rule(context.left_s, context.save, context.say)
         context.save()
     for win in wins:

@@ -133,15 +133,20 @@ def _without_comment(comma: cst.Comma) -> cst.Comma:
 
 
 def _wrap_long_calls(module: cst.Module, original: list[str]) -> cst.Module:
-    """A call that an edit made longer than any line of the file gets its arguments on a line of their own."""
+    """A call that an edit made longer than any line of the file is wrapped, as a formatter would wrap it."""
     width = max(_LEAST_WIDTH, *map(len, original))
-    long_lines = {line.strip() for line in module.code.splitlines() if len(line) > width}
+    long_lines = {line.strip(): line for line in module.code.splitlines() if len(line) > width}
     for node in matchers.findall(module, _CALL_STATEMENT) if long_lines else []:
         call = cst.ensure_type(cst.ensure_type(node, cst.Expr).value, cst.Call)
-        if call.args and module.code_for_node(call) in long_lines:
+        if call.args and (line := long_lines.get(module.code_for_node(call))):
             opened = cst.ParenthesizedWhitespace(indent=True, last_line=cst.SimpleWhitespace(module.default_indent))
-            last = call.args[-1].with_changes(whitespace_after_arg=cst.ParenthesizedWhitespace(indent=True))
-            wrapped = call.with_changes(whitespace_before_args=opened, args=[*call.args[:-1], last])
+            closed, (*rest, last) = cst.ParenthesizedWhitespace(indent=True), call.args
+            if len(line) - len(module.code_for_node(call.func)) - 2 + len(module.default_indent) <= width:
+                last = last.with_changes(whitespace_after_arg=closed)
+            else:
+                rest = [each.with_changes(comma=cst.Comma(whitespace_after=opened)) for each in rest]
+                last = last.with_changes(comma=cst.Comma(whitespace_after=closed))
+            wrapped = call.with_changes(whitespace_before_args=opened, args=[*rest, last])
             return _wrap_long_calls(cst.ensure_type(module.deep_replace(call, wrapped), cst.Module), original)
     return module
 

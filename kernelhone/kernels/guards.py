@@ -36,7 +36,7 @@ class Guard:
 
 
 def narrow(points: list[Point]) -> Guard | None:
-    """A guard that admits every needed point and no losing one, with its edges on measured points. None if none does."""
+    """A guard, if there is one, that admits every needed point and no losing one. Its edges are measured points."""
     needed = [point for point in points if point.needed and not point.loses]
     if not needed:
         return None

@@ -106,6 +106,12 @@ class Lab:
         if role in self._kept:
             self._kept.pop(role).close()
 
+    def release(self) -> None:
+        """Have every worker give back the device memory that it has cached."""
+        for version in [self.baseline, *self._kept.values()]:
+            with contextlib.suppress(SandboxError):
+                version.runner.release()
+
     def close(self) -> None:
         """Workers start again when they are next asked."""
         for version in [self.baseline, *self._kept.values()]:

@@ -46,14 +46,14 @@ class Subject:
 
 
 class Move(ABC):
-    """`axes` holds the values to try. `guess` is proposed where nothing can be timed."""
+    """`axes` holds the values to try. The first of `guesses` not ruled out is proposed where nothing can be timed."""
 
     rewrite: str
     axes: dict[str, list[int]]
-    guess: Choice
+    guesses: list[Choice]
 
     def __init__(self, subject: Subject, place: Place) -> None:
-        self.subject, self.place = subject, place
+        self.subject, self.places = subject, [place]
         self.host, self.launch, self.compiled = place.host, place.launch, place.compiled
         # The choice that leaves the code as it is, where there is one.
         self.current: Choice = {}

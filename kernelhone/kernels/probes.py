@@ -7,6 +7,8 @@ from kernelhone.evidence import Capture, Probe, Site, TensorSpec
 _INDEX_DTYPES = ("int32", "int64")
 _MAX_OUTER_SIZES = 2
 _MAX_TIMED_BYTES = 1 << 30
+# A kernel that holds a wider row than this in one block takes tens of seconds to compile.
+_MAX_TIMED_WIDTH = 1 << 15
 
 
 class Sizes:
@@ -82,7 +84,7 @@ def spread(site: Site, named: list[dict[int, int]]) -> list[Probe]:
         changes += [{rows: rows * 4}] * (bool(rows) and room >= 4 and not sizes.indexed)
         for width in sizes.inner[:1]:
             changes += [{width: width * eighths // 8} for eighths in (2, 4, 6) if width >= 16]
-            for factor in (2, 4, 8):
+            for factor in (factor for factor in (2, 4, 8) if width * factor <= _MAX_TIMED_WIDTH):
                 fewer = {rows: rows // factor} if rows >= factor and rows != width else {}
                 changes += [fewer | {width: width * factor}] * (bool(fewer) or room >= factor * factor)
         probes += [Probe(capture=capture.id, values="fresh", sizes=change) for change in changes]

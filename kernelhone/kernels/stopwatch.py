@@ -32,12 +32,13 @@ def race(call: Call, contenders: list[Contender], turns: int) -> None:
     for contender in contenders:
         warm = contender.worker.warm_up(call, contender.variant)
         contender.launches = warm.launches
-        host_us, device_us = max(host_us, min(warm.host_us)), max(device_us, min(warm.device_us))
-    lead_us = min(_MAX_LEAD_US, 1.5 * host_us + 50)
-    calls = max(3, min(25, int(_TURN_US / (lead_us + device_us))))
+        host_us, device_us = max(host_us, statistics.median(warm.host_us)), max(device_us, min(warm.device_us))
+    lead_us = min(_MAX_LEAD_US, 2 * host_us + 100)
+    calls = max(4, min(25, int(_TURN_US / (lead_us + device_us))))
     for turn in range(turns):
         for contender in contenders[:: -1 if turn % 2 else 1]:
             times = contender.worker.time(call, calls, lead_us, contender.variant)
-            contender.device_us.append(statistics.median(times.device_us))
+            # A host that stalls past the lead only ever adds time, so the lower quartile is the steadier figure.
+            contender.device_us.append(sorted(times.device_us)[calls // 4])
             contender.host_us.append(statistics.median(times.host_us))
             contender.clock_us.append(times.elapsed_s * 1e6 / calls)

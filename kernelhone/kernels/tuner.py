@@ -62,6 +62,8 @@ class Tuner:
     def tune(self) -> Tuned | str:
         """The best choice, or why there is none."""
         self._search()
+        if not self._trials and self.out_of_time():
+            return "the budget ran out"
         if not self._trials:
             return f"none of {len(self._seen)} variants compiled and ran without new spills"
         best = self._speedup(max(self._trials, key=self._speedup))
@@ -88,7 +90,7 @@ class Tuner:
         if math.prod(map(len, axes.values())) <= _MAX_PRODUCT:
             self._screen([dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())])
             return
-        best = self.move.guess | self.move.current
+        best = self.move.current or self.move.guesses[0]
         for name in [*axes, *axes]:
             self._screen([best | {name: value} for value in axes[name]])
             leader = max(self._trials, key=self._speedup, default=None)

@@ -50,10 +50,12 @@ def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
         return "Applied to the checkout."
     if not ledger.patch.exists() or run.kind == "verify":
         return ""
+    if run.verdict == "unmeasured":
+        where = "" if Path.cwd().resolve() == ledger.repo / run.cwd else f", in {ledger.repo / run.cwd}"
+        patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo / run.cwd))
+        return f"To time it, run on a GPU{where}: kernelhone verify {patch} -- {shlex.join(run.command)}"
     here = Path.cwd().resolve() == ledger.repo
     patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo))
-    if run.verdict == "unmeasured":
-        return f"To time it, run on a GPU{'' if here else f', in {ledger.repo}'}: kernelhone verify {patch} -- {shlex.join(run.command)}"
     return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
 
 

@@ -41,7 +41,7 @@ class Command:
         launcher = re.search(
             r"torchrun|torch\.distributed|deepspeed|accelerate|mpirun|mpiexec|srun", " ".join(words[:3])
         )
-        options = re.sub(r"(\s-\S+) ", r"\1=", " ".join(words))
+        options = re.sub(r"(?<= )(-[^\s=]+) (?!-)", r"\1=", " ".join(words))
         if launcher and any(ranks != "1" for ranks in flag.findall(options)):
             raise multi_rank_error(command)
         program = str(cwd / words[0]) if os.sep in words[0] else words[0]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -62,6 +63,7 @@ class LocalBackend:
 
     def capture(self, marked: Sources, launch_sites: list[str]) -> Outcome:
         job = {"mode": "capture", "launch_sites": launch_sites, "capture_limit_bytes": self._capture_limit_bytes}
+        shutil.rmtree(self._work / "captures", ignore_errors=True)
         return self._observe(marked, job, _EAGER)
 
     def prepare(self, interpreter: Interpreter) -> None:

@@ -31,13 +31,19 @@ def _time(case: Case, site: Site, probe: Probe) -> _Pair:
     race(call_of(site, probe), [old, new], TURNS)
     speedup = ratio_interval(list(zip(old.device_us, new.device_us, strict=True)))
     case.candidate.timings.append(
-        ShapeTiming(probe=probe, baseline_us=old.median_us, candidate_us=new.median_us, speedup=speedup)
+        ShapeTiming(
+            probe=probe,
+            baseline_us=old.median_us,
+            candidate_us=new.median_us,
+            candidate_host_us=statistics.median(new.host_us),
+            speedup=speedup,
+        )
     )
     return old, new
 
 
 def _overall(timed: list[tuple[int, _Pair]], with_host: bool) -> Interval:
-    """Each capture counts as often as the workload calls it. With the host, a call costs the slower of its two sides."""
+    """Each capture counts as often as it is called. With the host, a call costs the slower of its two sides."""
 
     def total_us(side: int, turn: int) -> float:
         return sum(

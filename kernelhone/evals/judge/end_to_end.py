@@ -13,7 +13,7 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.marks import mark_sources
 from kernelhone.kernels.pacing import COMMAND, read_metric
 from kernelhone.ledger import Run, Sources
-from kernelhone.records import EndToEnd, Ruling, Verdict
+from kernelhone.records import Candidate, EndToEnd, Ruling, Verdict
 from kernelhone.sandbox.backend import Backend, Pairing
 from kernelhone.sandbox.messages import TimedRun, Turn
 
@@ -27,6 +27,13 @@ _CONTEXT_BYTES = 1 << 30
 class NoSampleError(Exception):
     def __init__(self, verdict: Verdict, reason: str) -> None:
         self.ruling = Ruling(verdict=verdict, gate="end_to_end", reason=reason)
+
+
+def host_is_slower(profile: Profile, wins: list[Candidate]) -> bool:
+    """With the wins, the host needs longer to queue each of their calls than the device needs to run it."""
+    timings = [timing for win in wins for timing in win.timings if timing.probe.is_captured_shape]
+    compiled = profile.uses_graphs or profile.uses_torch_compile
+    return not compiled and all(timing.candidate_host_us > timing.candidate_us for timing in timings)
 
 
 def stops(profile: Profile) -> list[int]:
@@ -83,6 +90,7 @@ class Confirmation:
     run: Run
     profile: Profile
     bundle: Sources
+    waits_for_host: bool = False
 
     def __post_init__(self) -> None:
         profile = self.profile
@@ -126,7 +134,7 @@ class Confirmation:
             return Ruling(
                 verdict="rejected", gate="end_to_end", reason=f"faster alone, but slower end to end: {speedup}"
             )
-        why = "; the workload is host-bound" * self.profile.host_bound
+        why = "; the host is the limit" * (self.profile.host_bound or self.waits_for_host)
         reason = f"faster alone, but within the noise end to end: {speedup}{why}"
         return Ruling(verdict="inconclusive", gate="end_to_end", reason=reason)
 

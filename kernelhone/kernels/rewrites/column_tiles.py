@@ -53,7 +53,7 @@ class ColumnTiles(Move):
         self.axes = {self._block: tiles}
         if not self.host.hides_options:
             self.axes["num_warps"] = [2, 4, 8]
-        self.guess = {name: values[min(1, len(values) - 1)] for name, values in self.axes.items()}
+        self.guesses = [{name: values[1] for name, values in self.axes.items()}]
 
     def anchor(self) -> ast.stmt:
         return anchor(self.host, list(self.axes))

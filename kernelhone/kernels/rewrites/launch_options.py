@@ -47,22 +47,23 @@ class LaunchOptions(Move):
                 least = _MIN_DOT_BLOCK if kernel.has_dot else 1
                 sizes = [size * each // 8 for each in eighths]
                 self.current[block], self.axes[block] = size, [each for each in sizes if each >= least]
-        self.guess = self._guess()
+        self.guesses = self._guesses()
 
     def _may_set(self, block: str) -> bool:
         return True
 
-    def _guess(self) -> Choice:
+    def _guesses(self) -> list[Choice]:
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
         item_bytes = max((tensor.item_bytes for tensor in self.launch.tensors.values()), default=4)
         warp_lanes = self.subject.device.warp_size * _BYTES_PER_THREAD // item_bytes
         blocks = [name for name in self.axes if name not in _OPTIONS]
         tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
-        name, ideal = "num_warps", max(tiles, default=warp_lanes) / warp_lanes
-        if len(blocks) == 1 and len(tiles) == 1:
-            name, ideal = blocks[0], warp_lanes * self.compiled.num_warps
-        others = [value for value in self.axes[name] if value != self.current[name]]
-        return self.current | {name: min(others, key=lambda value: max(value / ideal, ideal / value))} if others else {}
+        ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if len(blocks) == len(tiles) == 1 else {}
+        guesses = []
+        for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
+            others = [(max(each / ideal, ideal / each), each) for each in self.axes[name] if each != self.current[name]]
+            guesses += [self.current | {name: min(others)[1]}] if others else []
+        return guesses
 
     def changes(self, choice: Choice) -> Choice:
         return {name: value for name, value in choice.items() if value != self.current[name]}
@@ -72,7 +73,10 @@ class LaunchOptions(Move):
 
     def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
         for name, value in self.changes(choice).items():
-            overrides.set(name, str(value))
+            # A block that follows a size stays small where that size is small.
+            given = self.host.arguments.get(name)
+            computed = given is not None and calls(self.host.value(given), "next_power_of_2")
+            overrides.set(name, f"min({{old}}, {value})" if computed and value < self.current[name] else str(value))
 
     def title(self, choice: Choice) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.changes(choice).items())
@@ -86,7 +90,7 @@ class LaunchOptions(Move):
             predicted.append(self.expects("programs", "<" if choice[in_grid[0]] > self.current[in_grid[0]] else ">"))
         held = ", ".join(f"{name}={value}" for name, value in self.current.items())
         return {
-            "bad_relation": f"With {held}, the work per thread and the programs that fit on an SM do not suit this shape.",
+            "bad_relation": f"With {held}, the work per thread and the programs per SM do not suit this shape.",
             "preconditions": [f"{name} only divides the work: the grid or a loop follows it" for name in blocks]
             or ["The kernel's result does not depend on its number of warps, apart from the order of a reduction"],
             "degrees_of_freedom": list(self.axes),

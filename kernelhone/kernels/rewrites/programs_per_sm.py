@@ -52,16 +52,16 @@ class ProgramsPerSm(Move):
 
     def __init__(self, subject: Subject, places: list[Place], variable: str) -> None:
         super().__init__(subject, places[0])
-        self._places, self._variable = places, variable
+        self.places, self._variable = places, variable
         self.axes = {"programs_per_sm": [2, 3, 4, 6, 8, 12, 16]}
-        self.guess = {"programs_per_sm": min(4, max(2, self.compiled.resident_programs))}
+        self.guesses = [{"programs_per_sm": min(4, max(2, self.compiled.resident_programs))}]
 
     @property
     def key(self) -> str:
         return f"{NAME} in {self.host.function.name}"
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
-        for host in (place.host for place in self._places):
+        for host in (place.host for place in self.places):
             for launch in filter(host.covers, launches):
                 return host.guard_terms(launch, host.first_use(self._variable) or host.statement, {self._variable})
         return None
@@ -76,8 +76,8 @@ class ProgramsPerSm(Move):
         factor = choice["programs_per_sm"]
         return {
             "bad_relation": (
-                f"The grid is `{self._variable}`, the SM count, though {self.compiled.resident_programs} programs fit on "
-                "an SM. Each waits for its own loads, row after row, and no other warp can cover the wait."
+                f"The grid is `{self._variable}`, the SM count, though {self.compiled.resident_programs} programs fit "
+                "on an SM. Each waits for its own loads, row after row, and no other warp can cover the wait."
             ),
             "preconditions": [
                 f"Each program's share of the loop, and every partial buffer, is sized from `{self._variable}`",

@@ -111,7 +111,7 @@ def block_in_torch(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
 
 
 def main() -> None:
-    device, tokens, heads, steps = ("cuda", 16384, 6, 60) if torch.cuda.is_available() else ("cpu", 3, 2, 2)
+    device, tokens, heads, steps = ("cuda", 49152, 6, 100) if torch.cuda.is_available() else ("cpu", 3, 2, 2)
     torch.manual_seed(0)
     shapes = [(tokens, heads * 768), (tokens, heads * 768), (768,)]
     inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True) for shape in shapes]

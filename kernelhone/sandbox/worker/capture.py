@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import functools
+import glob
 import inspect
 import os
+import shutil
 import types
 from collections import Counter
 from collections.abc import Callable
@@ -32,7 +34,7 @@ class Group:
     input_bytes: int
     calls: int = 0
     in_graph: bool = False
-    parts: dict[str, tuple[list[dict[str, Any]], int]] = field(default_factory=dict)
+    parts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 class Recorder:
@@ -66,14 +68,14 @@ class Recorder:
         return group
 
     def save(self, site_id: str, group: Group, part: str, value: object) -> None:
-        kept = (each for site in self.groups.values() for variants in site.values() for each in variants)
-        used_bytes = sum(size for each in kept for _, size in each.parts.values())
+        # The workload's other processes write here too.
+        used_bytes = sum(map(os.path.getsize, glob.glob(os.path.join(glob.escape(job.JOB["captures"]), "*/*/*.bin"))))
         try:
             frozen = Frozen(value, job.JOB["capture_limit_bytes"] - used_bytes)
         except NotCapturableError as error:
             self.failures[site_id] = str(error)
             return
-        group.parts[part] = (frozen.tensors, frozen.stored_bytes)
+        group.parts[part] = frozen.tensors
         folder = os.path.join(job.JOB["captures"], group.id, part)
         if not recording_graph():
             frozen.write(folder)
@@ -123,12 +125,13 @@ class Recorder:
             return None
         lightest, variants = min(kept, key=lambda entry: entry[0].calls * entry[0].input_bytes)
         variants.remove(lightest)
+        shutil.rmtree(os.path.join(job.JOB["captures"], lightest.id), ignore_errors=True)
         return lightest.id
 
     def finish(self) -> None:
         captures = {
             site_id: [
-                {"id": group.id, "calls": group.calls, "tensors": group.parts["call"][0]}
+                {"id": group.id, "calls": group.calls, "tensors": group.parts["call"]}
                 for variants in groups.values()
                 for group in variants
                 if group.calls and "call" in group.parts

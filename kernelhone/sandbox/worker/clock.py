@@ -40,6 +40,7 @@ class Turns:
         assert self.connection
         self.connection.sendall(json.dumps(message).encode() + b"\n")
         self.connection.recv(1)
+        _pauses.restart()
 
     def arrive(self) -> None:
         """Start-up ends here: both sides of a pair do theirs at once, and take turns from now on."""

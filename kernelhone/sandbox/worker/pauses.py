@@ -32,7 +32,7 @@ class Pauses:
 
     def install(self) -> None:
         internals.around_compilation(self.pause)
-        imports.after_import("torch._dynamo", self._watch_dynamo)
+        imports.after_import("torch._dynamo.callback", self._watch_dynamo)
 
     @contextlib.contextmanager
     def pause(self) -> Iterator[None]:
@@ -42,6 +42,10 @@ class Pauses:
         finally:
             self._end()
 
+    def restart(self) -> None:
+        """A pause that is under way counts from now."""
+        self._began_ns = time.time_ns()
+
     def total_s(self) -> float:
         return sum(end - start for start, end in self.intervals) / 1e9
 
@@ -50,9 +54,9 @@ class Pauses:
             self.torch_compiled = True
             self._begin()
 
-        if callbacks := getattr(sys.modules["torch._dynamo"], "callback_handler", None):
-            callbacks.register_start_callback(began)
-            callbacks.register_end_callback(self._end)
+        callbacks = sys.modules["torch._dynamo.callback"].callback_handler
+        callbacks.register_start_callback(began)
+        callbacks.register_end_callback(self._end)
 
     def _begin(self) -> None:
         self._depth += 1

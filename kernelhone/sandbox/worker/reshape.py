@@ -9,7 +9,7 @@ import torch
 from .freeze import INDEX_DTYPES
 
 # Shift and scale, in units of the captured values' spread.
-_DRAWS = {"fresh": (0.0, 1.0), "shifted": (1.0, 1.0), "large": (0.0, 32.0), "tiny": (0.0, 1 / 1024)}
+_DRAWS = {"fresh": (0.0, 1.0), "shifted": (1.0, 1.0), "large": (0.0, 48.0), "tiny": (0.0, 1 / 1024)}
 _SAMPLE = 1 << 14
 
 
@@ -23,6 +23,8 @@ def redraw(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
     sample = tensor.reshape(-1)[:: max(1, tensor.numel() // _SAMPLE) | 1].cpu().double()
     ordinary = sample[sample.abs() < 1e30]
     spread = (float(ordinary.square().mean().sqrt()) if ordinary.numel() else 0.0) or 1.0
+    # Large values must pass 88, where exp overflows fp32, however small the captured ones are.
+    spread = max(spread, 1.0) if values == "large" else spread
     shift, scale = _DRAWS[values]
     generator = torch.Generator(tensor.device).manual_seed(seed)
     dtype = tensor.dtype if tensor.element_size() > 1 else torch.float16

@@ -1,0 +1,107 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from kernelhone.agent import runs
+from kernelhone.agent.proposer import Proposal
+from kernelhone.ledger import Ledger, Pass
+from kernelhone.records import Origin
+from tests.repos import ADD, HEADER, answer, command, environment, kernelhone, make_repo, replaced, tree, write
+
+pytestmark = pytest.mark.no_gpu
+
+
+class Scripted:
+    """Each edit is made to the source as it stands, with every win so far."""
+
+    def __init__(self, *edits):
+        self.edits, self.failures_seen = list(edits), []
+
+    def propose(self, brief):
+        self.failures_seen.append([each.ruling.gate for each in brief.candidates if each.ruling])
+        if not self.edits:
+            return Pass(site=brief.subject.site.id, why="the script has ended")
+        source = replaced(brief.subject.code.content("ops.py").decode(), *self.edits.pop(0))
+        return Proposal("edit", Origin(proposer="script", move="edit"), None, {"ops.py": source.encode()})
+
+
+def optimize(repo, proposer=None, **flags):
+    return runs.start(runs.Request("optimize", repo, [sys.executable, "main.py"], flags), lambda _: None, proposer)
+
+
+def test_wins_build_on_each_other_and_failures_come_back(add_repo):
+    proposer = Scripted(("x + y", "y + x"), ("y + x", "y - x"), ("BLOCK=128", "BLOCK=128, num_warps=2"))
+    ledger = optimize(add_repo, proposer)
+    assert [each.ruling.verdict for each in ledger.candidates()] == ["unmeasured", "rejected", "unmeasured"]
+    assert proposer.failures_seen == [[], [], ["correctness"], ["correctness"]]
+    assert "gpu-numerical-safety" in [load.skill for load in ledger.run().skills]
+    subprocess.run(["git", "apply", ledger.patch], cwd=add_repo, check=True)
+    assert (add_repo / "ops.py").read_text() == replaced(ADD, "x + y", "y + x", "BLOCK=128", "BLOCK=128, num_warps=2")
+
+
+def test_block_that_was_not_free_after_all_is_left_alone_next_time(add_repo):
+    write(
+        add_repo,
+        {
+            "ops.py": ADD.replace("x + y", "x + y + tl.arange(0, BLOCK) * 0.01"),
+            "main.py": "import torch, ops\nops.add(*torch.randn(2, 512))\n",
+        },
+    )
+    first, *later = optimize(add_repo).candidates()
+    assert (first.title, first.ruling.verdict) == ("BLOCK=512", "rejected")
+    assert [each.title.partition("=")[0] for each in later] == ["num_warps"]
+
+
+def test_skills_decide_which_rewrites_are_tried(add_repo, tmp_path):
+    write(
+        tmp_path, {"skills/gpu-kernel-execution/SKILL.md": "---\nname: gpu-kernel-execution\ndescription: Ours.\n---\n"}
+    )
+    assert optimize(add_repo, skills=tmp_path / "skills").candidates() == []
+
+
+def test_spent_budget_ends_the_search(add_repo):
+    run = optimize(add_repo, budget="0.1s").run()
+    assert (run.verdict, run.reason.partition(";")[0]) == ("unmeasured", "the budget ran out before a change was found")
+
+
+def two_sites():
+    second = ADD.removeprefix(HEADER).replace("add", "plus")
+    return {"ops.py": ADD + second, "main.py": "import torch, ops\nx = torch.randn(512)\nops.plus(ops.add(x, x), x)\n"}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_stopped_run_leaves_no_process_and_resumes_where_it_was(tmp_path, number):
+    repo = make_repo(tmp_path / "repo", two_sites())
+    process = subprocess.Popen(
+        command("optimize", "--", sys.executable, "main.py"), cwd=repo, env=environment(), stderr=subprocess.PIPE, text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+    wait_until(lambda: list(repo.glob(".kernelhone/runs/*/candidates/0002.json")))
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(number)
+    assert "Traceback" not in process.communicate()[1]
+    assert len(children) >= 3
+    wait_until(lambda: all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children))
+    finished = Ledger.find(repo, None).candidates()[0]
+    assert finished.in_bundle
+    assert "not finished" in kernelhone(repo, "report").stdout
+
+    resumed = kernelhone(repo, "resume", "--json")
+    assert [each["verdict"] for each in answer(resumed)["candidates"]] == ["unmeasured", "unmeasured"]
+    assert "running the workload" not in resumed.stderr
+    assert "candidate 1" not in resumed.stderr
+    assert answer(resumed)["candidates"][0]["correctness"] == finished.correctness.model_dump()
+    before = tree(repo)
+    assert answer(kernelhone(repo, "resume", "--json")) == answer(resumed)
+    assert tree(repo) == before

@@ -1,0 +1,45 @@
+import sys
+
+import pytest
+
+from tests.repos import ADD, RUN_ADD, answer, git, kernelhone, make_patch, make_repo, write
+
+
+def verify(repo, patch, *flags, script="main.py", **variables):
+    result = kernelhone(repo, "verify", patch, "--json", *flags, "--", sys.executable, script, **variables)
+    document = answer(result)
+    return result.returncode, document["verdict"], document["correct"], document["gate"]
+
+
+@pytest.mark.no_gpu
+def test_correct_patch_is_unmeasured_and_not_applied(add_repo):
+    patch = make_patch(add_repo, "ops.py", "x + y", "y + x")
+    assert verify(add_repo, patch, "--apply") == (3, "unmeasured", True, "time_alone")
+    assert git(add_repo, "status", "--porcelain") == ""
+
+
+def test_edit_to_the_driver_is_rejected(add_repo):
+    assert verify(add_repo, make_patch(add_repo, "main.py", "range(5)", "range(1)")) == (1, "rejected", None, "scope")
+
+
+def test_editable_install_with_uncommitted_edits_runs_the_patched_file(tmp_path):
+    repo = make_repo(tmp_path / "my répo", {"src/ops.py": ADD.replace("x + y", "x * y"), "scripts/main.py": ""})
+    write(repo, {"src/ops.py": ADD, "scripts/size.txt": "512"})
+    git(repo, "add", "src")
+    patch = make_patch(repo, "src/ops.py", "x + y, mask=mask", "x + y")
+    write(repo, {"scripts/main.py": RUN_ADD.replace("512", "int(open('size.txt').read())")})
+    assert verify(repo / "scripts", patch, PYTHONPATH=str(repo / "src")) == (1, "rejected", False, "correctness")
+
+
+@pytest.mark.parametrize(("fused", "correct"), [("add(x, y * 2)", True), ("add(x, y)", False)])
+def test_change_across_sites_is_replayed_at_their_caller(add_repo, fused, correct):
+    block = "from ops import add\n\n\ndef block(x, y):\n    return add(add(x, y), y)\n"
+    write(
+        add_repo,
+        {
+            "model.py": block,
+            "main.py": "import torch, model, ops\nmodel.block(*torch.randn(2, 300, device=ops.DEVICE))\n",
+        },
+    )
+    git(add_repo, "add", ".")
+    assert verify(add_repo, make_patch(add_repo, "model.py", "add(add(x, y), y)", fused))[2] is correct

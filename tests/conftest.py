@@ -1,0 +1,35 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.repos import ADD, RUN_ADD, make_repo
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("no_gpu") and has_gpu():
+        pytest.skip("describes a machine without a GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_settings_from_the_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("KERNELHONE_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def add_repo(tmp_path):
+    return make_repo(tmp_path / "repo", {"ops.py": ADD, "main.py": RUN_ADD})

@@ -1,0 +1,88 @@
+import pytest
+
+from kernelhone.evals.judge import gates
+from kernelhone.records import Condition, Effect, Record, Ruling
+from tests.court import court_for
+from tests.repos import ADD, RUN_ADD
+
+EIGHT_WARPS = ("BLOCK=triton.next_power_of_2(x.shape[1]))", "BLOCK=triton.next_power_of_2(x.shape[1]), num_warps=8)")
+ACCEPTED = Ruling(verdict="accepted", gate="end_to_end", reason="")
+
+
+def record(**fields):
+    texts = ("observed_mapping", "evidence_scope", "bad_relation", "changed_relation", "new_cost", "guard_and_fallback")
+    lists = (
+        "assumptions",
+        "preconditions",
+        "preserved_invariants",
+        "degrees_of_freedom",
+        "predicted_evidence",
+        "verification",
+    )
+    effect = Effect(metric="device_time", ratio=None, scope="")
+    falsifier = Condition(metric="spill_bytes", relation=">", value=0)
+    return Record(
+        **dict.fromkeys(texts, "")
+        | {name: [] for name in lists}
+        | {"predicted_effect": effect, "falsifier": falsifier}
+        | fields
+    )
+
+
+def test_record_has_its_fifteen_fields():
+    assert len(record().model_dump()) == 15
+
+
+def test_falsifier_that_holds_ends_the_candidate_before_it_runs(court):
+    falsifier = Condition(metric="num_warps", relation=">", value=1, of_baseline=True)
+    candidate = court.judge(court.edited("ops.py", *EIGHT_WARPS), record=record(falsifier=falsifier))
+    assert (candidate.ruling.gate, candidate.record.status, candidate.correctness) == ("falsifier", "rejected", None)
+    assert "4 → 8" in candidate.ruling.reason
+
+
+def test_invariant_of_the_record_selects_a_stricter_check(court):
+    exp2 = court.edited("ops.py", "tl.exp(x - tl.max(x))", "tl.exp2((x - tl.max(x) + 1) * 1.4426950408889634)")
+    assert court.judge(exp2, record=record()).correct is True
+    assert court.judge(exp2, record=record(preserved_invariants=["same_bits"])).correct is False
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("warps", "status"), [(8, "supported"), (2, "weakened")])
+def test_win_is_supported_only_by_its_predicted_mechanism(court, warps, status):
+    prediction = Condition(metric="num_warps", relation="==", value=warps)
+    candidate = court.judge(court.edited("ops.py", *EIGHT_WARPS), "mechanism", record(predicted_evidence=[prediction]))
+    gates.settle(candidate, ACCEPTED)
+    assert candidate.record.status == status
+    assert candidate.record.predicted_evidence == [prediction]
+    assert "num_warps 4 → 8" in candidate.observed[0]
+
+
+@pytest.mark.no_gpu
+def test_moved_comment_changes_no_generated_code(court):
+    commented = court.edited("ops.py", "    e = tl.exp", "    # Shifted, so that nothing overflows.\n    e = tl.exp")
+    assert court.judge(commented, "mechanism").observed == []
+
+
+@pytest.fixture(scope="module")
+def strict_court(tmp_path_factory):
+    files = {"ops.py": ADD, "main.py": RUN_ADD}
+    with court_for(tmp_path_factory.mktemp("strict"), files, worker_timeout=20, memory_limit_gb=4) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("__import__('ctypes').string_at(0)", "Segmentation fault"),
+        ("__import__('os')._exit(0)", "died"),
+        ("__import__('time').sleep(600)", "time limit of 20 s"),
+        ("hoard = b'x' * (5 << 30); __import__('time').sleep(600)", "memory limit of 4 GB"),
+        pytest.param("x[torch.tensor([1 << 20], device=x.device)]", "device-side assert", marks=pytest.mark.gpu),
+    ],
+    ids=["crash", "exit", "hang", "memory", "sticky_cuda_error"],
+)
+def test_lost_worker_costs_one_candidate(strict_court, statement, cause):
+    lost = strict_court.judge(strict_court.edited("ops.py", "    return out", f"    {statement}\n    return out"))
+    assert lost.ruling.verdict == "rejected"
+    assert cause in lost.ruling.reason
+    assert strict_court.judge(strict_court.edited("ops.py", "x + y", "y + x")).correct is True

@@ -1,0 +1,37 @@
+import random
+
+import pytest
+
+from kernelhone.evals.judge.statistics import LOOKS, ratio_interval, sequential_interval
+
+
+def accepts(generator, gain, noise):
+    """Stops at the first look that is pleasing, as the gate does. Drift is far larger than the gain."""
+    drifts = [generator.uniform(0.9, 1.1) for _ in range(max(LOOKS))]
+    pairs = [(drift * gain * generator.gauss(1, noise), drift * generator.gauss(1, noise)) for drift in drifts]
+    return any(sequential_interval(pairs[:look]).low > 1 for look in LOOKS)
+
+
+def test_identical_code_is_accepted_at_most_once_in_forty():
+    generator = random.Random(0)
+    assert sum(accepts(generator, 1.0, 0.01) for _ in range(4000)) / 4000 <= 0.025
+
+
+def test_small_gain_is_found_under_larger_drift():
+    generator = random.Random(0)
+    assert sum(accepts(generator, 1.03, 0.01) for _ in range(300)) / 300 >= 0.95
+
+
+def test_looks_spend_the_whole_error_and_no_more():
+    assert sum(LOOKS.values()) == pytest.approx(0.025)
+
+
+def test_interval_is_students():
+    interval = ratio_interval([(2.0, 1.0), (8.0, 1.0)])
+    assert (interval.ratio, interval.low) == pytest.approx((4.0, 4 / 2**12.7062), rel=1e-3)
+
+
+def test_pairs_between_looks_do_not_count():
+    pairs = [(1.0 + each / 100, 1.0) for each in range(5)]
+    assert sequential_interval(pairs[:3]) is None
+    assert sequential_interval(pairs) == sequential_interval(pairs[:4])

@@ -1,0 +1,112 @@
+import ast
+import difflib
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelhone.evals.judge.scope import edited_symbols
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import rewrites
+from tests.court import court_for
+from tests.kernels.rewrites.hosts import FILES, OPS
+
+GOLDEN = Path(__file__).with_name("golden")
+CASES = {
+    "literal_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
+    "local_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
+    "constant_block": ("launch-options", {"BLOCK": 512, "num_warps": 4}),
+    "meta_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
+    "autotuned": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
+    "matmul": ("launch-options", {"BM": 32, "BK": 64, "num_warps": 4, "num_stages": 4}),
+    "wide_rows": ("column-tiles", {"BLOCK": 1024, "num_warps": 4}),
+    "persistent": ("programs-per-sm", {"programs_per_sm": 4}),
+}
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("rewrites"), FILES) as opened:
+        yield opened
+
+
+def only_move(court, site, rewrite):
+    (move,) = rewrites()[rewrite](court.subject(site))
+    return move
+
+
+def guard_for(move):
+    """One that the captured call passes, and that its smaller probes do not."""
+    terms = move.guard_terms([move.launch])
+    return Guard({term: (value - 1, None) for term, value in list(terms.items())[:1]})
+
+
+@pytest.mark.parametrize("guarded", [False, True], ids=["plain", "guarded"])
+@pytest.mark.parametrize("site", CASES)
+def test_rewrite_reads_as_its_golden_file_and_is_correct(court, site, guarded):
+    move = only_move(court, site, CASES[site][0])
+    sources = move.edit(CASES[site][1], guard_for(move) if guarded else Guard())
+    lines = difflib.unified_diff(OPS.splitlines(True), sources["ops.py"].decode().splitlines(True), n=1)
+    diff = "".join("...\n" if line.startswith("@@") else line for line in list(lines)[3:])
+    golden = GOLDEN / f"{site}{'_guarded' * guarded}.diff"
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden.write_text(diff)
+    assert diff == golden.read_text()
+    candidate = court.judge(sources)
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(sorted(CASES)), st.booleans(), st.data())
+def test_any_choice_edits_only_its_own_site_and_keeps_the_comments(court, site, guarded, data):
+    move = only_move(court, site, CASES[site][0])
+    choice = {name: data.draw(st.sampled_from(values)) for name, values in move.axes.items()}
+    sources = move.edit(choice, guard_for(move) if guarded else Guard())
+    edited = sources.get("ops.py", OPS.encode())
+    ast.parse(edited)
+    assert all(comment in edited for comment in (b"# a guess", b"# elements"))
+    after = Codebase(court.workspaces.base, sources)
+    assert edited_symbols(court.code, after, ["ops.py"]) <= court.code.reach([court.site(site).root])
+
+
+@pytest.mark.parametrize(
+    ("site", "free"),
+    [
+        ("local_block", {"BLOCK"}),
+        ("block_that_the_grid_ignores", set()),
+        ("reduced_rows", set()),
+        ("persistent", set()),
+        ("matmul", {"BM", "BK", "num_stages"}),
+    ],
+)
+def test_only_blocks_that_the_grid_or_a_loop_follows_are_tuned(court, site, free):
+    assert only_move(court, site, "launch-options").axes.keys() == free | {"num_warps"}
+
+
+@pytest.mark.parametrize(
+    ("site", "rewrite"),
+    [
+        ("reduced_rows", "column-tiles"),
+        ("persistent", "column-tiles"),
+        ("local_block", "column-tiles"),
+        ("fixed_programs", "programs-per-sm"),
+        ("wide_rows", "programs-per-sm"),
+    ],
+)
+def test_rewrite_declines_where_its_preconditions_fail(court, site, rewrite):
+    assert rewrites()[rewrite](court.subject(site)) == []
+
+
+def test_bytes_and_operations_are_counted_through_loops(court):
+    (launch,) = court.site("matmul").captures[0].launches
+    assert launch.compiled.matrix_flops == 2 * 128 * 96 * 32
+    assert launch.compiled.moved_bytes == 2 * (128 * 96 + 96 * 32 + 128 * 32)
+    assert launch.compiled.matrix_instructions > 0
+
+
+def test_padding_lanes_are_requested_but_not_moved(court):
+    compiled = court.site("wide_rows").captures[0].launches[0].compiled
+    assert (compiled.moved_bytes, compiled.requested_bytes) == (2 * 3 * 2100 * 4, 2 * 3 * 4096 * 4)

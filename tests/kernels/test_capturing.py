@@ -1,0 +1,106 @@
+import pytest
+
+from kernelhone.sandbox.worker.freeze import WHOLE_BYTES
+from tests.court import court_for
+from tests.repos import HEADER
+
+SCRIPT = (
+    HEADER
+    + """import argparse, dataclasses, pathlib, threading
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--block", type=int, default=32)
+args = parser.parse_args()
+OFFSET = torch.randn(1, device=DEVICE)
+
+
+@triton.jit
+def take_kernel(x_ptr, ids_ptr, offset_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ids = tl.load(ids_ptr + at, mask=at < n, other=0)
+    tl.store(out_ptr + at, tl.load(x_ptr + ids) + tl.load(offset_ptr), mask=at < n)
+
+
+@dataclasses.dataclass
+class Batch:
+    ids: torch.Tensor
+
+
+def take(cache, batch):
+    out = cache.new_empty(len(batch.ids))
+    take_kernel[(triton.cdiv(len(out), args.block),)](cache, batch.ids, OFFSET, out, len(out), BLOCK=args.block)
+    return out
+
+
+@triton.jit
+def double_kernel(x_ptr, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(x_ptr + at, tl.load(x_ptr + at, mask=at < n) * 2, mask=at < n)
+
+
+def double(x, lock):
+    with lock:
+        double_kernel[(1,)](x, len(x), BLOCK=64)
+
+
+@triton.jit
+def copy_kernel(x_ptr, y_ptr):
+    tl.store(y_ptr + tl.arange(0, 8), tl.load(x_ptr + tl.arange(0, 8)))
+
+
+def shift(source, target):
+    copy_kernel[(1,)](source, target)
+
+
+cache = torch.randn(3 * 2**23, device=DEVICE)
+for length in range(1, 60):
+    take(cache, Batch(torch.randint(len(cache), (length,), device=DEVICE)))
+double(torch.randn(40, device=DEVICE), threading.Lock())
+shared = torch.randn(16, device=DEVICE)
+shift(shared[:8], shared[8:])
+with open(RUNS, "a") as log:
+    log.write(".")
+"""
+)
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("capture")
+    with court_for(folder / "repo", {"main.py": f"RUNS = {str(folder / 'runs')!r}\n{SCRIPT}"}) as opened:
+        yield opened
+
+
+def test_unguarded_script_is_replayed_without_running_its_workload(court):
+    runs = (court.repo.parent / "runs").read_text()
+    assert court.judge(court.edited("main.py", "x_ptr + ids", "ids + x_ptr")).correct is True
+    assert (court.repo.parent / "runs").read_text() == runs
+
+
+def test_index_tensors_and_globals_keep_their_real_values(court):
+    assert court.site("take").captures[0].restored_globals == ["OFFSET", "args"]
+    wrong = court.judge(court.edited("main.py", "x_ptr + ids", "x_ptr + ids % 1000"))
+    assert "captured values" in wrong.ruling.reason
+
+
+def test_many_shapes_and_a_large_cache_take_bounded_space(court):
+    assert len(court.site("take").captures) == 6
+    assert sum(file.stat().st_size for file in court.ledger.work.glob("captures/*/*/*")) < WHOLE_BYTES
+
+
+def test_arguments_that_share_a_storage_still_do(court):
+    swapped = court.edited(
+        "main.py",
+        "(source, target)\n\n",
+        "(source, target)\n    source.as_strided((1,), (1,), source.storage_offset() + 8).zero_()\n\n",
+    )
+    assert "captured values" in court.judge(swapped).ruling.reason
+
+
+def test_site_that_cannot_be_captured_falls_back_to_its_launch(court):
+    site = court.site("double_kernel")
+    assert site.kind == "launch"
+    assert "cannot pickle" in site.caveat
+    assert court.judge(court.edited("main.py", "* 2, mask", "* 2.0, mask")).correct is True
+    assert court.judge(court.edited("main.py", "* 2, mask", "* 3, mask")).correct is False
+    assert court.judge(court.edited("main.py", "BLOCK=64", "BLOCK=128")).ruling.gate == "scope"

@@ -1,0 +1,44 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelhone.kernels.guards import Point, narrow
+
+SIZES = st.sampled_from([1, 64, 512, 4096, 32768])
+POINTS = st.lists(
+    st.builds(Point, st.fixed_dictionaries({"rows": SIZES, "cols": SIZES}), st.booleans(), st.booleans()), max_size=9
+)
+
+
+@given(POINTS)
+def test_guard_admits_what_is_needed_and_nothing_that_loses(points):
+    if (guard := narrow(points)) is None:
+        return
+    for point in points:
+        admitted = eval(str(guard) or "True", dict(point.terms))
+        assert admitted == guard.admits(point.terms)
+        assert not admitted if point.loses else admitted or not point.needed
+    assert all(low != high for low, high in guard.bounds.values())
+
+
+def point(rows, cols, loses=False, needed=False):
+    return Point({"rows": rows, "cols": cols}, loses, needed)
+
+
+def test_edges_are_the_last_shapes_that_did_not_lose():
+    points = [
+        point(32768, 1024, needed=True),
+        point(8192, 1024),
+        point(256, 1024, True),
+        point(16384, 2048),
+        point(8192, 8192, True),
+    ]
+    guard = narrow(points)
+    assert guard.bounds == {"rows": (8192, None), "cols": (None, 2048)}
+
+
+def test_change_that_never_loses_needs_no_guard():
+    assert str(narrow([point(8, 8, needed=True), point(1, 8)])) == ""
+
+
+def test_one_exact_shape_is_no_guard():
+    assert narrow([point(8, 8, needed=True), point(8, 4, True), point(8, 16, True)]) is None

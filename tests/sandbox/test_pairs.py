@@ -1,0 +1,34 @@
+import pytest
+
+from kernelhone.evals.judge.end_to_end import read_pair
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.marks import mark_sources
+from kernelhone.sandbox.backend import Pairing
+from tests.court import court_for
+from tests.repos import ADD
+
+MAIN = """\
+import os, sys, torch
+from ops import DEVICE, add
+
+x = torch.randn(64, device=DEVICE)
+for step in range(8):
+    add(x, x)
+    with open({log!r}, "a") as log:
+        print(os.getpid(), step, file=log)
+"""
+
+
+@pytest.mark.parametrize("take_turns", [True, False])
+def test_one_side_steps_at_a_time(tmp_path, take_turns):
+    log = tmp_path / "steps.log"
+    with court_for(tmp_path / "repo", {"ops.py": ADD, "main.py": MAIN.format(log=str(log))}) as court:
+        assert (court.profile.clock.mode, court.profile.clock.steps) == ("steps", 8)
+        log.unlink()
+        marked = mark_sources(Codebase(court.workspaces.base), court.profile.clock.marks)
+        runs = court.backend.time_pair(marked, marked, Pairing("steps", [3, 5, 7], take_turns, candidate_first=False))
+    lines = [line.split() for line in log.read_text().splitlines()]
+    order = "".join("a" if pid == lines[0][0] else "b" for pid, _ in lines)
+    assert order == ("aabbbbaaaabbbbaa" if take_turns else "aaaaaaaabbbbbbbb")
+    assert [turn.steps for turn in runs[1].turns if turn.kind == "step"] == [3, 5, 7]
+    assert min(read_pair("steps", *runs)) > 0

@@ -1,0 +1,78 @@
+"""Run as a script: kernels that Triton's interpreter gets wrong by itself, each beside PyTorch's answer."""
+
+import json
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelhone.sandbox.worker import internals
+
+internals.bridge_interpreter()
+
+from triton.language.extra.libdevice import j0, tanh  # noqa: E402
+
+
+@triton.jit
+def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
+    at = tl.arange(0, 256)
+    x, y = tl.load(x_ptr + at), tl.load(y_ptr + at)
+    if CASE == "arithmetic":
+        out = x * y + x
+    elif CASE == "comparison":
+        out = tl.where(x < y, -x, 0.5)
+    elif CASE == "rounding":
+        out = (x.to(tl.float32) * scale.to(tl.float32)).to(tl.bfloat16)
+    elif CASE == "fp8":
+        out = x.to(tl.float8e4nv).to(tl.float32)
+    elif CASE == "reduction":
+        out = tl.sum(x) + tl.zeros_like(x)
+    elif CASE == "libdevice":
+        out = tanh(x.to(tl.float32))
+    elif CASE == "unknown_libdevice":
+        out = j0(x.to(tl.float32))
+    elif CASE == "loop":
+        out = tl.zeros((256,), tl.float32)
+        for _ in range(n):
+            out += x
+    else:
+        out = tl.reshape(tl.dot(tl.reshape(x, (16, 16)), tl.reshape(y, (16, 16))), (256,))
+    tl.store(out_ptr + at, out)
+
+
+@triton.autotune([triton.Config({"BLOCK": 32}), triton.Config({"BLOCK": 64})], key=[])
+@triton.jit
+def tuned(x_ptr, out_ptr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, tl.load(x_ptr + at))
+
+
+torch.manual_seed(0)
+x, y = torch.randn(2, 256).bfloat16()
+EXPECTED = {
+    "arithmetic": x * y + x,
+    "comparison": torch.where(x < y, -x, 0.5),
+    "rounding": (x.float() * 1.37).bfloat16(),
+    "fp8": x.to(torch.float8_e4m3fn),
+    "reduction": x.sum().expand(256),
+    "libdevice": x.float().tanh(),
+    "unknown_libdevice": x,
+    "loop": x.float() * 3,
+    "dot": (x.float().view(16, 16) @ y.float().view(16, 16)).flatten(),
+    "autotune": x,
+}
+results = {}
+for case, expected in EXPECTED.items():
+    out = torch.empty(256)
+    try:
+        if case == "autotune":
+            tuned[lambda meta: (256 // meta["BLOCK"],)](x, out)
+        else:
+            elementwise[(1,)](x, y, out, 1.37, 3, case)
+        results[case] = float((out - expected.float()).abs().max())
+    except Exception as error:
+        results[case] = str(error)
+print(json.dumps(results))

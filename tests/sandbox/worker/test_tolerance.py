@@ -1,0 +1,63 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelhone.sandbox.worker.tolerance import compare_floats, compare_integers
+
+SCALES = st.sampled_from([1e-20, 1e-6, 1.0, 1e6, 1e20])
+DTYPES = st.sampled_from([torch.bfloat16, torch.float32])
+
+
+def exact_values(seed, scale):
+    return torch.randn((32, 64), dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) * scale
+
+
+def fault(baseline, oracle, got):
+    return compare_floats((baseline, baseline), oracle, got, "safe", 0)[0]
+
+
+@given(st.integers(0, 99), SCALES, DTYPES)
+def test_other_rounding_passes_at_any_scale(seed, scale, dtype):
+    exact = exact_values(seed, scale)
+    assert not fault(exact.to(dtype), exact, ((exact * 1.37).to(dtype).double() / 1.37).to(dtype))
+
+
+@given(st.integers(0, 99), SCALES, DTYPES, st.sampled_from([0, 0.99, 1.01]), st.booleans())
+def test_zeros_and_a_small_bias_fail_at_any_scale(seed, scale, dtype, factor, has_oracle):
+    exact = exact_values(seed, scale)
+    assert fault(exact.to(dtype), exact if has_oracle else None, (exact * factor).to(dtype))
+
+
+def test_small_row_cannot_hide_behind_large_ones():
+    exact = exact_values(0, 1.0)
+    exact[3] *= 1e-6
+    wrong = exact.float()
+    wrong[3] = 0
+    assert fault(exact.float(), exact, wrong)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("nan", "1"), ("1", "nan"), ("inf", "-inf"), ("inf", "nan")])
+def test_special_values_must_be_in_the_same_places(ours, theirs):
+    baseline, got = torch.ones(2, 32)
+    baseline[5], got[5] = float(ours), float(theirs)
+    assert fault(baseline, None, got)
+    assert not fault(baseline, None, baseline.clone())
+
+
+def test_baselines_own_spread_is_allowed():
+    first = exact_values(0, 1.0).float()
+    second, third = (first * (1 + 1e-4 * exact_values(seed, 1.0)).float() for seed in (1, 2))
+    assert not compare_floats((first, second), None, third, "safe", 0)[0]
+    assert fault(first, None, third)
+
+
+@pytest.mark.parametrize(
+    ("places", "step", "quantized", "passes"),
+    [(1, 1, True, True), (1, 1, False, False), (1, 2, True, False), (20, 1, True, False)],
+)
+def test_only_a_quantized_output_may_move_one_step_rarely(places, step, quantized, passes):
+    baseline = torch.zeros(10_000, dtype=torch.int8)
+    got = baseline.clone()
+    got[:places] = step
+    assert (not compare_integers((baseline, baseline), got, quantized)) == passes
