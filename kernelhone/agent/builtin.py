@@ -106,8 +106,8 @@ def _record(move: Move, tuned: Tuned) -> Record:
     return Record(
         observed_mapping=(
             f"`{launch.kernel.name}` runs {launch.programs} programs of {compiled.num_warps} warps, with "
-            f"{compiled.registers} registers, {compiled.spill_bytes} bytes spilled and {compiled.shared_bytes} bytes of "
-            f"shared memory: {compiled.occupancy:.0%} occupancy, {compiled.vector_bytes}-byte accesses.{roof}"
+            f"{compiled.registers} registers, {compiled.spill_bytes} bytes spilled and {compiled.shared_bytes} bytes "
+            f"of shared memory: {compiled.occupancy:.0%} occupancy, {compiled.vector_bytes}-byte accesses.{roof}"
         ),
         evidence_scope=f"`{site.root.name}` on {shapes}; {device.name}, Triton {device.triton_version}; {measured}.",
         assumptions=["Other devices were not measured", *["The numbers are a guess"] * (not device.can_time)],
