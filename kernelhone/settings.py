@@ -11,6 +11,10 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from kernelhone.errors import InputError
 
 _UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
+_GOAL_SIGNS = {
+    "higher": r"(/|per[ _])\s*(s|sec|second)\b|throughput|flops|bandwidth|\b[tfq]ps\b",
+    "lower": r"time|latency|elapsed|(?<![a-z])([mnuµ]?s|sec|seconds)(?![a-z])",
+}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(h|m|s|$)\s*"
 
 
@@ -52,6 +56,12 @@ class Settings(BaseModel):
     memory_limit_gb: float | None = Field(None, gt=0)
     capture_limit_gb: float = Field(4, gt=0)
 
+    @property
+    def goal(self) -> str | None:
+        """Which way the metric is better: as stated, or else as its own words say."""
+        words = re.sub(r"\\[A-Za-z]|\[.*?\]", " ", self.metric or "").lower()
+        return self.metric_goal or next((goal for goal, signs in _GOAL_SIGNS.items() if re.search(signs, words)), None)
+
     @field_validator("metric")
     @classmethod
     def _metric_has_one_group(cls, pattern: str | None) -> str | None:
@@ -66,8 +76,8 @@ class Settings(BaseModel):
     def _settings_agree(self) -> Self:
         if (self.policy == "fast") != (self.max_error is not None):
             raise ValueError("policy `fast` and `max_error`, the relative error that you allow, go together")
-        if self.metric and not self.metric_goal:
-            raise ValueError("`metric` needs `metric_goal` (--metric-goal): is `lower` or `higher` better?")
+        if self.metric and not self.goal:
+            raise ValueError("`metric` names neither a time nor a rate, so give --metric-goal `lower` or `higher`")
         if self.metric and self.step:
             raise ValueError("`metric` and `step` each say what to time; give one")
         return self

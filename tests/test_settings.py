@@ -9,6 +9,19 @@ def test_duration_is_read(tmp_path, text, seconds):
     assert load_settings(tmp_path, {"budget": text}).budget == seconds
 
 
+@pytest.mark.parametrize(
+    ("metric", "goal"),
+    [
+        (r"step ([\d.]+) ms", "lower"),
+        (r"time_us=(\d+)", "lower"),
+        (r"tokens/s:\s+(\S+)", "higher"),
+        (r"(\d+) TFLOPS", "higher"),
+    ],
+)
+def test_metrics_words_say_which_way_is_better(tmp_path, metric, goal):
+    assert load_settings(tmp_path, {"metric": metric}).goal == goal
+
+
 def test_flag_beats_variable_and_variable_beats_file(tmp_path, monkeypatch):
     (tmp_path / "kernelhone.toml").write_text('budget = "1m"\npolicy = "exact"\nworker-timeout = 7\n')
     monkeypatch.setenv("KERNELHONE_BUDGET", "2m")
@@ -34,6 +47,7 @@ def test_pyproject_is_read_as_windows_saves_it(tmp_path):
         ({"policy": "fast"}, "max_error"),
         ({"metric": "(", "metric_goal": "lower"}, "not a regular expression"),
         ({"metric": "ms", "metric_goal": "lower"}, "one group"),
+        ({"metric": r"score:\s(\d+)"}, "--metric-goal"),
         ({"shapes": ["8x16"]}, "CAPTURED=NEW"),
     ],
 )

@@ -20,7 +20,9 @@ MaxError = Annotated[float | None, typer.Option(help="The relative error that po
 Metric = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Judge by a figure that the workload prints: the regex's one group.")
 ]
-MetricGoal = Annotated[str | None, typer.Option(metavar="lower|higher", help="Which way the metric is better.")]
+MetricGoal = Annotated[
+    str | None, typer.Option(metavar="lower|higher", help="Which way the metric is better, if its words do not say.")
+]
 Step = Annotated[str | None, typer.Option(metavar="[FILE:]FUNC", help="The function that is called once a step.")]
 Shapes = Annotated[
     list[str] | None,

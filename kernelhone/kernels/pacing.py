@@ -87,9 +87,7 @@ class Pacing:
     def clock(self, counts: dict[int, int]) -> Clock:
         settings = self._settings
         if settings.metric:
-            return Clock(
-                mode="metric", description=f"the figure `{settings.metric}` ({settings.metric_goal} is better)"
-            )
+            return Clock(mode="metric", description=f"the figure `{settings.metric}` ({settings.goal} is better)")
         if not settings.step and 2 * self._benched > self._launches:
             return Clock(mode="calls", description="wall time per call of what the script hands to `do_bench`")
         passes = {mark: counts.get(number, 0) for number, mark in enumerate(self.marks)}

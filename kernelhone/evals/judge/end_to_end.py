@@ -172,4 +172,4 @@ class Confirmation:
         old, new = (read_metric(settings.metric or "", run.output) for run in (baseline, candidate))
         if not (old and new):
             raise NoSampleError("inconclusive", f"a timed run printed no figure for `{settings.metric}`")
-        return (old, new) if settings.metric_goal == "lower" else (1 / old, 1 / new)
+        return (old, new) if settings.goal == "lower" else (1 / old, 1 / new)

@@ -36,7 +36,12 @@ def relative(path: str) -> str | None:
 
 def in_checkout(path: str) -> str | None:
     """The repository's name for a file that was loaded from the user's checkout and not from the workspace."""
-    return None if relative(path) else below(os.path.realpath(path), JOB["origin"])
+    real = os.path.realpath(path)
+    # A conda environment inside the checkout holds a standard library too.
+    installed = below(os.path.realpath(sys.base_prefix), JOB["origin"]) and below(
+        real, os.path.realpath(sys.base_prefix)
+    )
+    return None if relative(path) or installed else below(real, JOB["origin"])
 
 
 def stack() -> tuple[tuple[str, int], ...]:

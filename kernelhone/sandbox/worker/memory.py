@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 GUARD_BYTES = 1 << 14
+ZEROS = -1
 _empty = torch.empty
 _arena: Arena | None = None
 
@@ -44,6 +45,8 @@ def view_of(buffer: torch.Tensor, dtype: torch.dtype, offset: int, shape: Any, s
 
 def poison_value(dtype: torch.dtype, poison: int) -> float:
     """Poison 0 and poison 1 differ, so two runs of a baseline show which results came from poison."""
+    if poison == ZEROS:
+        return 0
     if dtype == torch.bool:
         return 1 - poison
     return (float("nan"), 96.0)[poison] if dtype.is_floating_point or dtype.is_complex else (0x5A, 0x25)[poison]

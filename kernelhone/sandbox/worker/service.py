@@ -13,6 +13,7 @@ from . import internals, launches, loader, timing, variants
 from .exchange import Exchange
 from .expected import Expected
 from .faults import classify, explain
+from .memory import ZEROS, Arena
 from .replay import Observation, Replay
 from .reshape import UndefinedProbeError
 
@@ -64,8 +65,10 @@ class Service:
                 variants.activate(variant)
                 replay = self._replay(call)
                 replay.mutated = replay.inputs
-                with internals.autotuning(call["probe"]["autotune_config"], measure=False) as counts:
-                    replay.prepare(Observation())()
+                invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
+                # No kernel writes its results here, and zeros are safe for host code to use as indices.
+                with Arena(ZEROS).serving(), internals.autotuning(config, measure=False) as counts:
+                    invoke()
             except Exception as error:
                 fault = {"kind": classify(error), "message": explain(error)}
         return noted, max(counts, default=0), fault
