@@ -1,6 +1,7 @@
 """A move is one rewrite at one place, with the numbers that the tuner may still choose."""
 
 import ast
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from kernelhone.ledger import Sources
 from kernelhone.records import Condition
 
 Choice = dict[str, int]
+_MAX_PER_THREAD = 64
 NO_NEW_SPILLS = Condition(metric="spill_bytes", relation=">", value=1, of_baseline=True)
 
 
@@ -73,6 +75,18 @@ class Move(ABC):
 
     def changed_variables(self) -> set[str]:
         return {given.id for name in self.axes if isinstance(given := self.host.arguments.get(name), ast.Name)}
+
+    def fits_registers(self, choice: Choice) -> bool:
+        """A tile far beyond what threads can hold would spill, and can take minutes to compile."""
+
+        def per_thread(values: Choice) -> float:
+            blocks = [
+                size for name, size in (self.launch.scalars | values).items() if self.host.kernel.shapes_tiles(name)
+            ]
+            threads = values.get("num_warps", self.compiled.num_warps) * self.subject.device.warp_size
+            return math.prod(sorted(blocks)[-2:]) / threads
+
+        return per_thread(choice) <= max(per_thread({}), _MAX_PER_THREAD * (2 if self.host.kernel.has_dot else 1))
 
     def edit(self, choice: Choice, guard: Guard) -> Sources:
         host_file, kernel_file = self.host.file, self.launch.kernel.file

@@ -98,7 +98,11 @@ class Tuner:
 
     def _screen(self, choices: list[Choice]) -> None:
         choices = [each for each in choices if each not in self._seen and each != self.move.current]
-        choices = [] if self.out_of_time() else [each for each in choices if not self.avoid(each)]
+        choices = (
+            []
+            if self.out_of_time()
+            else [each for each in choices if self.move.fits_registers(each) and not self.avoid(each)]
+        )
         self._seen += choices
         trials = [_Trial(each, self.lab.backend.variant(self.move.edit(each, Guard()))) for each in choices]
         for capture in self._captures:

@@ -39,7 +39,6 @@ class Group:
 
 class Recorder:
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self.groups: dict[str, dict[Any, list[Group]]] = {}
         self.failures: dict[str, str] = {}
         self.steps: Counter[int] = Counter()
@@ -112,7 +111,7 @@ class Recorder:
         if reused is None:
             return variants[-1] if variants else None
         self.count += 1
-        group = Group(reused or f"{self.pid}-{self.count}", numbers, size)
+        group = Group(reused or f"{os.getpid()}-{self.count}", numbers, size)
         groups.setdefault(key, []).append(group)
         return group
 
@@ -161,15 +160,7 @@ def _global_data(function: Any) -> dict[str, Any]:
     return dict(sorted(found.items()))
 
 
-_recorder = Recorder()
-
-
-def _current() -> Recorder:
-    """A forked child starts a recorder of its own."""
-    global _recorder
-    if _recorder.pid != os.getpid():
-        _recorder = Recorder()
-    return _recorder
+_current = job.per_process(Recorder)
 
 
 def step(mark: int) -> None:

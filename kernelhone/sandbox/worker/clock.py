@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -21,7 +20,6 @@ _pauses = Pauses()
 
 class Turns:
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self.steps = 0
         self.launches = 0
         self.stops = set(job.JOB["stops"])
@@ -56,14 +54,7 @@ class Turns:
             self.stop("left", escaped=sorted(self.escaped))
 
 
-_turns = Turns()
-
-
-def _current() -> Turns:
-    global _turns
-    if _turns.pid != os.getpid():
-        _turns = Turns()
-    return _turns
+_current = job.per_process(Turns)
 
 
 def step(mark: int) -> None:
@@ -77,10 +68,9 @@ def step(mark: int) -> None:
 
 
 def _launch(launch: internals.Launch) -> Any:
-    turns = _turns
+    turns = _current()
     turns.launches += 1
     if (code := launch.function.__code__) not in turns.seen:
-        turns = _current()
         turns.seen.add(code)
         turns.arrive()
         if file := job.in_checkout(code.co_filename):

@@ -10,11 +10,12 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 JOB: dict[str, Any] = json.loads(os.environ.get("_KERNELHONE_JOB", "{}"))
 # Folders that hold a copy of the repository's source: the workspace, then the tuner's variants.
 ROOTS: list[str] = [JOB["workspace"]] if "workspace" in JOB else []
+_State = TypeVar("_State")
 _relative: dict[str, str | None] = {}
 
 
@@ -70,6 +71,18 @@ def report(kind: str, document: dict[str, Any]) -> None:
     with open(path + ".draft", "w", encoding="utf-8") as stream:
         json.dump(document, stream)
     os.replace(path + ".draft", path)
+
+
+def per_process(make: Callable[[], _State]) -> Callable[[], _State]:
+    """State that is made now, and made afresh in a forked child when that first asks for it."""
+    states = {os.getpid(): make()}
+
+    def current() -> _State:
+        if (pid := os.getpid()) not in states:
+            states[pid] = make()
+        return states[pid]
+
+    return current
 
 
 def at_exit(finish: Callable[[], None]) -> None:

@@ -22,7 +22,6 @@ _SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.tensor")
 
 class Trace:
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self.launches: Counter[tuple[str, str, Any]] = Counter()
         self.device_names: dict[tuple[str, str], str] = {}
         self.replays: Counter[Any] = Counter()
@@ -118,15 +117,7 @@ def _lines(stack: Any) -> list[dict[str, Any]]:
 
 
 _pauses = Pauses()
-_trace = Trace()
-
-
-def _current() -> Trace:
-    """A forked child starts a trace of its own."""
-    global _trace
-    if _trace.pid != os.getpid():
-        _trace = Trace()
-    return _trace
+_current = job.per_process(Trace)
 
 
 def _counting(bench: Callable[..., Any]) -> Callable[..., Any]:

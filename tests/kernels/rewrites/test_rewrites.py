@@ -100,6 +100,11 @@ def test_rewrite_declines_where_its_preconditions_fail(court, site, rewrite):
     assert rewrites()[rewrite](court.subject(site)) == []
 
 
+def test_tile_that_no_thread_could_hold_is_never_compiled(court):
+    move = only_move(court, "reduced_rows", "launch-options")
+    assert [move.fits_registers({"num_warps": warps}) for warps in (1, 2, 32)] == [False, True, True]
+
+
 def test_bytes_and_operations_are_counted_through_loops(court):
     (launch,) = court.site("matmul").captures[0].launches
     assert launch.compiled.matrix_flops == 2 * 128 * 96 * 32
