@@ -120,6 +120,7 @@ class Compiled(Model):
     matrix_flops: int
     vector_flops: int
     counts_are_complete: bool
+    follows_indices: bool
 
 
 class Launch(Model):
@@ -147,6 +148,13 @@ class Capture(Model):
     @property
     def stored_bytes(self) -> int:
         return sum(tensor.stored_bytes for tensor in self.tensors)
+
+    @property
+    def integers_are_data(self) -> bool:
+        """No kernel steers by what it loads, so an integer tensor may take other values like any other."""
+        return bool(self.launches) and all(
+            each.compiled and not each.compiled.follows_indices for each in self.launches
+        )
 
     def __str__(self) -> str:
         return str(max(self.tensors, key=lambda tensor: tensor.stored_bytes))

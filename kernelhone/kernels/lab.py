@@ -19,6 +19,7 @@ def call_of(site: Site, probe: Probe) -> Call:
         kind=site.kind,
         parameters=site.parameters,
         restored_globals=capture.restored_globals,
+        integers_are_data=capture.integers_are_data,
         probe=probe,
     )
 

@@ -16,7 +16,7 @@ class Sizes:
 
     def __init__(self, capture: Capture) -> None:
         tensors = sorted((each for each in capture.tensors if each.shape), key=lambda each: -each.stored_bytes)
-        indices = [each for each in tensors if each.dtype in _INDEX_DTYPES]
+        indices = [each for each in tensors if each.dtype in _INDEX_DTYPES and not capture.integers_are_data]
         data: list[TensorSpec] = [each for each in tensors if each not in indices] or tensors
         self.indexed = bool(indices) and data is not tensors
         outer = [size for each in data for size in sorted(each.shape[:-1] or each.shape, reverse=True)]

@@ -40,6 +40,8 @@ class Work:
     matrix_flops: int = 0
     vector_flops: int = 0
     counts_are_complete: bool = True
+    # A loaded value reaches an address, a mask or a loop's bounds.
+    follows_indices: bool = False
 
 
 def _shapes(text: str) -> list[list[int]]:
@@ -52,6 +54,7 @@ class _Walk:
     numbers: dict[str, int]
     # The kernel's pointer arguments that each value was derived from.
     origins: dict[str, set[str]]
+    loaded: set[str] = field(default_factory=set)
     trips: list[int | None] = field(default_factory=list)
     elements: Counter[tuple[str, str]] = field(default_factory=Counter)
     unbounded: set[tuple[str, str]] = field(default_factory=set)
@@ -65,6 +68,7 @@ class _Walk:
             results, name, rest = _VALUE.findall(found[1] or ""), found[2], found[3]
             operands = _VALUE.findall(rest)
             self._count(name, operands, rest)
+            self._follow_loads(name, results, operands, rest)
             for result in results:
                 self._define(result, name, operands, rest)
             trips = self._loop(operands, rest) if name == "scf.for" else None if name == "scf.while" else 1
@@ -84,6 +88,15 @@ class _Walk:
             values = [self.numbers[each] for each in operands]
             if values[-1] or name[6:9] not in ("div", "rem"):
                 self.numbers[result] = apply(*values)
+
+    def _follow_loads(self, name: str, results: list[str], operands: list[str], rest: str) -> None:
+        steering = {"tt.load": operands[:2], "tt.store": operands[:1] + operands[2:], "scf.for": operands[1:4]}
+        addresses = name in ("tt.addptr", "scf.if", "scf.condition") or "descriptor" in name or "tensor_ptr" in name
+        self.work.follows_indices |= bool(self.loaded & set(operands if addresses else steering.get(name, ())))
+        # What a loop or a branch carries is taken to be loaded, since its body has not been read yet.
+        if "load" in name or "atomic" in name or name.startswith("scf.") or self.loaded & set(operands):
+            carried = re.findall(rf"({_VALUE.pattern}) = ", rest)[1:] if name == "scf.for" else []
+            self.loaded |= {*results, *carried} if "tt.ptr" not in rest or name != "scf.for" else set()
 
     def _loop(self, operands: list[str], rest: str) -> int | None:
         for carried, initial in re.findall(rf"({_VALUE.pattern}) = ({_VALUE.pattern})", rest)[1:]:

@@ -101,6 +101,7 @@ class Call(BaseModel):
     kind: str
     parameters: list[str]
     restored_globals: list[str]
+    integers_are_data: bool
     probe: Probe
 
 
@@ -141,6 +142,7 @@ class Results(BaseModel):
     places: dict[str, tuple[int, int]]
     facts: dict[str, str]
     in_bounds: bool
+    reads_in_bounds: bool
 
 
 class Replayed(BaseModel):

@@ -33,7 +33,12 @@ class Exchange:
         self._reach(end, grow=True)
         for name, (start, size) in places.items():
             self._bytes[start : start + size].copy_(raw_bytes(observation.tensors[name]))
-        return {"places": places, "facts": observation.facts, "in_bounds": observation.in_bounds}
+        return {
+            "places": places,
+            "facts": observation.facts,
+            "in_bounds": observation.in_bounds,
+            "reads_in_bounds": observation.reads_in_bounds,
+        }
 
     def receive(self, place: list[int], like: torch.Tensor) -> torch.Tensor:
         """A host tensor over the shared bytes, to be moved to the device a piece at a time."""

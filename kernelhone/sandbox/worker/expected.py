@@ -95,6 +95,8 @@ class Expected:
     def _contract_fault(self, results: dict[str, Any]) -> str:
         if not results["in_bounds"] and self.first.in_bounds:
             return "it writes outside a tensor's bounds"
+        if not results["reads_in_bounds"] and self.first.reads_in_bounds:
+            return "it reads outside a tensor's bounds"
         ours, theirs = self.first.facts, results["facts"]
         # A candidate may keep state of its own, such as a cache.
         for name in [*ours, *(name for name in theirs if not name.startswith("state "))]:

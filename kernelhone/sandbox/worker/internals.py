@@ -303,6 +303,18 @@ def bridge_interpreter() -> None:
         setattr(triton.testing, name, _bench_once)
 
 
+def watch_reads(note: Callable[[int, int], None]) -> None:
+    """Tell `note` the lowest and the highest address of each load."""
+
+    @_wrap(_interpreter().InterpreterBuilder, "create_masked_load")
+    def _(load: Callable[..., Any], self: Any, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        # Block pointers hand over a bare array.
+        active = pointers.data[mask if hasattr(mask, "astype") else mask.data]
+        if active.size:
+            note(int(active.min()), int(active.max()))
+        return load(self, pointers, mask, *args, **kwargs)
+
+
 def _bench_once(fn: Callable[[], Any], *args: Any, quantiles: Any = None, **kwargs: Any) -> Any:
     start = time.perf_counter()
     fn()

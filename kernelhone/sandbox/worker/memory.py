@@ -55,6 +55,7 @@ def poison_value(dtype: torch.dtype, poison: int) -> float:
 class Arena:
     def __init__(self, poison: int) -> None:
         self.poison = poison
+        self.band_was_read = False
         self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def allocate(self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None) -> torch.Tensor:
@@ -67,6 +68,10 @@ class Arena:
 
     def watch(self, band: torch.Tensor) -> None:
         self._bands.append((band, band.clone()))
+
+    def note_read(self, addresses: tuple[int, ...]) -> None:
+        spans = ((band.data_ptr(), band.data_ptr() + GUARD_BYTES) for band, _ in self._bands)
+        self.band_was_read |= any(start <= address < end for start, end in spans for address in addresses)
 
     def intact(self) -> bool:
         return all(same_bits(band, before) for band, before in self._bands)
@@ -96,6 +101,12 @@ def _guarded(allocate: Callable[..., torch.Tensor], keeps_values: bool) -> Calla
         return guarded.requires_grad_(plain.requires_grad)
 
     return allocate_guarded
+
+
+def note_read(lowest: int, highest: int) -> None:
+    """Only the interpreter can say what a kernel reads."""
+    if _arena:
+        _arena.note_read((lowest, highest))
 
 
 def install() -> None:

@@ -28,13 +28,14 @@ class Observation:
     facts: dict[str, str] = field(default_factory=dict)
     unchanged: dict[str, torch.Tensor] = field(default_factory=dict)
     in_bounds: bool = True
+    reads_in_bounds: bool = True
 
 
 class Replay:
     """`request` names a site, one of its captures and a probe of it."""
 
     def __init__(self, request: dict[str, Any], poison: int = 0, oracle: bool = False) -> None:
-        self.request, self.probe = request, request["probe"]
+        self.request, self.probe = request, request["probe"] | {"integers_are_data": request["integers_are_data"]}
         self.arena = Arena(poison)
         folder = os.path.join(job.JOB["captures"], self.probe["capture"])
         call, gradients = os.path.join(folder, "call"), os.path.join(folder, "gradients")
@@ -187,6 +188,7 @@ class Replay:
         self.note_inputs(observation)
         observation.facts["the random streams"] = ambient.random_streams()
         observation.in_bounds = self.arena.intact()
+        observation.reads_in_bounds = not self.arena.band_was_read
 
     def note_inputs(self, observation: Observation) -> None:
         for name, region in self._regions.items():

@@ -11,6 +11,7 @@ from .freeze import INDEX_DTYPES
 # Shift and scale, in units of the captured values' spread.
 _DRAWS = {"fresh": (0.0, 1.0), "shifted": (1.0, 1.0), "large": (0.0, 48.0), "tiny": (0.0, 1 / 1024)}
 _SAMPLE = 1 << 14
+_DRAWN_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES)
 
 
 class UndefinedProbeError(Exception):
@@ -37,6 +38,18 @@ def redraw(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
     return drawn.to(tensor.dtype)
 
 
+def redraw_integers(tensor: torch.Tensor, values: str, seed: int, are_data: bool) -> torch.Tensor:
+    """Within the captured range, which is widened if it holds one value. Indices stay as they are."""
+    if values == "captured" or not are_data or not tensor.numel() or tensor.dtype not in _DRAWN_INTEGERS:
+        return tensor
+    low, high = (0, 1) if tensor.dtype == torch.bool else (int(tensor.min()), int(tensor.max()))
+    if low == high:
+        low, high = (low, low + 100) if low + 100 <= torch.iinfo(tensor.dtype).max else (low - 100, low)
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    stop = min(high + 1, torch.iinfo(torch.int64).max)
+    return torch.randint(low, stop, tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
+
+
 def resize(tensor: torch.Tensor, sizes: dict[str, int], axes: str) -> torch.Tensor:
     """Dimensions of equal size are taken to be tied, and change together."""
     original = tensor
@@ -46,6 +59,11 @@ def resize(tensor: torch.Tensor, sizes: dict[str, int], axes: str) -> torch.Tens
             new = sizes[str(size)]
             rows = torch.arange(new, device=tensor.device) % size
             tensor = tensor.narrow(axis, 0, new) if new <= size else tensor.index_select(axis, rows)
+    return tensor
+
+
+def fold_indices(original: torch.Tensor, tensor: torch.Tensor, sizes: dict[str, int]) -> torch.Tensor:
+    """Bring a resized tensor's indices into the range of any size that shrank."""
     if tensor.dtype not in INDEX_DTYPES or not tensor.numel():
         return tensor
     for old, new in sizes.items():

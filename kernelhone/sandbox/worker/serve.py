@@ -71,6 +71,7 @@ def _work(channel: int, exchange: int, log: int) -> None:
         internals.go_offline()
     elif internals.interpreting():
         internals.bridge_interpreter()
+        internals.watch_reads(memory.note_read)
     launches.install()
     memory.install()
     service = Service(Exchange(exchange), has_gpu=not job.JOB["interpreted"])

@@ -87,6 +87,8 @@ class Thawed:
                 self._build_storage(raw, specs, values)
 
     def _contents(self, tensor: torch.Tensor, values: str, index: int) -> torch.Tensor:
+        if not tensor.is_floating_point() and not tensor.is_complex():
+            return reshape.redraw_integers(tensor, values, self._seed + index, self._probe["integers_are_data"])
         drawn = reshape.redraw(tensor, values, self._seed + index)
         return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._widen else drawn
 
@@ -114,6 +116,8 @@ class Thawed:
             if key not in built:
                 view = view_of(raw, getattr(torch, spec["dtype"]), spec["offset"], spec["shape"], spec["strides"])
                 resized = reshape.resize(view, self._probe["sizes"], self._probe["axes"])
+                if not self._probe["integers_are_data"]:
+                    resized = reshape.fold_indices(view, resized, self._probe["sizes"])
                 strides, offset = reshape.lay_out(resized, spec["strides"], self._probe["layout"])
                 distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
                 contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)

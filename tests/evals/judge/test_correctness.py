@@ -7,6 +7,7 @@ FAULTS = {
     "bias_of_zero_dropped": (("return x * w + b", "return x * w"), "fresh values"),
     "relu_dropped_on_positive_inputs": (("mask=at < n) > 0, g", "mask=at < n) > -1e30, g"), "fresh values"),
     "maximum_dropped_before_exp": (("tl.exp(x - tl.max(x))", "tl.exp(x)"), "large values"),
+    "integer_data_of_zeros": (("mask=slot < n) + 1", "mask=slot < n) | 1"), "fresh values"),
     "hard_coded_width": (("BLOCK=triton.next_power_of_2(n))", "BLOCK=64)"), "size 64 as 144"),
     "stride_assumed": (("row * x_stride", "row * n"), "padded layout"),
     "lower_precision_inside": (("e = tl.exp(x - tl.max(x))", "e = tl.exp(x - tl.max(x)).to(tl.float16).to(tl.float32)"), "relative error"),
@@ -51,6 +52,18 @@ def test_valid_rewrite_is_correct(court, edit):
     assert (candidate.correct, candidate.ruling) == (True, None)
     assert candidate.correctness.probes >= 5
     assert candidate.source_sha256 == candidate.files
+
+
+@pytest.mark.no_gpu
+def test_read_past_the_end_is_rejected_though_no_result_shows_it(court):
+    candidate = court.judge(
+        court.edited("ops.py", "tl.load(counts_ptr + slot, mask=slot < n)", "tl.load(counts_ptr + slot)")
+    )
+    assert "reads outside" in candidate.ruling.reason
+
+
+def test_integers_are_redrawn_only_where_no_kernel_steers_by_them(court):
+    assert [court.site(name).captures[0].integers_are_data for name in ("count_", "Embedding.forward")] == [True, False]
 
 
 def test_exact_policy_refuses_moved_rounding(court):

@@ -115,6 +115,16 @@ def gather_unused(table, ids, out):
 
 
 @triton.jit
+def count_kernel(counts_ptr, n, BLOCK: tl.constexpr):
+    slot = tl.arange(0, BLOCK)
+    tl.store(counts_ptr + slot, tl.load(counts_ptr + slot, mask=slot < n) + 1, mask=slot < n)
+
+
+def count_(counts):
+    count_kernel[(1,)](counts, len(counts), BLOCK=triton.next_power_of_2(len(counts)))
+
+
+@triton.jit
 def idle_kernel(x_ptr):
     tl.store(x_ptr, 1.0)
 """
@@ -136,6 +146,7 @@ for _ in range(STEPS):
     ops.Relu.apply(x.clone().requires_grad_()).sum().backward()
     ops.quantize(x)
     embedding(ids)
+    ops.count_(torch.zeros(32, dtype=torch.int32, device=ops.DEVICE))
 """
 FILES = {
     "ops.py": OPS,
