@@ -1,6 +1,7 @@
 """Settings: flags first, then `KERNELHONE_*` variables, then `kernelhone.toml` or `[tool.kernelhone]`."""
 
 import re
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -49,6 +50,7 @@ class Settings(BaseModel):
     metric: str | None = None
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None
+    test: str | None = None
     shapes: list[Annotated[dict[int, int], BeforeValidator(_resizings)]] = []
     skills: Path | None = None
     workload_timeout: Seconds = 600
@@ -71,6 +73,13 @@ class Settings(BaseModel):
         except re.error as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
+
+    @field_validator("test")
+    @classmethod
+    def _test_is_a_command(cls, command: str | None) -> str | None:
+        if command is not None and not shlex.split(command):
+            raise ValueError("expected a command such as 'pytest tests/'")
+        return command
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -5,7 +5,7 @@ from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.agent.ranking import next_site, reason_to_pass
 from kernelhone.agent.signals import read_signals
 from kernelhone.errors import SandboxError
-from kernelhone.evals.judge import gates
+from kernelhone.evals.judge import gates, own_tests
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.end_to_end import Confirmation, host_is_slower
 from kernelhone.evals.judge.scope import edited_symbols
@@ -141,6 +141,9 @@ def time_end_to_end(context: Context) -> None:
     context.lab.close()
     wins = [candidate for candidate in ledger.candidates() if candidate.in_bundle]
     ruling = next((win.ruling for win in wins if win.ruling), None)
+    if wins and ruling is None and (test := context.run.settings.test):
+        context.say(f"running {test}")
+        ruling = own_tests.rule(context.backend, test, ledger.bundle())
     if wins and ruling is None and context.profile.device.can_time:
         context.say(f"timing end to end: {context.profile.clock.description}")
         waits = host_is_slower(context.profile, wins)

@@ -1,6 +1,7 @@
 """Starts and resumes runs."""
 
 import contextlib
+import shlex
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
     settings = load_settings(repo, request.flags)
     read_skills(settings.skills)
     Command.parse(request.command, folder)
+    if settings.test and request.kind != "profile":
+        Command.parse(shlex.split(settings.test), folder)
     patch = patches.read_patch(request.patch) if request.patch else None
     if settings.skills:
         settings = settings.model_copy(update={"skills": settings.skills.resolve()})

@@ -16,6 +16,7 @@ def optimize(
     metric: options.Metric = None,
     metric_goal: options.MetricGoal = None,
     step: options.Step = None,
+    test: options.Test = None,
     shapes: options.Shapes = None,
     skills: options.Skills = None,
     apply: options.Apply = False,

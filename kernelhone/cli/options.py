@@ -24,6 +24,9 @@ MetricGoal = Annotated[
     str | None, typer.Option(metavar="lower|higher", help="Which way the metric is better, if its words do not say.")
 ]
 Step = Annotated[str | None, typer.Option(metavar="[FILE:]FUNC", help="The function that is called once a step.")]
+Test = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="The repository's own tests, which a change must pass.")
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(metavar="OLD=NEW[,…]", help="Also time the captured calls with these sizes changed. May be repeated."),

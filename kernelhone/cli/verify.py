@@ -20,6 +20,7 @@ def verify(
     metric: options.Metric = None,
     metric_goal: options.MetricGoal = None,
     step: options.Step = None,
+    test: options.Test = None,
     shapes: options.Shapes = None,
     apply: options.Apply = False,
     json: options.Json = False,

@@ -26,6 +26,9 @@ class Backend(Protocol):
     def capture(self, marked: Sources, launch_sites: list[str]) -> Outcome:
         """Run the workload with its sites and loops marked, and keep the captures."""
 
+    def check(self, command: list[str], sources: Sources) -> Outcome:
+        """Run another command, such as the repository's tests, on the base with `sources` laid over it."""
+
     def prepare(self, interpreter: Interpreter) -> None:
         """Begin to start what workers are forked from."""
 

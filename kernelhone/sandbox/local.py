@@ -66,6 +66,9 @@ class LocalBackend:
         shutil.rmtree(self._work / "captures", ignore_errors=True)
         return self._observe(marked, job, _EAGER)
 
+    def check(self, command: list[str], sources: Sources) -> Outcome:
+        return self._observe(sources, {"mode": "plain"}, {}, Command.parse(command, self._repo / self._cwd))
+
     def prepare(self, interpreter: Interpreter) -> None:
         if self._server and self._server.alive:
             return
@@ -127,7 +130,7 @@ class LocalBackend:
                 listener.bind("\0" + address)
                 listener.listen()
                 job = {"mode": "clock", "clock": pairing.mode, "stops": pairing.stops, "address": address}
-                processes.append(stack.enter_context(self._running(sources, job, {}))[0])
+                processes.append(stack.enter_context(self._running(sources, job, {}, self._command))[0])
                 sides.append(Side(listener, processes[-1], self._workload_limits))
                 stack.callback(sides[-1].close)
             take_turns(sides)
@@ -136,9 +139,11 @@ class LocalBackend:
                 for side, process in zip(sides, processes, strict=True)
             ]
 
-    def _observe(self, sources: Sources, job: dict[str, Any], variables: dict[str, str]) -> Outcome:
+    def _observe(
+        self, sources: Sources, job: dict[str, Any], variables: dict[str, str], command: Command | None = None
+    ) -> Outcome:
         start = time.monotonic()
-        with self._running(sources, job, variables) as (process, out, workspace):
+        with self._running(sources, job, variables, command or self._command) as (process, out, workspace):
             try:
                 process.wait(self._workload_limits)
                 failure = _failure(process, False)
@@ -161,20 +166,20 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def _running(
-        self, sources: Sources, job: dict[str, Any], variables: dict[str, str]
+        self, sources: Sources, job: dict[str, Any], variables: dict[str, str], command: Command
     ) -> Iterator[tuple[Process, Path, Path]]:
         workspace, out = self._workspaces.create(sources), self._workspaces.folder()
         # Inductor's caches have at times missed an edit to a user's kernel, so each source gets its own.
         digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:12]
-        variables = variables | {"TORCHINDUCTOR_CACHE_DIR": str(self._work / "inductor" / digest)}
+        variables = command.variables | variables | {"TORCHINDUCTOR_CACHE_DIR": str(self._work / "inductor" / digest)}
         environment = self._environment(job | {"workspace": str(workspace), "out": str(out)}, variables)
-        words = self._command.words_in(self._repo, self._repo / self._cwd, workspace)
+        words = command.words_in(self._repo, self._repo / self._cwd, workspace)
         try:
             process = Process(
                 words, workspace / self._cwd, environment | {"PWD": str(workspace / self._cwd)}, out / "log"
             )
         except OSError as error:
-            raise InputError(f"cannot start {self._command.words[0]}: {error.strerror}") from None
+            raise InputError(f"cannot start {command.words[0]}: {error.strerror}") from None
         try:
             yield process, out, workspace
         finally:

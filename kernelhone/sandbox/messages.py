@@ -157,6 +157,11 @@ class Comparison(BaseModel):
     worst_error: float = 0
 
 
+class Repeated(BaseModel):
+    overwritten: set[str]
+    unsteady: set[str]
+
+
 class Times(BaseModel):
     device_us: list[float]
     host_us: list[float]

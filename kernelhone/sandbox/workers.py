@@ -14,7 +14,17 @@ from pydantic_core import to_json
 
 from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
 from kernelhone.evidence import Device
-from kernelhone.sandbox.messages import Call, Comparison, Compilation, Expectation, Fault, Replayed, Results, Times
+from kernelhone.sandbox.messages import (
+    Call,
+    Comparison,
+    Compilation,
+    Expectation,
+    Fault,
+    Repeated,
+    Replayed,
+    Results,
+    Times,
+)
 from kernelhone.sandbox.processes import POLL_S, Limits, last_lines, signal_group
 
 _Reply = TypeVar("_Reply")
@@ -70,6 +80,9 @@ class Worker:
 
     def compare(self, results: Results, policy: str, budget: float) -> Comparison:
         return self._ask(Comparison, "compare", results=results, policy=policy, budget=budget)
+
+    def repeat(self, call: Call) -> Repeated:
+        return self._ask(Repeated, "repeat", call=call)
 
     def warm_up(self, call: Call, variant: str | None = None) -> Times:
         return self._ask(Times, "warm_up", call=call, variant=variant)

@@ -22,6 +22,21 @@ def test_edit_to_the_driver_is_rejected(add_repo):
     assert verify(add_repo, make_patch(add_repo, "main.py", "range(5)", "range(1)")) == (1, "rejected", None, "scope")
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("assertion", "outcome"),
+    [
+        ("ops.add(x, x).tolist() == [2, 2]", (3, "unmeasured", True, "time_alone")),
+        ("ops.add(x, x, 1) is None", (3, "inconclusive", None, "correctness")),
+        ("ops.add(x=x, y=x).tolist() == [2, 2]", (1, "rejected", False, "correctness")),
+    ],
+)
+def test_repositorys_own_tests_must_still_pass(add_repo, assertion, outcome):
+    write(add_repo, {"check.py": f"import torch, ops\nx = torch.ones(2)\nassert {assertion}\n"})
+    patch = make_patch(add_repo, "ops.py", "def add(x, y):", "def add(x, other):", "(x, y, out", "(x, other, out")
+    assert verify(add_repo, patch, "--test", f"{sys.executable} check.py") == outcome
+
+
 def test_editable_install_with_uncommitted_edits_runs_the_patched_file(tmp_path):
     repo = make_repo(tmp_path / "my répo", {"src/ops.py": ADD.replace("x + y", "x * y"), "scripts/main.py": ""})
     write(repo, {"src/ops.py": ADD, "scripts/size.txt": "512"})

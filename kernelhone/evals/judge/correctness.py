@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kernelhone.errors import SandboxError, UncheckableError
 from kernelhone.evals.judge import scope
 from kernelhone.evals.judge.case import Case
-from kernelhone.evidence import Probe, Site, Symbol
+from kernelhone.evidence import Capture, Probe, Site, Symbol
 from kernelhone.kernels.lab import call_of
 from kernelhone.kernels.probes import derived, distinct_captures, shrunk
 from kernelhone.records import Correctness, Ruling
@@ -34,7 +34,11 @@ class Checker:
         except SandboxError as error:
             why_not = f"the baseline fails: {error}"
         comparison = Comparison(undefined=why_not) if why_not else self._compare(call, run)
-        if comparison.fault and not (is_real and comparison.fault.startswith("it fails")) and not self._repeats(call):
+        if (
+            comparison.fault
+            and not (is_real and comparison.fault.startswith("it fails"))
+            and not self._twin_passes(call)
+        ):
             comparison = Comparison(undefined="the baseline disagrees with itself in another process")
         if comparison.undefined and is_real:
             raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
@@ -62,7 +66,7 @@ class Checker:
         except SandboxError as error:
             raise UncheckableError(f"the comparison itself failed: {error}") from None
 
-    def _repeats(self, call: Call) -> bool:
+    def _twin_passes(self, call: Call) -> bool:
         """A second process of the baseline passes the check that the candidate failed, so the blame is just."""
         twin = self.case.lab.fresh({})
         try:
@@ -71,12 +75,33 @@ class Checker:
             twin.close()
         return not (comparison.fault or comparison.undefined)
 
+    def _small(self, site: Site, capture: Capture) -> Probe | None:
+        small = shrunk(capture, _PROBE_BYTES[self.case.profile.device.can_time])
+        return small if small and self.case.lab.well_defined(site, [small]) else None
+
+    def check_repeats(self, site: Site) -> str:
+        """Whatever a second call does to the baseline's results, it may do to the candidate's, and no more."""
+        for capture in distinct_captures(site):
+            probe = self._small(site, capture) or Probe(capture=capture.id, values="fresh")
+            if not self.case.lab.well_defined(site, [probe]):
+                continue
+            theirs = self.case.challenger.runner.repeat(call_of(site, probe))
+            if not (theirs.overwritten or theirs.unsteady):
+                continue
+            ours = self.case.lab.baseline.runner.repeat(call_of(site, probe))
+            if names := theirs.overwritten - ours.overwritten:
+                return f"its next call overwrites {min(names)} [`{site.root.name}` on {capture}]"
+            if theirs.unsteady and not ours.unsteady:
+                return (
+                    f"{min(theirs.unsteady)} differs from run to run, and the baseline's does not [`{site.root.name}`]"
+                )
+        return ""
+
     def plan(self, site: Site) -> list[Probe]:
         case = self.case
         probes = [Probe(capture=each.id, values=values) for values in ("captured", "fresh") for each in site.captures]
         for capture in distinct_captures(site):
-            small = shrunk(capture, _PROBE_BYTES[case.profile.device.can_time])
-            small = small if small and case.lab.well_defined(site, [small]) else None
+            small = self._small(site, capture)
             probes += derived(capture, small)
             plain = small or Probe(capture=capture.id, values="fresh")
             configs = case.challenger.compiler.compile([(call_of(site, plain), None)])[0].autotune_configs
@@ -95,7 +120,7 @@ def rule(case: Case) -> Ruling | None:
         for version in (case.lab.baseline, case.challenger):
             case.lab.precompile(version, site, probes)
         faults = (checker.check(site, probe, case.challenger.runner.run) for probe in probes)
-        if fault := next(filter(None, faults), ""):
+        if fault := next(filter(None, faults), "") or checker.check_repeats(site):
             break
     candidate.correctness = Correctness(
         probes=checker.counted,
@@ -104,7 +129,6 @@ def rule(case: Case) -> Ruling | None:
         worst_error=checker.worst_error,
     )
     if fault:
-        candidate.correct = False
         return Ruling(verdict="rejected", gate="correctness", reason=fault)
     loaded = case.challenger.runner.sources()
     candidate.source_sha256 = {file: loaded[file] for file in candidate.files if file in loaded}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelhone.evals.judge.statistics import LOOKS, sequential_interval
+from kernelhone.evals.judge.statistics import LOOKS, pairs_to_settle, sequential_interval
 from kernelhone.evidence import Profile
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.marks import mark_sources
@@ -120,9 +120,9 @@ class Confirmation:
                     break
         except NoSampleError as error:
             return error.ruling
-        return self._conclude()
+        return self._conclude(pair_s)
 
-    def _conclude(self) -> Ruling:
+    def _conclude(self, pair_s: float) -> Ruling:
         speedup, clock = sequential_interval(self.run.pairs), self._clock
         assert speedup
         self.run.end_to_end = EndToEnd(
@@ -135,7 +135,11 @@ class Confirmation:
                 verdict="rejected", gate="end_to_end", reason=f"faster alone, but slower end to end: {speedup}"
             )
         why = "; the host is the limit" * (self.profile.host_bound or self.waits_for_host)
-        reason = f"faster alone, but within the noise end to end: {speedup}{why}"
+        needed = pairs_to_settle(self.run.pairs)
+        outlook = f"even {max(LOOKS)} pairs are unlikely to settle it"
+        if needed:
+            outlook = f"{needed} pairs, about {(needed - speedup.samples) * pair_s:.0f} s more of budget, may settle it"
+        reason = f"faster alone, but within the noise end to end: {speedup}{why}; {outlook}"
         return Ruling(verdict="inconclusive", gate="end_to_end", reason=reason)
 
     def _sample(self) -> tuple[float, float]:

@@ -43,6 +43,8 @@ def hear(gate: Gate, case: Case) -> None:
 
 def settle(candidate: Candidate, ruling: Ruling) -> None:
     candidate.ruling = ruling
+    if ruling.gate == "correctness":
+        candidate.correct = False if ruling.verdict == "rejected" else None
     if ruling.verdict == "unmeasured":
         candidate.reopen_when = "a GPU is at hand"
     if candidate.record:

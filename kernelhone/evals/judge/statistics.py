@@ -21,6 +21,18 @@ def ratio_interval(pairs: Sequence[tuple[float, float]], tail: float = 0.025) ->
     return Interval(ratio=math.exp(mean), low=math.exp(mean - reach), high=math.exp(mean + reach), samples=len(logs))
 
 
+def pairs_to_settle(pairs: Sequence[tuple[float, float]]) -> int | None:
+    """The first later look that would exclude 1, were the gain and the noise to stay as they are."""
+    from scipy.special import stdtrit
+
+    logs = [math.log(baseline / candidate) for baseline, candidate in pairs]
+    gain, noise = abs(statistics.fmean(logs)), statistics.stdev(logs)
+    later = (count for count in LOOKS if count > len(pairs))
+    return next(
+        (count for count in later if stdtrit(count - 1, 1 - LOOKS[count]) * noise < gain * math.sqrt(count)), None
+    )
+
+
 def sequential_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None:
     """The interval at the latest look that the pairs reach."""
     count = max((count for count in LOOKS if count <= len(pairs)), default=None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import internals, launches, loader, timing, variants
+from . import internals, launches, loader, repeats, timing, variants
 from .exchange import Exchange
 from .expected import Expected
 from .faults import classify, explain
@@ -97,6 +97,10 @@ class Service:
             return self._expected.compare(results, self._exchange, policy, budget)
         except UndefinedProbeError as error:
             return {"undefined": str(error)}
+
+    def repeat(self, call: Document) -> Document:
+        self._expected = self._kept = None
+        return {"overwritten": repeats.overwritten_results(call), "unsteady": repeats.unsteady_results(call)}
 
     def warm_up(self, call: Document, variant: str | None) -> Document:
         """The first call loads and autotunes; the rest show how long the host needs to queue one."""

@@ -69,6 +69,8 @@ def _install(mode: str) -> None:
 
     if internals.interpreting():
         internals.bridge_interpreter()
+    if mode == "plain":
+        return
     module = importlib.import_module(f"{__package__}.{mode}")
     module.install()
     if hasattr(module, "step"):

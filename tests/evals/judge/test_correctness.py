@@ -26,6 +26,8 @@ FAULTS = {
     "module_state_not_updated": (("        self.seen += len(ids)\n", ""), "self.seen"),
     "cached_result": (("def softmax(x):\n", "def softmax(x, cache={}):\n    if x.shape in cache:\n        return cache[x.shape]\n", "    return probabilities", "    cache[x.shape] = probabilities\n    return probabilities"), "fresh values"),
     "block_that_only_the_interpreter_takes": (("    e = tl.exp", "    for _ in range(n):\n        x = x.to(tl.float64)\n    e = tl.exp"), "does not compile"),
+    "output_buffer_reused": (("def softmax(x):\n", "def softmax(x, kept={}):\n", "probabilities = torch.empty_like(x)", "probabilities = kept.setdefault((x.shape, x.dtype), torch.empty_like(x))"), "next call overwrites output"),
+    "results_that_vary": (("def softmax(x):\n", "def softmax(x, calls=[]):\n    calls.append(0)\n", "    return probabilities", "    return probabilities * (1 + len(calls) % 2 * 2e-7)"), "from run to run"),
     "exception": (("    x = x.contiguous()\n    probabilities", "    x = x.contiguous(1, 2)\n    probabilities"), "TypeError"),
 }  # fmt: skip
 VALID = {

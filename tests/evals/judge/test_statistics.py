@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kernelhone.evals.judge.statistics import LOOKS, ratio_interval, sequential_interval
+from kernelhone.evals.judge.statistics import LOOKS, pairs_to_settle, ratio_interval, sequential_interval
 
 
 def accepts(generator, gain, noise):
@@ -29,6 +29,11 @@ def test_looks_spend_the_whole_error_and_no_more():
 def test_interval_is_students():
     interval = ratio_interval([(2.0, 1.0), (8.0, 1.0)])
     assert (interval.ratio, interval.low) == pytest.approx((4.0, 4 / 2**12.7062), rel=1e-3)
+
+
+def test_unsettled_gain_says_how_many_pairs_it_needs():
+    assert pairs_to_settle([(1.0, 1), (1.04, 1), (1.01, 1), (1.03, 1)]) == 13
+    assert pairs_to_settle([(0.98, 1), (1.02, 1), (0.99, 1), (1.02, 1)]) is None
 
 
 def test_pairs_between_looks_do_not_count():
