@@ -11,7 +11,7 @@ for side in shipped patched; do
     cp -r "$liger" "$here/train_qwen3.py" "$work/$side"
     git -C "$work/$side" init --quiet
 done
-time kernelhone optimize --repo "$work/patched" --apply -- python train_qwen3.py
+time kernelhone optimize --repo "$work/patched" --budget 5m --apply -- python train_qwen3.py
 
 export PYTHONPYCACHEPREFIX="$work/bytecode" PYTHONDONTWRITEBYTECODE=
 for side in shipped patched patched shipped shipped patched; do
