@@ -30,6 +30,7 @@ def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange],
 class Edits:
     def __init__(self, source: SourceFile) -> None:
         self._module, self._positions, self._lines = _parse(source.content)
+        self._indent = self._module.default_indent
         self._changes: dict[cst.CSTNode, list[Callable[[Any], Any]]] = defaultdict(list)
         self._before: dict[cst.CSTNode, list[str]] = defaultdict(list)
 
@@ -54,19 +55,21 @@ class Edits:
 
         def add(node: cst.Call) -> cst.Call:
             place = next((index for index, each in enumerate(node.args) if each.star == "**"), len(node.args))
-            return node.with_changes(args=_inserted(node.args, place, template))
+            return node.with_changes(args=_inserted(node.args, place, template, self._indent))
 
         self._changes[self._expression(call)].append(add)
 
     def add_parameter(self, function: ast.FunctionDef, code: str) -> None:
         template = cst.ensure_type(cst.parse_statement(f"def f({code}): pass"), cst.FunctionDef).params.params[0]
         self._changes[self._find(function, cst.FunctionDef)].append(
-            lambda node: node.with_deep_changes(node.params, params=_inserted(node.params.params, None, template))
+            lambda node: node.with_deep_changes(
+                node.params, params=_inserted(node.params.params, None, template, self._indent)
+            )
         )
 
     def add_element(self, sequence: ast.List | ast.Tuple, code: str) -> None:
         def add(node: cst.List | cst.Tuple) -> Any:
-            elements = _inserted(node.elements, None, cst.Element(cst.parse_expression(code)))
+            elements = _inserted(node.elements, None, cst.Element(cst.parse_expression(code)), self._indent)
             if isinstance(node, cst.Tuple) and len(elements) == 2 and "\n" not in self._module.code_for_node(node):
                 elements[-1] = elements[-1].with_changes(comma=cst.MaybeSentinel.DEFAULT)
             return node.with_changes(elements=elements)
@@ -102,7 +105,7 @@ class Edits:
         return line, len(self._lines[line - 1].encode()[:byte_column].decode())
 
 
-def _inserted(items: Sequence[Any], place: int | None, new: Any) -> list[Any]:
+def _inserted(items: Sequence[Any], place: int | None, new: Any, indent: str) -> list[Any]:
     """Separated from its neighbours as they are from each other: on one line, or one to a line."""
     place = len(items) if place is None else place
     separator = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
@@ -119,7 +122,9 @@ def _inserted(items: Sequence[Any], place: int | None, new: Any) -> list[Any]:
         if isinstance(ending, cst.ParenthesizedWhitespace):
             # The last item's comment stays on its line.
             wrapped = separator.whitespace_after
-            wrapped = wrapped if isinstance(wrapped, cst.ParenthesizedWhitespace) else ending
+            if not isinstance(wrapped, cst.ParenthesizedWhitespace):
+                # Several items share a line. The closing bracket's indent is not theirs.
+                wrapped = ending.with_changes(last_line=cst.SimpleWhitespace(ending.last_line.value + indent))
             separator = separator.with_changes(
                 whitespace_after=wrapped.with_changes(first_line=ending.first_line, empty_lines=ending.empty_lines)
             )

@@ -64,3 +64,10 @@ def test_call_that_grows_too_long_is_wrapped(count, between, last):
     edits.add_argument(calls(source.tree)[0], "num_warps", "8")
     arguments = between.join([b"argument"] * count + [b"option", b"num_warps=8"])
     assert edits.apply() == b"def run():\n    launch(\n        " + arguments + last + b"\n    )\n"
+
+
+def test_argument_after_a_shared_line_is_indented_like_it():
+    source = parse(b"def run():\n    launch(\n        a, b,\n    )\n")
+    edits = Edits(source)
+    edits.add_argument(calls(source.tree)[0], "num_warps", "8")
+    assert edits.apply() == b"def run():\n    launch(\n        a, b,\n        num_warps=8,\n    )\n"
