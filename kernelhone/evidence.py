@@ -75,6 +75,7 @@ class Interpreter(Model):
     modules: dict[str, str]
     main_package: str | None
     interpreted: bool
+    installed: list[str] = []
 
 
 class TensorSpec(Model):
@@ -247,6 +248,7 @@ class Profile(Model):
     uses_graphs: bool
     uses_torch_compile: bool
     peak_device_bytes: int
+    peak_host_bytes: int = 0
     wall_s: float
     device_s: float
 

@@ -48,6 +48,8 @@ class Run(Model):
     cwd: str
     settings: Settings
     offered: dict[str, str] = {}
+    # How its candidates' code is confined: the kernel's means, or "none: " and why. Empty for built-in rewrites.
+    isolation: str = ""
     spent_s: float = 0
     profile: Profile | None = None
     skills: list[SkillLoad] = []
@@ -57,6 +59,10 @@ class Run(Model):
     base: dict[str, str] = {}
     verdict: Verdict | None = None
     reason: str = ""
+
+    @property
+    def isolated(self) -> bool:
+        return bool(self.isolation) and not self.isolation.startswith("none")
 
     @property
     def finished(self) -> bool:

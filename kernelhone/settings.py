@@ -56,7 +56,12 @@ class Settings(BaseModel):
     workload_timeout: Seconds = 600
     worker_timeout: Seconds = 120
     memory_limit_gb: float | None = Field(None, gt=0)
+    process_limit: int = Field(256, gt=0)
     capture_limit_gb: float = Field(4, gt=0)
+    isolation: bool = True
+    network: bool = False
+    readable: list[Path] = []
+    writable: list[Path] = []
 
     @property
     def goal(self) -> str | None:
@@ -80,6 +85,11 @@ class Settings(BaseModel):
         if command is not None and not shlex.split(command):
             raise ValueError("expected a command such as 'pytest tests/'")
         return command
+
+    @field_validator("readable", "writable")
+    @classmethod
+    def _paths_are_absolute(cls, paths: list[Path]) -> list[Path]:
+        return [path.expanduser().absolute() for path in paths]
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -132,5 +142,7 @@ def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
             raise InputError(f"cannot read the settings in {name}: {error}") from None
         if isinstance(table.get("skills"), str):
             table["skills"] = repo / Path(table["skills"]).expanduser()
+        for key in (key for key in ("readable", "writable") if isinstance(table.get(key), list)):
+            table[key] = [repo / Path(each).expanduser() if isinstance(each, str) else each for each in table[key]]
         return name, table
     return "", {}

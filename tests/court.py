@@ -10,6 +10,7 @@ from kernelhone.kernels.moves import Subject
 from kernelhone.kernels.profiler import profile_workload
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Candidate, Origin
+from kernelhone.sandbox.isolation import means
 from kernelhone.sandbox.local import LocalBackend
 from kernelhone.sandbox.workspace import Workspaces
 from kernelhone.settings import Settings
@@ -20,7 +21,12 @@ class Court:
     def __init__(self, repo, script, settings):
         self.repo, self.ledger = repo, Ledger.create(repo)
         self.run = Run(
-            id=self.ledger.run_id, kind="optimize", command=[sys.executable, script], cwd=".", settings=settings
+            id=self.ledger.run_id,
+            kind="optimize",
+            command=[sys.executable, script],
+            cwd=".",
+            settings=settings,
+            isolation=str(means()) if settings.isolation else "",
         )
         self.workspaces = Workspaces(self.ledger)
         self.backend = LocalBackend(self.ledger, self.run, self.workspaces)

@@ -13,11 +13,11 @@ from kernelhone.agent.context import Context
 from kernelhone.agent.proposer import Proposer
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, Run
-from kernelhone.sandbox import checkout, patches
+from kernelhone.sandbox import checkout, isolation, patches
 from kernelhone.sandbox.command import Command
 from kernelhone.sandbox.local import LocalBackend
 from kernelhone.sandbox.workspace import Workspaces
-from kernelhone.settings import load_settings
+from kernelhone.settings import Settings, load_settings
 from kernelhone.skills.loader import read_skills
 
 Say = Callable[[str], None]
@@ -46,6 +46,9 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
     patch = patches.read_patch(request.patch) if request.patch else None
     if settings.skills:
         settings = settings.model_copy(update={"skills": settings.skills.resolve()})
+    confinement = _isolation(settings, bool(patch), proposer)
+    if confinement.startswith("none"):
+        say(f"warning: the candidate's code runs with your own rights. Isolation: {confinement}")
     ledger = Ledger.create(repo)
     run = Run(
         id=ledger.run_id,
@@ -53,6 +56,7 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
         command=request.command,
         cwd=str(folder.relative_to(repo)),
         settings=settings,
+        isolation=confinement,
     )
     try:
         with ledger.locked():
@@ -67,6 +71,21 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
             ledger.discard()
         raise
     return ledger
+
+
+def _isolation(settings: Settings, has_patch: bool, proposer: Proposer | None) -> str:
+    """The built-in rewrites run no code but the user's own. A patch is one that the user chose to run."""
+    written_elsewhere = proposer is not None and not isinstance(proposer, BuiltinProposer)
+    if not (has_patch or written_elsewhere):
+        return ""
+    if not settings.isolation:
+        return "none: it was turned off"
+    if (means := isolation.means()).lack and written_elsewhere:
+        raise InputError(
+            f"model-written code cannot be isolated here: {means.lack}",
+            "To run it with your own rights all the same, give --no-isolation.",
+        )
+    return str(means)
 
 
 def resume(folder: Path, run_id: str | None, budget: str | None, say: Say) -> Ledger:

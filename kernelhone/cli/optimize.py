@@ -18,6 +18,7 @@ def optimize(
     step: options.Step = None,
     test: options.Test = None,
     shapes: options.Shapes = None,
+    reference: options.Reference = None,
     skills: options.Skills = None,
     apply: options.Apply = False,
     json: options.Json = False,

@@ -32,6 +32,19 @@ Shapes = Annotated[
     typer.Option(metavar="OLD=NEW[,…]", help="Also time the captured calls with these sizes changed. May be repeated."),
 ]
 Skills = Annotated[Path | None, typer.Option(metavar="FOLDER", help="A folder of your own skills, each NAME/SKILL.md.")]
+Isolation = Annotated[
+    bool | None, typer.Option("--isolation/--no-isolation", help="Confine the code under test. On by default.")
+]
+Network = Annotated[bool | None, typer.Option("--network", help="Let isolated code use the network.")]
+Readable = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Let isolated code read this part of your home folder.")
+]
+Writable = Annotated[list[str] | None, typer.Option(metavar="PATH", help="Let isolated code write to this folder.")]
+Reference = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE:FUNC", help="A PyTorch function with a site's arguments, to be its oracle."),
+]
+Probe = Annotated[str | None, typer.Option(metavar="JSON", help="Check only this input, as a failure names it.")]
 
 
 def settings_flags(context: typer.Context) -> dict[str, Any]:

@@ -22,6 +22,12 @@ def verify(
     step: options.Step = None,
     test: options.Test = None,
     shapes: options.Shapes = None,
+    reference: options.Reference = None,
+    probe: options.Probe = None,
+    isolation: options.Isolation = None,
+    network: options.Network = None,
+    readable: options.Readable = None,
+    writable: options.Writable = None,
     apply: options.Apply = False,
     json: options.Json = False,
 ) -> None:

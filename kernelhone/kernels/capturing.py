@@ -67,7 +67,9 @@ class Capturing:
 
     def _capture(self, sites: list[Site], pacing: Pacing) -> tuple[dict[str, str], dict[int, int]]:
         marked = mark_sources(self.code, pacing.marks, sites)
-        outcome = self.backend.capture(marked, [site.id for site in sites if site.kind == "launch"])
+        # With a GPU the workload will later run a candidate's code, so what isolation denies it had best show now.
+        timed = not self.tracing.interpreter.interpreted
+        outcome = self.backend.capture(marked, [site.id for site in sites if site.kind == "launch"], confined=timed)
         reports = succeeded(outcome, self.command, " on its second run, while its calls were captured").captures
         self._wall_s = outcome.wall_s
         for site in sites:

@@ -44,6 +44,7 @@ def profile_workload(
         uses_graphs=any(trace.replays for trace in tracing.eager),
         uses_torch_compile=any(trace.torch_compiled for trace in traces),
         peak_device_bytes=sum(trace.peak_device_bytes for trace in traces),
+        peak_host_bytes=tracing.real.peak_host_bytes,
         wall_s=captured.wall_s,
         device_s=shares.total_us / 1e6,
     )

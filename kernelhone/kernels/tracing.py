@@ -63,6 +63,8 @@ def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:
         )
     if "time limit" in outcome.failure:
         advice += "\nThe workload is run a dozen times or more, so give it few steps."
+    if outcome.isolated:
+        advice += "\nThis run was isolated. Give it what it needs with --network, --readable PATH or --writable PATH."
     raise InputError(f"`{shlex.join(command)}` failed{how}: {outcome.failure}", advice.strip())
 
 

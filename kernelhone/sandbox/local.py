@@ -1,14 +1,11 @@
 """The back end that runs everything on this machine."""
 
 import contextlib
-import hashlib
 import json
 import os
-import secrets
 import shutil
 import socket
-import subprocess
-import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +16,8 @@ import psutil
 from kernelhone.errors import InputError, WorkerLostError
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Ledger, Run, Sources
-from kernelhone.sandbox import warden
-from kernelhone.sandbox.backend import Pairing
+from kernelhone.sandbox.backend import Inspection, Pairing
+from kernelhone.sandbox.cells import Cell, Cells
 from kernelhone.sandbox.command import Command
 from kernelhone.sandbox.forkserver import ForkServer
 from kernelhone.sandbox.messages import Captures, Outcome, TimedRun, Trace
@@ -29,7 +26,6 @@ from kernelhone.sandbox.processes import Limits, Process, last_lines
 from kernelhone.sandbox.workers import Connection, Worker
 from kernelhone.sandbox.workspace import Workspaces, write
 
-_BOOT = Path(__file__).parent / "worker" / "boot"
 _MAX_OUTPUT_BYTES = 16 << 20
 _EAGER = {"TORCHDYNAMO_DISABLE": "1"}
 
@@ -38,99 +34,99 @@ class LocalBackend:
     def __init__(self, ledger: Ledger, run: Run, workspaces: Workspaces) -> None:
         self._work, self._repo, self._cwd, self._workspaces = ledger.work, ledger.repo, run.cwd, workspaces
         self._command = Command.parse(run.command, ledger.repo / run.cwd)
-        settings = run.settings
-        memory_bytes = (settings.memory_limit_gb or 0) * 2**30 or 0.8 * psutil.virtual_memory().total
-        self._workload_limits = Limits(settings.workload_timeout, "workload_timeout", memory_bytes)
-        self._worker_limits = Limits(settings.worker_timeout, "worker_timeout", memory_bytes)
-        self._capture_limit_bytes = settings.capture_limit_gb * 2**30
+        self._settings = settings = run.settings
+        sizes = ((settings.memory_limit_gb or 0) * 2**30 or 0.8 * psutil.virtual_memory().total, settings.process_limit)
+        self._workload_limits = Limits(settings.workload_timeout, "workload_timeout", *sizes)
+        self._worker_limits = Limits(settings.worker_timeout, "worker_timeout", *sizes)
         self._server: ForkServer | None = None
-        self._token = secrets.token_hex(8)
-        self._warden = subprocess.Popen(
-            [sys.executable, "-P", warden.__file__, self._token],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._cells = Cells(ledger, run, workspaces)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
-        self._warden.communicate()
+        self._cells.close()
 
     def trace(self, eager: bool = False) -> Outcome:
-        return self._observe({}, {"mode": "trace"}, _EAGER if eager else {})
+        cell = self._cells.open({}, confined=False)
+        return self._observe(cell, self._command, {"mode": "trace"}, _EAGER if eager else {})
 
-    def capture(self, marked: Sources, launch_sites: list[str]) -> Outcome:
-        job = {"mode": "capture", "launch_sites": launch_sites, "capture_limit_bytes": self._capture_limit_bytes}
+    def capture(self, marked: Sources, launch_sites: list[str], confined: bool) -> Outcome:
+        limit_bytes = self._settings.capture_limit_gb * 2**30
+        job = {"mode": "capture", "launch_sites": launch_sites, "capture_limit_bytes": limit_bytes}
         shutil.rmtree(self._work / "captures", ignore_errors=True)
-        return self._observe(marked, job, _EAGER)
+        return self._observe(self._cells.open(marked, confined, captures=True), self._command, job, _EAGER)
 
     def check(self, command: list[str], sources: Sources) -> Outcome:
-        return self._observe(sources, {"mode": "plain"}, {}, Command.parse(command, self._repo / self._cwd))
+        parsed = Command.parse(command, self._repo / self._cwd)
+        return self._observe(self._cells.open(sources), parsed, {"mode": "plain"}, {})
 
     def prepare(self, interpreter: Interpreter) -> None:
+        self._cells.learn(interpreter)
         if self._server and self._server.alive:
             return
-
-        def placed(text: str) -> str:
-            return text.replace("{workspace}", str(self._repo))
 
         def start(control: int) -> Process:
             job = {"mode": "serve", "control": control, "workspace": str(self._workspaces.base)}
             job |= interpreter.model_dump(include={"interpreted", "preload"})
-            variables = {name: placed(value) for name, value in interpreter.environment.items()}
-            paths = [placed(entry) for entry in interpreter.path if "{workspace}" not in entry or "-packages" in entry]
-            program = f"import sys; sys.path[:] = {paths!r}; import _kernelhone.serve as serve; serve.main()"
-            command, scratch = [placed(interpreter.executable), "-c", program], self._workspaces.folder()
-            return Process(command, scratch, self._environment(job, variables | _EAGER), scratch / "log", (control,))
+            command, scratch = self._serving(interpreter, "main"), self._workspaces.folder()
+            environment = self._cells.environment(job, command.variables)
+            return Process(command.words, scratch, environment, scratch / "log", (control,))
 
         self._server = ForkServer(start)
+
+    def _serving(self, interpreter: Interpreter, entry: str) -> Command:
+        def placed(text: str) -> str:
+            return text.replace("{workspace}", str(self._repo))
+
+        variables = {name: placed(value) for name, value in interpreter.environment.items()}
+        paths = [placed(each) for each in interpreter.path if "{workspace}" not in each or "-packages" in each]
+        program = f"import sys; sys.path[:] = {paths!r}; import _kernelhone.serve as serve; serve.{entry}()"
+        return Command([placed(interpreter.executable), "-c", program], self._command.variables | variables | _EAGER)
 
     def worker(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, offline: bool = False) -> Worker:
         def connect() -> Connection:
             self.prepare(interpreter)
             assert self._server
-            workspace, log = self._workspaces.create(sources), self._workspaces.folder() / "log"
-
-            def placed(text: str) -> str:
-                return text.replace("{workspace}", str(workspace))
-
-            order = {
-                "workspace": str(workspace),
-                "offline": offline,
-                "modules": interpreter.modules,
-                "main_package": interpreter.main_package,
-                "roots": [root.model_dump() for root in roots],
-                "path": [placed(entry) for entry in interpreter.path],
-                "argv": [placed(word) for word in interpreter.argv],
-                "cwd": placed(interpreter.cwd),
-            }
-            return Connection(*self._server.fork(order, log), log, lambda: self._workspaces.remove(workspace))
+            cell = self._cells.open(sources)
+            order = _order(interpreter, roots, cell) | {"offline": offline, "policy": cell.policy}
+            pid, channel = self._server.fork(order | {"variables": cell.variables}, cell.log)
+            return Connection(pid, channel, cell.log, lambda: self._clear(cell))
 
         return Worker(connect, self._worker_limits)
 
+    def inspect(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, how: Inspection) -> Outcome:
+        serving, cell = self._serving(interpreter, "once"), self._cells.open(sources)
+        if not (tool := _find_tool(how.tool[0])):
+            return Outcome(failure=f"{how.tool[0]} is not installed")
+        job = _order(interpreter, roots, cell) | {"mode": "serve", "interpreted": False, "offline": False}
+        job |= {"ask": how.ask, "calls": [call.model_dump(mode="json") for call in how.calls]}
+        command = Command([tool, *how.tool[1:], *serving.words], serving.variables | how.variables)
+        return self._observe(cell, command, job, {}, self._worker_limits)
+
     def variant(self, sources: Sources) -> str:
-        folder = self._workspaces.folder()
+        folder = Path(tempfile.mkdtemp(dir=self._workspaces.variants))
         write(folder, sources)
         return str(folder)
 
-    def time_pair(self, baseline: Sources, candidate: Sources, pairing: Pairing) -> tuple[TimedRun, TimedRun]:
-        order = [candidate, baseline] if pairing.candidate_first else [baseline, candidate]
+    def time_pairs(self, baseline: Sources, candidate: Sources, pairing: Pairing) -> list[tuple[TimedRun, TimedRun]]:
+        pairs = [[candidate, baseline] if first else [baseline, candidate] for first in pairing.candidate_first]
+        order = [sources for pair in pairs for sources in pair]
         groups = [order] if pairing.take_turns else [[sources] for sources in order]
-        first, second = (run for group in groups for run in self._time(group, pairing))
-        return (second, first) if pairing.candidate_first else (first, second)
+        runs = [run for group in groups for run in self._time(group, pairing)]
+        timed = zip(pairing.candidate_first, runs[::2], runs[1::2], strict=True)
+        return [(second, first) if swapped else (first, second) for swapped, first, second in timed]
 
     def _time(self, group: list[Sources], pairing: Pairing) -> list[TimedRun]:
         with contextlib.ExitStack() as stack:
             sides, processes = [], []
             for sources in group:
-                listener, address = socket.socket(socket.AF_UNIX), f"kernelhone-{secrets.token_hex(8)}"
-                stack.enter_context(listener)
-                listener.bind("\0" + address)
+                cell, listener = self._cells.open(sources), stack.enter_context(socket.socket(socket.AF_UNIX))
+                # By way of a descriptor, since a socket's path may have only 107 bytes.
+                stack.callback(os.close, folder := os.open(cell.scratch, os.O_PATH))
+                listener.bind(f"/proc/self/fd/{folder}/clock")
                 listener.listen()
-                job = {"mode": "clock", "clock": pairing.mode, "stops": pairing.stops, "address": address}
-                processes.append(stack.enter_context(self._running(sources, job, {}, self._command))[0])
+                job = {"mode": "clock", "clock": pairing.mode, "stops": pairing.stops}
+                processes.append(stack.enter_context(self._running(cell, self._command, job, {})))
                 sides.append(Side(listener, processes[-1], self._workload_limits))
                 stack.callback(sides[-1].close)
             take_turns(sides)
@@ -140,61 +136,74 @@ class LocalBackend:
             ]
 
     def _observe(
-        self, sources: Sources, job: dict[str, Any], variables: dict[str, str], command: Command | None = None
+        self, cell: Cell, command: Command, job: dict[str, Any], variables: dict[str, str], limits: Limits | None = None
     ) -> Outcome:
         start = time.monotonic()
-        with self._running(sources, job, variables, command or self._command) as (process, out, workspace):
+
+        def reports(kind: str) -> list[bytes]:
+            # What a candidate's process leaves behind is never opened.
+            files = cell.scratch.glob(f"{kind}-*.json") if job["mode"] in ("trace", "capture") else []
+            return [file.read_bytes() for file in sorted(files)]
+
+        with self._running(cell, command, job, variables) as process:
             try:
-                process.wait(self._workload_limits)
+                process.wait(limits or self._workload_limits)
                 failure = _failure(process, False)
             except WorkerLostError as error:
                 failure = str(error)
-
-        def reports(kind: str) -> list[bytes]:
-            return [file.read_bytes() for file in sorted(out.glob(f"{kind}-*.json"))]
-
-        return Outcome(
-            failure=failure,
-            output=_output(process),
-            output_tail=last_lines(process.log, 40).replace(str(workspace), str(self._repo)),
-            wall_s=time.monotonic() - start,
-            hooked=bool(reports("start")),
-            ranks=max((json.loads(report)["ranks"] for report in reports("ranks")), default=1),
-            traces=[Trace.model_validate_json(report) for report in reports("trace")],
-            captures=[Captures.model_validate_json(report) for report in reports("capture")],
-        )
+            process.kill()
+            return Outcome(
+                failure=failure,
+                output=_output(process),
+                output_tail=last_lines(process.log, 40).replace(str(cell.workspace), str(self._repo)),
+                wall_s=time.monotonic() - start,
+                peak_host_bytes=process.peak_bytes,
+                isolated=cell.policy is not None,
+                hooked=bool(reports("start")),
+                ranks=max((json.loads(report)["ranks"] for report in reports("ranks")), default=1),
+                traces=[Trace.model_validate_json(report) for report in reports("trace")],
+                captures=[Captures.model_validate_json(report) for report in reports("capture")],
+            )
 
     @contextlib.contextmanager
-    def _running(
-        self, sources: Sources, job: dict[str, Any], variables: dict[str, str], command: Command
-    ) -> Iterator[tuple[Process, Path, Path]]:
-        workspace, out = self._workspaces.create(sources), self._workspaces.folder()
-        # Inductor's caches have at times missed an edit to a user's kernel, so each source gets its own.
-        digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:12]
-        variables = command.variables | variables | {"TORCHINDUCTOR_CACHE_DIR": str(self._work / "inductor" / digest)}
-        environment = self._environment(job | {"workspace": str(workspace), "out": str(out)}, variables)
-        words = command.words_in(self._repo, self._repo / self._cwd, workspace)
+    def _running(self, cell: Cell, command: Command, job: dict[str, Any], more: dict[str, str]) -> Iterator[Process]:
+        cwd, job = cell.workspace / self._cwd, job | {"workspace": str(cell.workspace), "out": str(cell.scratch)}
+        variables = self._command.variables | command.variables | more | cell.variables | {"PWD": str(cwd)}
+        environment = self._cells.environment(job, variables, confined=cell.policy is not None)
+        words = cell.command(command.words_in(self._repo, self._repo / self._cwd, cell.workspace))
         try:
-            process = Process(
-                words, workspace / self._cwd, environment | {"PWD": str(workspace / self._cwd)}, out / "log"
-            )
+            process = Process(words, cwd, environment, cell.log)
         except OSError as error:
             raise InputError(f"cannot start {command.words[0]}: {error.strerror}") from None
         try:
-            yield process, out, workspace
+            yield process
         finally:
             process.kill()
-            self._workspaces.remove(workspace)
+            self._clear(cell)
 
-    def _environment(self, job: dict[str, Any], variables: dict[str, str]) -> dict[str, str]:
-        environment = os.environ | self._command.variables | variables
-        places = {"origin": self._repo, "captures": self._work / "captures", "bytecode": self._work / "bytecode"}
-        return environment | {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")])),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "_KERNELHONE_JOB": json.dumps(job | {name: str(path) for name, path in places.items()}),
-            warden.VARIABLE: self._token,
-        }
+    def _clear(self, cell: Cell) -> None:
+        self._workspaces.remove(cell.workspace)
+        shutil.rmtree(cell.scratch, ignore_errors=True)
+
+
+def _order(interpreter: Interpreter, roots: list[Symbol], cell: Cell) -> dict[str, Any]:
+    def placed(text: str) -> str:
+        return text.replace("{workspace}", str(cell.workspace))
+
+    return {
+        "workspace": str(cell.workspace),
+        "modules": interpreter.modules,
+        "main_package": interpreter.main_package,
+        "roots": [root.model_dump() for root in roots],
+        "path": [placed(entry) for entry in interpreter.path],
+        "argv": [placed(word) for word in interpreter.argv],
+        "cwd": placed(interpreter.cwd),
+    }
+
+
+def _find_tool(name: str) -> str | None:
+    toolkit = os.path.join(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
+    return shutil.which(name) or shutil.which(name, path=toolkit)
 
 
 def _output(process: Process) -> str:

@@ -68,13 +68,15 @@ class Outcome(BaseModel):
     """One run of the workload."""
 
     failure: str
-    output: str
-    output_tail: str
-    wall_s: float
-    hooked: bool
-    ranks: int
-    traces: list[Trace]
-    captures: list[Captures]
+    output: str = ""
+    output_tail: str = ""
+    wall_s: float = 0
+    peak_host_bytes: int = 0
+    isolated: bool = False
+    hooked: bool = False
+    ranks: int = 1
+    traces: list[Trace] = []
+    captures: list[Captures] = []
 
 
 class Turn(BaseModel):

@@ -1,4 +1,4 @@
-"""Two runs of the workload that take turns on the GPU, timed by the orchestrator's own clock."""
+"""Runs of the workload that take turns on the GPU, timed by the orchestrator's own clock."""
 
 import contextlib
 import selectors
@@ -81,7 +81,7 @@ class Side:
 
 
 def take_turns(sides: list[Side]) -> None:
-    """The order flips each round, so that neither side always follows the other."""
+    """The order flips each round, so that no side always follows another."""
     while running := [side for side in sides if not side.finished]:
         together = all(side.starting_or_ending for side in running)
         for group in [running] if together else [[side] for side in running]:

@@ -20,20 +20,26 @@ class Limits:
     time_s: float
     time_setting: str
     memory_bytes: float
+    processes: int
 
-    def enforce(self, pid: int, elapsed_s: float) -> None:
-        """Resident memory is polled, because CUDA reserves far more address space than an rlimit could allow."""
+    def enforce(self, pid: int, elapsed_s: float) -> int:
+        """Returns the bytes that the group holds, which are polled: CUDA reserves more than any rlimit could allow."""
         if elapsed_s > self.time_s:
             raise WorkerLostError(f"it ran past its time limit of {self.time_s:g} s (`{self.time_setting}`)")
-        resident_bytes = 0
+        family, resident_bytes = [], [0]
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(pid)
-            for process in [root, *root.children(recursive=True)]:
-                # Forked children share their parent's pages, so a sum would count those many times.
+            family = [root, *root.children(recursive=True)]
+        if len(family) > self.processes:
+            raise WorkerLostError(f"it passed its limit of {self.processes} processes (`process_limit`)")
+        for process in family:
+            with contextlib.suppress(psutil.Error):
                 usage = process.memory_info()
-                resident_bytes = max(resident_bytes, usage.rss - usage.shared)
-        if resident_bytes > self.memory_bytes:
+                resident_bytes.append(usage.rss - usage.shared)
+        # Forked children share their parent's pages, so a sum would count those many times.
+        if max(resident_bytes) > self.memory_bytes:
             raise WorkerLostError(f"it passed its memory limit of {self.memory_bytes / 2**30:g} GB (`memory_limit_gb`)")
+        return sum(resident_bytes)
 
 
 def signal_group(pid: int, number: int) -> None:
@@ -55,6 +61,7 @@ class Process:
         self, command: list[str], cwd: Path, environment: dict[str, str], log: Path, keep: tuple[int, ...] = ()
     ) -> None:
         self.log = log
+        self.peak_bytes = 0
         with log.open("wb") as output:
             self._popen = subprocess.Popen(
                 command,
@@ -77,7 +84,7 @@ class Process:
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return self._popen.wait(POLL_S)
-            limits.enforce(self.pid, time.monotonic() - start)
+            self.peak_bytes = max(self.peak_bytes, limits.enforce(self.pid, time.monotonic() - start))
 
     def kill(self) -> None:
         signal_group(self.pid, signal.SIGKILL)

@@ -1,10 +1,12 @@
 """Kills every process of a run once the orchestrator is gone, even if that was killed with no warning.
 
-It runs as a script, and waits for its standard input, a pipe from the orchestrator, to close.
+It runs as a script, and waits for its standard input, a pipe from the orchestrator, to close. Its arguments
+are the run's token and its temporary folder.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 
@@ -35,3 +37,4 @@ def sweep(token: str) -> None:
 if __name__ == "__main__":
     sys.stdin.buffer.read()
     sweep(sys.argv[1])
+    shutil.rmtree(sys.argv[2], ignore_errors=True)

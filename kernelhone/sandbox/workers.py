@@ -120,6 +120,7 @@ class Worker:
 
     def _exchange(self, connection: Connection, request: bytes) -> bytes:
         channel, reply, start = connection.channel, bytearray(), time.monotonic()
+        signal_group(connection.pid, signal.SIGCONT)
         channel.settimeout(self._limits.time_s)
         channel.sendall(request + b"\n")
         channel.settimeout(POLL_S)
@@ -130,6 +131,8 @@ class Worker:
                 reply += piece
             except TimeoutError:
                 self._limits.enforce(connection.pid, time.monotonic() - start)
+        # Between requests it can neither slow another worker down nor touch the results that it has handed over.
+        signal_group(connection.pid, signal.SIGSTOP)
         return bytes(reply)
 
 

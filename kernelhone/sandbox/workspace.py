@@ -1,5 +1,6 @@
 """Scratch copies of the pinned base. Every process gets its own, so that none sees what another wrote."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,7 +20,8 @@ class Workspaces:
         if not self.base.exists():
             checkout.snapshot(self.repo, self.base)
         shutil.rmtree(self._scratch, ignore_errors=True)
-        self._scratch.mkdir()
+        self.variants = self._scratch / "variants"
+        self.variants.mkdir(parents=True)
 
     def read(self, files: list[str]) -> Sources:
         """Those of the files that the base has."""
@@ -28,11 +30,11 @@ class Workspaces:
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
 
-    def create(self, sources: Sources) -> Path:
+    def create(self, sources: Sources, left_out: tuple[str, ...] = ()) -> Path:
         """The base with `sources` laid over it. It stands among the checkout's neighbours, so `../data` is found."""
         parent = self.folder()
         workspace = parent / (self.repo.name or "root")
-        shutil.copytree(self.base, workspace, symlinks=True)
+        shutil.copytree(self.base, workspace, symlinks=True, ignore=shutil.ignore_patterns(*left_out))
         try:
             neighbours = [entry for entry in self.repo.parent.iterdir() if entry.name != workspace.name]
         except OSError:
@@ -41,6 +43,11 @@ class Workspaces:
             (parent / entry.name).symlink_to(entry)
         write(workspace, sources)
         return workspace
+
+    def links(self) -> list[Path]:
+        """The data that the base links to, and does not copy."""
+        entries = (Path(parent, name) for parent, folders, files in os.walk(self.base) for name in folders + files)
+        return [entry for entry in entries if entry.is_symlink()]
 
     def remove(self, workspace: Path) -> None:
         shutil.rmtree(workspace.parent, ignore_errors=True)

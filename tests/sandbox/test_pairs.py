@@ -22,11 +22,11 @@ for step in range(8):
 @pytest.mark.parametrize("take_turns", [True, False])
 def test_one_side_steps_at_a_time(tmp_path, take_turns):
     log = tmp_path / "steps.log"
-    with court_for(tmp_path / "repo", {"ops.py": ADD, "main.py": MAIN.format(log=str(log))}) as court:
+    with court_for(tmp_path / "repo", {"ops.py": ADD, "main.py": MAIN.format(log=str(log))}, isolation=False) as court:
         assert (court.profile.clock.mode, court.profile.clock.steps) == ("steps", 8)
         log.unlink()
         marked = mark_sources(Codebase(court.workspaces.base), court.profile.clock.marks)
-        runs = court.backend.time_pair(marked, marked, Pairing("steps", [3, 5, 7], take_turns, candidate_first=False))
+        (runs,) = court.backend.time_pairs(marked, marked, Pairing("steps", [3, 5, 7], take_turns, [False]))
     lines = [line.split() for line in log.read_text().splitlines()]
     order = "".join("a" if pid == lines[0][0] else "b" for pid, _ in lines)
     assert order == ("aabbbbaaaabbbbaa" if take_turns else "aaaaaaaabbbbbbbb")

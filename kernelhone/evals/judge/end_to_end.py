@@ -1,13 +1,16 @@
 """Gate 6. The user's own command, both ways, in pairs of fresh processes. It is run once a run, on the bundle."""
 
 import itertools
+import os
 import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelhone.evals.judge.statistics import LOOKS, pairs_to_settle, sequential_interval
+import psutil
+
+from kernelhone.evals.judge.statistics import LOOKS, is_settled, pairs_to_settle, sequential_interval
 from kernelhone.evidence import Profile
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.marks import mark_sources
@@ -17,8 +20,6 @@ from kernelhone.records import Candidate, EndToEnd, Ruling, Verdict
 from kernelhone.sandbox.backend import Backend, Pairing
 from kernelhone.sandbox.messages import TimedRun, Turn
 
-# A gain that cannot be larger than this is not worth more pairs.
-NEGLIGIBLE = 1.003
 _TURN_S = 0.15
 _MAX_TURNS = 12
 _CONTEXT_BYTES = 1 << 30
@@ -34,6 +35,16 @@ def host_is_slower(profile: Profile, wins: list[Candidate]) -> bool:
     timings = [timing for win in wins for timing in win.timings if timing.probe.is_captured_shape]
     compiled = profile.uses_graphs or profile.uses_torch_compile
     return not compiled and all(timing.candidate_host_us > timing.candidate_us for timing in timings)
+
+
+def pairs_together(profile: Profile) -> int:
+    """Starting takes most of a short run, so pairs start together as far as cores and memory have room to spare."""
+    room = [
+        len(os.sched_getaffinity(0)) / 2,
+        0.7 * profile.device.memory_bytes / (profile.peak_device_bytes + _CONTEXT_BYTES),
+        0.5 * psutil.virtual_memory().available / (profile.peak_host_bytes + _CONTEXT_BYTES),
+    ]
+    return max(1, min(min(LOOKS), int(min(room) / 2)))
 
 
 def stops(profile: Profile) -> list[int]:
@@ -101,6 +112,7 @@ class Confirmation:
         both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
         # A script that prints its own timings would count the time that it spent waiting for its turn.
         self._take_turns = both_fit and self._clock.mode != "metric"
+        self._together = pairs_together(profile) if self._take_turns else 1
 
     def rule(self, left_s: Callable[[], float], save: Callable[[], None], say: Callable[[str], None]) -> Ruling:
         """The first look is always taken; later ones only if the budget holds all their pairs."""
@@ -111,12 +123,11 @@ class Confirmation:
                     break
                 while len(pairs) < look:
                     start = time.monotonic()
-                    pairs.append(self._sample())
-                    pair_s = time.monotonic() - start
+                    pairs += (samples := self._sample(min(self._together, look - len(pairs))))
+                    pair_s = (time.monotonic() - start) / len(samples)
                     save()
-                    say(f"end to end, pair {len(pairs)}: timed")
-                interval = sequential_interval(pairs[:look])
-                if interval and (interval.low > 1 or interval.high < NEGLIGIBLE):
+                    say(f"end to end: {len(pairs)} of {look} pairs timed")
+                if is_settled(pairs[:look]):
                     break
         except NoSampleError as error:
             return error.ruling
@@ -142,15 +153,17 @@ class Confirmation:
         reason = f"faster alone, but within the noise end to end: {speedup}{why}; {outlook}"
         return Ruling(verdict="inconclusive", gate="end_to_end", reason=reason)
 
-    def _sample(self) -> tuple[float, float]:
-        pairing = Pairing(
-            self._clock.mode, stops(self.profile), self._take_turns, candidate_first=random.random() < 0.5
-        )
-        baseline, candidate = self.backend.time_pair(self._sides[0], self._sides[1], pairing)
-        if (baseline.failure or candidate.failure) and self._take_turns:
-            # Two copies may not be able to share a port, a file or the device's memory.
-            self._take_turns = False
-            return self._sample()
+    def _sample(self, count: int) -> list[tuple[float, float]]:
+        orders = [random.random() < 0.5 for _ in range(count)]
+        pairing = Pairing(self._clock.mode, stops(self.profile), self._take_turns, candidate_first=orders)
+        timed = self.backend.time_pairs(self._sides[0], self._sides[1], pairing)
+        if any(run.failure for pair in timed for run in pair) and self._take_turns:
+            # Copies may not be able to share a port, a file or the device's memory.
+            self._take_turns, self._together = False, 1
+            return self._sample(1)
+        return [self._read(*pair) for pair in timed]
+
+    def _read(self, baseline: TimedRun, candidate: TimedRun) -> tuple[float, float]:
         if baseline.failure:
             raise NoSampleError("inconclusive", f"the unchanged workload failed while being timed: {baseline.failure}")
         if candidate.failure:

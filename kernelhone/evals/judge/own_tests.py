@@ -12,7 +12,9 @@ def rule(backend: Backend, command: str, bundle: Sources) -> Ruling | None:
     if not (outcome := backend.check(words, bundle)).failure:
         return None
     if backend.check(words, {}).failure:
-        return Ruling(verdict="inconclusive", gate="correctness", reason=f"`{command}` fails without the change too")
+        hint = "; it ran isolated, and may need --network, --readable or --writable" * outcome.isolated
+        reason = f"`{command}` fails without the change too{hint}"
+        return Ruling(verdict="inconclusive", gate="correctness", reason=reason)
     last_line = outcome.output_tail.rpartition("\n")[2]
     return Ruling(
         verdict="rejected", gate="correctness", reason=f"with it, `{command}` fails: {last_line or outcome.failure}"

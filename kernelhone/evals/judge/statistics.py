@@ -9,6 +9,10 @@ from kernelhone.records import Interval
 # The end-to-end gate looks at its pairs only at these counts. Each look spends this much of the 2.5% chance of
 # error on either side, so the interval holds at 95% wherever the gate stops.
 LOOKS = {4: 0.008, 6: 0.006, 9: 0.005, 13: 0.003, 20: 0.003}
+# A gain that cannot be larger than this is not worth more pairs.
+NEGLIGIBLE = 1.003
+# Fewer pairs say too little of the noise to give up on.
+_PAIRS_TO_GIVE_UP = 9
 
 
 def ratio_interval(pairs: Sequence[tuple[float, float]], tail: float = 0.025) -> Interval:
@@ -37,3 +41,11 @@ def sequential_interval(pairs: Sequence[tuple[float, float]]) -> Interval | None
     """The interval at the latest look that the pairs reach."""
     count = max((count for count in LOOKS if count <= len(pairs)), default=None)
     return None if count is None else ratio_interval(pairs[:count], LOOKS[count])
+
+
+def is_settled(pairs: Sequence[tuple[float, float]]) -> bool:
+    """The answer is clear, or no later look is likely to make it so. Giving up early adds no false acceptance."""
+    interval = sequential_interval(pairs)
+    if interval and (interval.low > 1 or interval.high < NEGLIGIBLE):
+        return True
+    return len(pairs) >= _PAIRS_TO_GIVE_UP and pairs_to_settle(pairs) is None

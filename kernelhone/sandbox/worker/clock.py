@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -41,10 +42,12 @@ class Turns:
         _pauses.restart()
 
     def arrive(self) -> None:
-        """Start-up ends here: both sides of a pair do theirs at once, and take turns from now on."""
+        """Start-up ends here: all sides do theirs at once, and take turns from now on."""
         if self.connection is None and not recording_graph():
             self.connection = socket.socket(socket.AF_UNIX)
-            self.connection.connect("\0" + job.JOB["address"])
+            folder = os.open(job.JOB["out"], os.O_PATH)
+            self.connection.connect(f"/proc/self/fd/{folder}/clock")
+            os.close(folder)
             job.at_exit(self.leave)
             self.stop("arrived")
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import importlib
 import inspect
+import os
 import re
 import subprocess
 import tempfile
@@ -246,6 +248,19 @@ def _resources(compiled: Any) -> tuple[int | None, int | None]:
 def warm_up_compiler() -> None:
     """Hash Triton's own files once, before threads race to do it."""
     importlib.import_module("triton.runtime.cache").triton_key()
+
+
+def read_through_cache() -> None:
+    """An isolated process writes to a compile cache of its own, and borrows what the shared one has."""
+    if not (shared := os.environ.get("_KERNELHONE_SHARED_CACHE")):
+        return
+
+    @_wrap(importlib.import_module("triton.runtime.cache").FileCacheManager, "__init__")
+    def _(open_entry: Callable[..., None], entry: Any, key: str, *args: Any, **kwargs: Any) -> None:
+        open_entry(entry, key, *args, **kwargs)
+        for file in glob.glob(os.path.join(glob.escape(shared), key, "*")):
+            with contextlib.suppress(OSError):
+                os.symlink(file, os.path.join(entry.cache_dir, os.path.basename(file)))
 
 
 class _OfflineDriver:

@@ -9,11 +9,12 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 import warnings
 from typing import Any
 
-from . import job
+from . import confinement, job
 
 
 def main() -> None:
@@ -56,6 +57,24 @@ def _work(channel: int, exchange: int, log: int) -> None:
     faulthandler.enable()
     stream = socket.socket(fileno=channel).makefile("rwb")
     order = json.loads(stream.readline())
+    os.environ.update(order["variables"])
+    tempfile.tempdir = None
+    if order["policy"]:
+        confinement.confine(order["policy"])
+    service = _open(order, exchange)
+    for line in stream:
+        stream.write(json.dumps(_answer(service, json.loads(line))).encode() + b"\n")
+        stream.flush()
+
+
+def once() -> None:
+    """A worker that a tool has started. It prints its answer to one request for each of its job's calls."""
+    service = _open(dict(job.JOB), -1)
+    for call in job.JOB["calls"]:
+        print("kernelhone:", json.dumps(_answer(service, {"ask": job.JOB["ask"], "call": call})), flush=True)
+
+
+def _open(order: dict[str, Any], exchange: int) -> Any:
     job.JOB.update(order)
     job.ROOTS[:] = [order["workspace"]]
     sys.path[:], sys.argv[:] = order["path"], order["argv"]
@@ -72,12 +91,10 @@ def _work(channel: int, exchange: int, log: int) -> None:
     elif internals.interpreting():
         internals.bridge_interpreter()
         internals.watch_reads(memory.note_read)
+    internals.read_through_cache()
     launches.install()
     memory.install()
-    service = Service(Exchange(exchange), has_gpu=not job.JOB["interpreted"])
-    for line in stream:
-        stream.write(json.dumps(_answer(service, json.loads(line))).encode() + b"\n")
-        stream.flush()
+    return Service(Exchange(exchange), has_gpu=not job.JOB["interpreted"])
 
 
 def _answer(service: Any, request: dict[str, Any]) -> dict[str, Any]:

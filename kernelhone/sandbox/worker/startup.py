@@ -67,6 +67,7 @@ def _choose_device() -> None:
 def _install(mode: str) -> None:
     from . import internals
 
+    internals.read_through_cache()
     if internals.interpreting():
         internals.bridge_interpreter()
     if mode == "plain":

@@ -90,7 +90,7 @@ class Trace:
         job.report(
             "trace",
             {
-                "interpreter": self.interpreter and self.interpreter | {"modules": modules},
+                "interpreter": self.interpreter and self.interpreter | {"modules": modules, "installed": _installed()},
                 "launches": [
                     {
                         "kernel": {"file": file, "name": name},
@@ -110,6 +110,17 @@ class Trace:
                 **summarize(self.timeline.stop(), _pauses.intervals, names),
             },
         )
+
+
+def _installed() -> list[str]:
+    """Python's own folders, and packages that an import hook found off the path, as editable installs are."""
+    places = {sys.prefix, sys.base_prefix}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if "." not in name and isinstance(file, str) and not job.relative(file):
+            place = os.path.dirname(file) if os.path.basename(file) == "__init__.py" else file
+            places |= set() if os.path.dirname(place) in sys.path else {place}
+    return sorted(places)
 
 
 def _lines(stack: Any) -> list[dict[str, Any]]:
