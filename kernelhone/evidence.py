@@ -6,6 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Limit = Literal["memory", "compute", "latency", "launch", "unknown"]
+Values = Literal["captured", "fresh", "shifted", "negative", "distant", "large", "tiny", "sparse", "infinite"]
+Layout = Literal["captured", "padded", "offset", "transposed", "strided", "expanded", "dense", "wide"]
+Scalar = bool | int | float
 
 
 class Model(BaseModel):
@@ -122,6 +125,9 @@ class Compiled(Model):
     vector_flops: int
     counts_are_complete: bool
     follows_indices: bool
+    layout_conversions: int = 0
+    # Counts from the machine code, by metric, where it was disassembled.
+    sass: dict[str, int] = {}
 
 
 class Launch(Model):
@@ -144,6 +150,7 @@ class Capture(Model):
     calls: int
     tensors: list[TensorSpec]
     restored_globals: list[str] = []
+    scalars: dict[str, Scalar] = {}
     launches: list[Launch] = []
 
     @property
@@ -165,10 +172,16 @@ class Probe(Model):
     """A captured call, perhaps with other values, sizes or strides. Both sides build it from the same seed."""
 
     capture: str
-    values: Literal["captured", "fresh", "shifted", "large", "tiny"] = "captured"
+    values: Values = "captured"
+    seed: int = 0
     sizes: dict[int, int] = {}
     axes: Literal["all", "outer", "inner"] = "all"
-    layout: Literal["captured", "padded", "offset", "transposed"] = "captured"
+    layout: Layout = "captured"
+    # The one tensor that gets the layout, or the extreme values.
+    only: int | None = None
+    # A tensor that held other values, in the same object and memory, during a call just before.
+    stale: int | None = None
+    arguments: dict[str, Scalar] = {}
     widened: bool = False
     autotune_config: int | None = None
 
@@ -180,6 +193,9 @@ class Probe(Model):
         where = "" if self.axes == "all" else f"{self.axes} "
         parts = [f"{self.values} values", *(f"{where}size {old} as {new}" for old, new in self.sizes.items())]
         parts += [f"{self.layout} layout"] * (self.layout != "captured") + ["widened dtypes"] * self.widened
+        parts += [f"tensor {self.only} only"] * (self.only is not None)
+        parts += [f"tensor {self.stale} refilled since the last call"] * (self.stale is not None)
+        parts += [f"{name}={value}" for name, value in self.arguments.items()]
         parts += [f"autotune config {self.autotune_config}"] * (self.autotune_config is not None)
         return ", ".join(parts)
 
@@ -194,6 +210,7 @@ class Site(Model):
     launches: int
     captures: list[Capture] = []
     caveat: str = ""
+    reference: Symbol | None = None
     share: float | None = None
     roof_fraction: float | None = None
     limit: Limit = "unknown"
@@ -201,6 +218,9 @@ class Site(Model):
     @property
     def id(self) -> str:
         return str(self.root)
+
+    def capture(self, capture_id: str) -> Capture:
+        return next(each for each in self.captures if each.id == capture_id)
 
     @property
     def moved_bytes(self) -> int:

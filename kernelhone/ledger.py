@@ -125,6 +125,10 @@ class Ledger:
     def save(self, candidate: Candidate) -> None:
         _write(self.folder / "candidates" / f"{candidate.number:04}.json", candidate.model_dump_json(indent=1).encode())
 
+    def save_patch(self, candidate: Candidate, patch: bytes) -> Path:
+        _write(file := self.folder / "candidates" / f"{candidate.number:04}.patch", patch)
+        return file
+
     def candidates(self) -> list[Candidate]:
         return [_read(file, Candidate) for file in sorted(self.folder.glob("candidates/*.json"))]
 

@@ -36,6 +36,21 @@ Metric = Literal[
     "async_copies",
     "barriers",
     "atomics",
+    "layout_conversions",
+    "sass_instructions",
+    "sass_vector_bytes",
+    "sass_matrix_instructions",
+    "sass_async_copies",
+    "sass_spills",
+    "sass_barriers",
+    "sass_atomics",
+    "dram_bytes",
+    "active_warps",
+    "cycles",
+    "memory_stalls",
+    "barrier_stalls",
+    "bank_conflicts",
+    "peak_bytes",
 ]
 
 
@@ -108,6 +123,15 @@ class Correctness(Model):
     worst_error: float
 
 
+class Counterexample(Model):
+    """The smallest input found on which a candidate is wrong. `probe` is what `verify --probe` takes."""
+
+    inputs: str
+    fault: str
+    probe: str
+    command: str = ""
+
+
 class EndToEnd(Model):
     mode: str
     description: str
@@ -147,12 +171,14 @@ class Candidate(Model):
     ruling: Ruling | None = None
     correct: bool | None = None
     correctness: Correctness | None = None
+    counterexample: Counterexample | None = None
     source_sha256: dict[str, str] = {}
     timings: list[ShapeTiming] = []
     alone: Interval | None = None
     observed: list[str] = []
     refuted_predictions: list[str] = []
     warnings: list[str] = []
+    unchecked: list[str] = []
     reopen_when: str = ""
 
     @property

@@ -51,6 +51,8 @@ class Settings(BaseModel):
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None
     test: str | None = None
+    reference: list[Annotated[str, Field(pattern=r"^[^:]+\.py:[\w.]+$")]] = []
+    probe: str | None = None
     shapes: list[Annotated[dict[int, int], BeforeValidator(_resizings)]] = []
     skills: Path | None = None
     workload_timeout: Seconds = 600

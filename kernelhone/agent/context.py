@@ -36,7 +36,8 @@ class Context:
     @property
     def lab(self) -> Lab:
         if self.open_lab is None:
-            self.open_lab = Lab(self.backend, self.profile.interpreter, [site.root for site in self.profile.sites])
+            roots = [each for site in self.profile.sites for each in (site.root, site.reference) if each]
+            self.open_lab = Lab(self.backend, self.profile.interpreter, roots)
         return self.open_lab
 
     def subject(self, site_id: str) -> Subject:

@@ -1,12 +1,15 @@
 """The steps of the road. Each saves its result before it returns, and does nothing twice after a resume."""
 
+import os
+import shlex
+
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.agent.ranking import next_site, reason_to_pass
 from kernelhone.agent.signals import read_signals
 from kernelhone.errors import SandboxError
-from kernelhone.evals.judge import gates, own_tests
-from kernelhone.evals.judge.case import Case
+from kernelhone.evals.judge import finals, gates
+from kernelhone.evals.judge.case import Case, policy_for
 from kernelhone.evals.judge.end_to_end import Confirmation, host_is_slower
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.evidence import Site
@@ -126,6 +129,8 @@ def hear(context: Context, number: int, gate: Gate) -> bool:
         context.say(f"  {_GATE_WORDS[gate]} it")
     edited, base = ledger.sources(candidate.files), context.workspaces.base
     gates.hear(gate, Case(candidate, edited, ledger.bundle(), base, context.profile, context.run.settings, context.lab))
+    if candidate.counterexample:
+        candidate.counterexample.command = _reproduction(context, candidate, candidate.counterexample.probe)
     ledger.save(candidate)
     context.save()
     if candidate.ruling:
@@ -135,15 +140,34 @@ def hear(context: Context, number: int, gate: Gate) -> bool:
     return candidate.ruling is None
 
 
+def _reproduction(context: Context, candidate: Candidate, probe: str) -> str:
+    """Keeps the candidate as a patch of the base, and returns the command that judges it on that probe alone."""
+    ledger, run = context.ledger, context.run
+    sources = ledger.bundle() | ledger.sources(candidate.files)
+    patch = ledger.save_patch(candidate, patches.diff(context.workspaces.read(list(sources)), sources))
+    flags = ["--probe", probe, *(word for each in run.settings.reference for word in ("--reference", each))]
+    policy = policy_for(candidate, run.settings)
+    flags += ["--policy", policy] * (policy != "safe") + ["--max-error", str(run.settings.max_error)] * (
+        policy == "fast"
+    )
+    return shlex.join(
+        ["kernelhone", "verify", os.path.relpath(patch, ledger.repo / run.cwd), *flags, "--", *run.command]
+    )
+
+
 def time_end_to_end(context: Context) -> None:
     ledger = context.ledger
-    # The workers hold device memory that the workload needs.
-    context.lab.close()
     wins = [candidate for candidate in ledger.candidates() if candidate.in_bundle]
     ruling = next((win.ruling for win in wins if win.ruling), None)
+    if wins and ruling is None:
+        if context.profile.device.can_time:
+            context.say("running compute-sanitizer")
+        ruling = finals.sanitize(context.lab, context.profile, wins, ledger.bundle())
+    # The workers hold device memory that the workload needs.
+    context.lab.close()
     if wins and ruling is None and (test := context.run.settings.test):
         context.say(f"running {test}")
-        ruling = own_tests.rule(context.backend, test, ledger.bundle())
+        ruling = finals.run_tests(context.backend, test, ledger.bundle())
     if wins and ruling is None and context.profile.device.can_time:
         context.say(f"timing end to end: {context.profile.clock.description}")
         waits = host_is_slower(context.profile, wins)

@@ -12,6 +12,7 @@ from kernelhone.agent.builtin import BuiltinProposer
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposer import Proposer
 from kernelhone.errors import InputError
+from kernelhone.evals.judge.counterexample import read_probe
 from kernelhone.ledger import Ledger, Run
 from kernelhone.sandbox import checkout, isolation, patches
 from kernelhone.sandbox.command import Command
@@ -43,6 +44,8 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
     Command.parse(request.command, folder)
     if settings.test and request.kind != "profile":
         Command.parse(shlex.split(settings.test), folder)
+    if settings.probe:
+        read_probe(settings.probe)
     patch = patches.read_patch(request.patch) if request.patch else None
     if settings.skills:
         settings = settings.model_copy(update={"skills": settings.skills.resolve()})

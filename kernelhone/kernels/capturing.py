@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kernelhone.errors import CompileError, InputError, SandboxError
 from kernelhone.evidence import Capture, Clock, Device, Probe, Site
+from kernelhone.kernels import references
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.marks import mark_sources
@@ -40,6 +41,8 @@ class Capturing:
     def run(self, wanted: Callable[[Site], bool]) -> Captured:
         launches = self.tracing.launches
         roots = list({each for launch in launches for each in (launch.kernel, *self.finder.roots(launch))})
+        named = references.find(self.code, self.settings.reference)
+        roots += named
         lab = Lab(self.backend, self.tracing.interpreter, roots)
         device = None
         while True:
@@ -54,6 +57,7 @@ class Capturing:
                     if site.kind != "launch":
                         self.finder.demoted[site.root] = why
             if not any(site.root in self.finder.demoted for site in chosen):
+                references.assign(lab, sites, named)
                 return Captured(sites, pacing.clock(steps), device, lab, self._wall_s)
             # Each round demotes a site, so this ends. The worker may hold the captures that are about to go.
             lab.close()
@@ -86,6 +90,7 @@ class Capturing:
             for capture in site.captures:
                 probe = Probe(capture=capture.id)
                 capture.restored_globals = runner.differing_globals(call_of(site, probe))
+                capture.scalars = runner.scalars(call_of(site, probe))
                 expected = runner.expect(call_of(site, probe))
                 if expected.kernels:
                     usable.append(capture)

@@ -17,6 +17,27 @@ _INSTRUCTIONS = {
     "barriers": r"\b(?:bar\.sync|barrier\.sync|s_barrier)",
     "atomics": r"\b(?:atom\.|red\.(?:global|gpu|relaxed)|global_atomic|buffer_atomic)",
 }
+_SASS = {
+    "sass_instructions": r"[A-Z]",
+    "sass_matrix_instructions": r"[HIQDB]G?MMA|UTC\w*MMA",
+    "sass_async_copies": r"LDGSTS|UTMALDG|UTMASTG|UBLKCP",
+    "sass_spills": r"(LDL|STL)\b",
+    "sass_barriers": r"BAR\b",
+    "sass_atomics": r"(ATOMG?|REDG?)\b",
+}
+
+
+def read_sass(listing: str) -> dict[str, int]:
+    """What ptxas really emitted, which may split the PTX's vectors and add spills of its own."""
+    opcodes = [
+        each for each in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", listing) if each != "NOP"
+    ]
+    if not opcodes:
+        return {}
+    accesses = [each for each in opcodes if re.match(r"(LDG|STG)\b", each)]
+    widths = [re.search(r"\.[US]?(8|16|64|128|256)\b", each) for each in accesses]
+    counts = {name: sum(bool(re.match(pattern, each)) for each in opcodes) for name, pattern in _SASS.items()}
+    return counts | {"sass_vector_bytes": max((int(each[1]) // 8 if each else 4 for each in widths), default=0)}
 
 
 def resident_programs(artifact: Artifact, device: Device) -> int:
@@ -54,7 +75,9 @@ def describe(found: CompiledLaunch, device: Device) -> Launch:
     resident = resident_programs(artifact, device)
     programs_per_sm = min(resident, launch.programs / device.sm_count)
     launch.compiled = Compiled(
-        **artifact.model_dump(exclude={"ttir", "assembly"}),
+        **artifact.model_dump(exclude={"ttir", "assembly", "ttgir", "sass"}),
+        layout_conversions=artifact.ttgir.count("ttg.convert_layout"),
+        sass=read_sass(artifact.sass),
         resident_programs=resident,
         occupancy=programs_per_sm * artifact.num_warps * device.warp_size / device.threads_per_sm,
         vector_bytes=_vector_bytes(artifact.assembly),

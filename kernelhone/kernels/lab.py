@@ -7,8 +7,8 @@ from kernelhone.errors import SandboxError
 from kernelhone.evidence import Device, Interpreter, Launch, Probe, Site, Symbol
 from kernelhone.kernels.generated import describe
 from kernelhone.ledger import Sources
-from kernelhone.sandbox.backend import Backend
-from kernelhone.sandbox.messages import Call
+from kernelhone.sandbox.backend import Backend, Inspection
+from kernelhone.sandbox.messages import Call, Outcome
 from kernelhone.sandbox.workers import Worker, error_for
 
 
@@ -21,6 +21,7 @@ def call_of(site: Site, probe: Probe) -> Call:
         restored_globals=capture.restored_globals,
         integers_are_data=capture.integers_are_data,
         probe=probe,
+        reference=site.reference,
     )
 
 
@@ -31,18 +32,18 @@ class Version:
     sources: Sources
     runner: Worker
     compiler: Worker
-    _launches: dict[str, dict[str, list[Launch]]] = field(default_factory=dict)
+    _launches: dict[tuple[str, bool], dict[str, list[Launch]]] = field(default_factory=dict)
 
-    def launches(self, site: Site, device: Device) -> dict[str, list[Launch]]:
-        """What each capture launches, compiled and not run."""
-        if site.id not in self._launches:
-            self._launches[site.id] = self._compile(site, device)
-        return self._launches[site.id]
+    def launches(self, site: Site, device: Device, sass: bool = False) -> dict[str, list[Launch]]:
+        """What each capture launches, compiled and not run. With `sass`, disassembled too."""
+        if (site.id, sass) not in self._launches:
+            self._launches[site.id, sass] = self._compile(site, device, sass)
+        return self._launches[site.id, sass]
 
-    def _compile(self, site: Site, device: Device) -> dict[str, list[Launch]]:
+    def _compile(self, site: Site, device: Device, sass: bool) -> dict[str, list[Launch]]:
         jobs: list[tuple[Call, str | None]] = [(call_of(site, Probe(capture=each.id)), None) for each in site.captures]
         found = {}
-        for capture, result in zip(site.captures, self.compiler.compile(jobs, describe=True), strict=True):
+        for capture, result in zip(site.captures, self.compiler.compile(jobs, describe=True, sass=sass), strict=True):
             # Host code that reads a kernel's results may fail when the kernel has not run.
             if result.fault and (result.fault.kind == "compile" or not result.launches):
                 raise error_for(result.fault)
@@ -62,6 +63,12 @@ class Lab:
         self.baseline = self.fresh({})
         self._kept: dict[str, Version] = {}
         self._defined: dict[str, bool] = {}
+
+    def is_known_undefined(self, probe: Probe) -> bool:
+        return self._defined.get(probe.model_dump_json()) is False
+
+    def note_undefined(self, probe: Probe) -> None:
+        self._defined[probe.model_dump_json()] = False
 
     def well_defined(self, site: Site, probes: list[Probe]) -> list[Probe]:
         """Those of the probes that are valid inputs of the baseline."""
@@ -86,6 +93,13 @@ class Lab:
         if self._interpreter.interpreted:
             compiler = self.backend.worker(self._interpreter, self._roots, sources, offline=True)
         return Version(sources, runner, compiler)
+
+    def twin(self) -> Version:
+        """A second process of the baseline."""
+        return self._keep("twin", {})
+
+    def inspect(self, sources: Sources, how: Inspection) -> Outcome:
+        return self.backend.inspect(self._interpreter, self._roots, sources, how)
 
     def incumbent(self, bundle: Sources) -> Version:
         if "candidate" in self._kept and self._kept["candidate"].sources == bundle:

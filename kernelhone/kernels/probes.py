@@ -1,14 +1,21 @@
 """Derives probes from a capture: other values, sizes and strides to check on, and other shapes to time on."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any
 
-from kernelhone.evidence import Capture, Probe, Site, TensorSpec
+from kernelhone.evidence import Capture, Launch, Probe, Site, TensorSpec
 
+Changes = dict[str, Any]
 _INDEX_DTYPES = ("int32", "int64")
 _MAX_OUTER_SIZES = 2
+_MAX_BLOCKS = 2
+_MAX_TENSORS = 3
+_MAX_SCALARS = 6
 _MAX_TIMED_BYTES = 1 << 30
 # A kernel that holds a wider row than this in one block takes tens of seconds to compile.
-_MAX_TIMED_WIDTH = 1 << 15
+_MAX_WIDTH = 1 << 15
 
 
 class Sizes:
@@ -49,24 +56,107 @@ def shrunk(capture: Capture, limit_bytes: int) -> Probe | None:
     return Probe(capture=capture.id, values="fresh", sizes={rows: fewer}) if fewer < rows else None
 
 
-def derived(capture: Capture, small: Probe | None) -> list[Probe]:
-    sizes, base = Sizes(capture), small.sizes if small else {}
+def fitted(capture: Capture, changes: dict[int, int], limit_bytes: int) -> dict[int, int] | None:
+    """The changes, with other sizes made smaller until the call fits the limit, if it can be made to."""
+    sizes = Sizes(capture)
+    for size in (each for each in sizes.outer + sizes.inner if each not in changes):
+        if (needed := resized_bytes(capture, changes)) > limit_bytes:
+            changes = changes | {size: min(size, max(2 if size in sizes.outer else 16, size * limit_bytes // needed))}
+    return changes if resized_bytes(capture, changes) <= limit_bytes else None
 
-    def probe(**changes: Any) -> Probe:
-        return Probe(
-            **{"capture": capture.id, "values": "shifted", **changes, "sizes": base | changes.get("sizes", {})}
-        )
 
-    probes = [probe(values=values) for values in ("shifted", "large", "tiny") if sizes.has_floats]
+def resized_bytes(capture: Capture, changes: dict[int, int]) -> int:
+    return sum(math.prod(changes.get(size, size) for size in each.shape) * each.item_bytes for each in capture.tensors)
+
+
+def with_related_sizes(capture: Capture, probe: Probe) -> Probe | None:
+    """Sizes may be tied without being equal: a packed pair has twice the width, and offsets have one entry more."""
+    present = {size for tensor in capture.tensors for size in tensor.shape if size > 2} - probe.sizes.keys()
+    changes = dict(probe.sizes)
+    for old, new in probe.sizes.items():
+        factor = max((each for each in (2, 3, 4, 8) if old % each == 0 and old // each in present), default=1)
+        new = changes[old] = -(-new // factor) * factor
+        changes |= {old * each: new * each for each in (2, 3, 4, 8) if old * each in present}
+        changes |= {old // each: new // each for each in (2, 3, 4, 8) if factor % each == 0 and old // each in present}
+        changes |= {old + step: new + step for step in (-1, 1) if old + step in present and new + step >= 0}
+    return probe.model_copy(update={"sizes": changes}) if changes != probe.sizes else None
+
+
+def blocks(launches: list[Launch]) -> list[int]:
+    """By Triton's custom, a block size is a power of two under a name in capitals."""
+    scalars = [each for launch in launches for each in launch.scalars.items()]
+    return sorted({size for name, size in scalars if name.isupper() and size > 2 and size & (size - 1) == 0})
+
+
+def _prime_above(number: int) -> int:
+    return next(n for n in itertools.count(max(2, number + 1)) if all(n % each for each in range(2, math.isqrt(n) + 1)))
+
+
+def _other_sizes(capture: Capture, base: dict[int, int], block_sizes: list[int], limit_bytes: int) -> Iterator[Changes]:
+    sizes = Sizes(capture)
     for size in sizes.inner:
-        probes += [probe(sizes={size: new}) for new in (size - 3, size * 3 // 4, size * 2 + 16) if new > 0]
+        yield {"sizes": {size: size * 3 // 4 or 1}, "values": "negative"}
+        yield from (
+            {"sizes": {size: new}} for new in (size - 3, size * 2 + 16, _prime_above(size * 5 // 8), 1) if new > 0
+        )
         if size in sizes.outer:
             # In a square, one size stands for two dimensions.
-            probes += [probe(sizes={size: size * 3 // 4 | 1}, axes=axes) for axes in ("outer", "inner")]
+            yield from ({"sizes": {size: size * 3 // 4 | 1}, "axes": axes} for axes in ("outer", "inner"))
     for size in (size for size in sizes.outer if size not in sizes.inner):
-        others = [size - 1, 1] if sizes.indexed else [size - 1, 1, base.get(size, size) * 2 + 1]
-        probes += [probe(sizes={size: new}) for new in others]
-    probes += [probe(layout=layout) for layout in ("padded", "offset", "transposed") if sizes.has_floats]
+        rows = base.get(size, size)
+        others = [rows - 1, 1, 0, *[_prime_above(rows * 2)] * (not sizes.indexed)]
+        yield from ({"sizes": {size: new}} for new in others)
+    edges = [(size, block) for size in (sizes.inner or sizes.outer)[:1] for block in block_sizes[-_MAX_BLOCKS:]]
+    if sizes.inner and not sizes.indexed:
+        edges += [(size, block) for size in sizes.outer[:1] for block in block_sizes[:1] if block < sizes.inner[0]]
+    for size, block in edges:
+        changes = (fitted(capture, {size: new}, limit_bytes) for new in (block - 1, block, block + 1))
+        yield from ({"sizes": each} for each in changes if each and block <= _MAX_WIDTH)
+
+
+def _other_values(capture: Capture) -> Iterator[Changes]:
+    floats = [number for number, each in enumerate(capture.tensors) if each.is_float and each.elements]
+    floats = sorted(floats, key=lambda number: -capture.tensors[number].stored_bytes)
+    if floats:
+        yield from ({"values": each} for each in ("shifted", "large", "tiny", "distant", "sparse", "infinite"))
+    yield from ({"values": "large", "only": number} for number in floats[1:_MAX_TENSORS])
+    # The smallest are the likeliest to be weights.
+    yield from ({"stale": number, "seed": number + 1} for number in dict.fromkeys(floats[:1] + floats[-_MAX_TENSORS:]))
+    present = {size for tensor in capture.tensors for size in (*tensor.shape, *tensor.strides, tensor.elements)}
+    free = {
+        name: each for name, each in capture.scalars.items() if type(each) is not int or each < 2 or each not in present
+    }
+    for name, value in list(free.items())[:_MAX_SCALARS]:
+        # A probability stays one, and an epsilon grows large enough to show.
+        other = not value if isinstance(value, bool) else value + 1 if isinstance(value, int) else value / 2 + 0.125
+        yield {"arguments": {name: other if other != value else value / 2}}
+
+
+def _other_layouts(capture: Capture, kind: str) -> Iterator[Changes]:
+    sizes = Sizes(capture)
+    if sizes.has_floats:
+        yield from ({"layout": each} for each in ("padded", "offset", "transposed", "strided"))
+    # A baseline may honour the strides of one tensor and not of another, and a candidate may mix two tensors' up.
+    floats = [number for number, each in enumerate(capture.tensors) if each.is_float]
+    matrices = [number for number in floats if len(capture.tensors[number].shape) > 1][:_MAX_TENSORS]
+    yield from ({"layout": "padded", "only": number} for number in matrices if len(matrices) > 1)
+    yield from ({"layout": "transposed", "only": number} for number in matrices if len(floats) > 1)
+    yield from ({"layout": each} for each in ("expanded", "dense") if kind == "autograd")
+    yield from [{"widened": True}] * sizes.has_halves
+
+
+def derived(capture: Capture, kind: str, small: Probe | None, block_sizes: list[int], limit_bytes: int) -> list[Probe]:
+    """`small` stands in for a capture that is too large to repeat for every probe."""
+    base = small.sizes if small else {}
+    changes = [
+        *_other_values(capture),
+        *_other_sizes(capture, base, block_sizes, limit_bytes),
+        *_other_layouts(capture, kind),
+    ]
+    probes = [
+        Probe(**{"capture": capture.id, "values": "shifted", **each, "sizes": base | each.get("sizes", {})})
+        for each in changes
+    ]
     return list({str(each): each for each in probes}.values())
 
 
@@ -84,7 +174,7 @@ def spread(site: Site, named: list[dict[int, int]]) -> list[Probe]:
         changes += [{rows: rows * 4}] * (bool(rows) and room >= 4 and not sizes.indexed)
         for width in sizes.inner[:1]:
             changes += [{width: width * eighths // 8} for eighths in (2, 4, 6) if width >= 16]
-            for factor in (factor for factor in (2, 4, 8) if width * factor <= _MAX_TIMED_WIDTH):
+            for factor in (factor for factor in (2, 4, 8) if width * factor <= _MAX_WIDTH):
                 fewer = {rows: rows // factor} if rows >= factor and rows != width else {}
                 changes += [fewer | {width: width * factor}] * (bool(fewer) or room >= factor * factor)
         probes += [Probe(capture=capture.id, values="fresh", sizes=change) for change in changes]

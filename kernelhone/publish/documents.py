@@ -17,6 +17,7 @@ def document(ledger: Ledger) -> Document:
         "run_id": run.id,
         "verdict": run.verdict,
         "reason": run.reason,
+        "isolation": run.isolation,
         "end_to_end": run.end_to_end and run.end_to_end.model_dump(mode="json"),
         "patch": str(ledger.patch) if ledger.patch.exists() else None,
         "device": run.profile and run.profile.device.model_dump(mode="json"),

@@ -71,6 +71,14 @@ def render_summary(ledger: Ledger, applied: bool = False) -> str:
     if run.kind == "optimize":
         failures = [each for each in candidates if not each.in_bundle]
         notes += [f"Candidate {each.number} ({each.title}): {each.ruling.reason}." for each in failures if each.ruling]
+    else:
+        for failure in (each.counterexample for each in candidates if each.counterexample):
+            notes += [f"Smallest failing input: {failure.inputs}.", f"Reproduce it with: {failure.command}"]
+    unchecked = dict.fromkeys(what for each in candidates if each.in_bundle for what in each.unchecked)
+    notes += [f"Not checked: {what}." for what in unchecked]
+    notes += [f"The candidate's code was not isolated: {run.isolation.partition(': ')[2]}."] * (
+        bool(run.isolation) and not run.isolated
+    )
     verdict = f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
     ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict, _delivery(ledger, run, applied)]
     parts = [

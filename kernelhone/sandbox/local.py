@@ -1,6 +1,7 @@
 """The back end that runs everything on this machine."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -38,12 +39,13 @@ class LocalBackend:
         sizes = ((settings.memory_limit_gb or 0) * 2**30 or 0.8 * psutil.virtual_memory().total, settings.process_limit)
         self._workload_limits = Limits(settings.workload_timeout, "workload_timeout", *sizes)
         self._worker_limits = Limits(settings.worker_timeout, "worker_timeout", *sizes)
-        self._server: ForkServer | None = None
+        # Triton reads TRITON_INTERPRET on import, so workers that interpret and that compile need a parent each.
+        self._servers: dict[bool, ForkServer] = {}
         self._cells = Cells(ledger, run, workspaces)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        for server in self._servers.values():
+            server.close()
         self._cells.close()
 
     def trace(self, eager: bool = False) -> Outcome:
@@ -62,17 +64,17 @@ class LocalBackend:
 
     def prepare(self, interpreter: Interpreter) -> None:
         self._cells.learn(interpreter)
-        if self._server and self._server.alive:
-            return
 
-        def start(control: int) -> Process:
-            job = {"mode": "serve", "control": control, "workspace": str(self._workspaces.base)}
+        def start(offline: bool, control: int) -> Process:
+            job = {"mode": "serve", "control": control, "workspace": str(self._workspaces.base), "offline": offline}
             job |= interpreter.model_dump(include={"interpreted", "preload"})
             command, scratch = self._serving(interpreter, "main"), self._workspaces.folder()
             environment = self._cells.environment(job, command.variables)
             return Process(command.words, scratch, environment, scratch / "log", (control,))
 
-        self._server = ForkServer(start)
+        for offline in {False, interpreter.interpreted}:
+            if offline not in self._servers or not self._servers[offline].alive:
+                self._servers[offline] = ForkServer(functools.partial(start, offline))
 
     def _serving(self, interpreter: Interpreter, entry: str) -> Command:
         def placed(text: str) -> str:
@@ -86,10 +88,9 @@ class LocalBackend:
     def worker(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, offline: bool = False) -> Worker:
         def connect() -> Connection:
             self.prepare(interpreter)
-            assert self._server
             cell = self._cells.open(sources)
-            order = _order(interpreter, roots, cell) | {"offline": offline, "policy": cell.policy}
-            pid, channel = self._server.fork(order | {"variables": cell.variables}, cell.log)
+            order = _order(interpreter, roots, cell) | {"policy": cell.policy, "variables": cell.variables}
+            pid, channel = self._servers[offline].fork(order, cell.log)
             return Connection(pid, channel, cell.log, lambda: self._clear(cell))
 
         return Worker(connect, self._worker_limits)

@@ -105,6 +105,15 @@ class Call(BaseModel):
     restored_globals: list[str]
     integers_are_data: bool
     probe: Probe
+    reference: Symbol | None = None
+
+
+class Stretch(BaseModel, frozen=True):
+    """A statement or an expression of a source file, as lines and columns."""
+
+    file: str
+    start: tuple[int, int]
+    end: tuple[int, int]
 
 
 class Fault(BaseModel):
@@ -120,6 +129,8 @@ class Artifact(BaseModel):
     num_stages: int
     ttir: str
     assembly: str
+    ttgir: str
+    sass: str
 
 
 class CompiledLaunch(Launch):
@@ -129,6 +140,15 @@ class CompiledLaunch(Launch):
 class Compilation(BaseModel):
     launches: list[CompiledLaunch]
     autotune_configs: int
+    fault: Fault | None
+
+
+class Sketch(BaseModel):
+    """A call's host code, run without its kernels. `variants` name what Triton would compile or tune for it."""
+
+    launches: list[Launch]
+    variants: list[str]
+    reached: set[int]
     fault: Fault | None
 
 
@@ -145,11 +165,14 @@ class Results(BaseModel):
     facts: dict[str, str]
     in_bounds: bool
     reads_in_bounds: bool
+    race_free: bool
+    side_effects: list[str]
 
 
 class Replayed(BaseModel):
     results: Results
     kernels: list[Symbol]
+    reached: set[int] = set()
 
 
 class Comparison(BaseModel):
@@ -162,6 +185,7 @@ class Comparison(BaseModel):
 class Repeated(BaseModel):
     overwritten: set[str]
     unsteady: set[str]
+    idle: bool
 
 
 class Times(BaseModel):

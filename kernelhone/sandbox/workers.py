@@ -4,7 +4,7 @@ import json
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
-from kernelhone.evidence import Device
+from kernelhone.evidence import Device, Scalar
 from kernelhone.sandbox.messages import (
     Call,
     Comparison,
@@ -23,6 +23,8 @@ from kernelhone.sandbox.messages import (
     Repeated,
     Replayed,
     Results,
+    Sketch,
+    Stretch,
     Times,
 )
 from kernelhone.sandbox.processes import POLL_S, Limits, last_lines, signal_group
@@ -64,16 +66,29 @@ class Worker:
     def differing_globals(self, call: Call) -> list[str]:
         return self._ask(list[str], "differing_globals", call=call)
 
-    def compile(self, jobs: list[tuple[Call, str | None]], describe: bool = False) -> list[Compilation]:
-        """Each job is a call, and the variant to compile it under."""
+    def scalars(self, call: Call) -> dict[str, Scalar]:
+        return self._ask(dict[str, Scalar], "scalars", call=call)
+
+    def disagreement(self, call: Call) -> str:
+        """Why the call's reference cannot be its oracle, if it cannot."""
+        return self._ask(str, "disagreement", call=call)
+
+    def compile(
+        self, jobs: list[tuple[Call, str | None]], describe: bool = False, sass: bool = False, hollow: bool = False
+    ) -> list[Compilation]:
+        """Each job is a call, and the variant to compile it under. `hollow` tensors have sizes and no memory."""
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
-        return self._ask(list[Compilation], "compile", jobs=documents, describe=describe)
+        return self._ask(list[Compilation], "compile", jobs=documents, describe=describe, sass=sass, hollow=hollow)
+
+    def sketch(self, calls: list[Call], watched: Sequence[Stretch] = ()) -> list[Sketch]:
+        return self._ask(list[Sketch], "sketch", calls=calls, watched=watched)
 
     def expect(self, call: Call) -> Expectation:
         return self._ask(Expectation, "expect", call=call)
 
-    def run(self, call: Call) -> Replayed:
-        return self._ask(Replayed, "run", call=call)
+    def run(self, call: Call, watched: Sequence[Stretch] = ()) -> Replayed:
+        """The answer says which of the `watched` stretches ran."""
+        return self._ask(Replayed, "run", call=call, watched=watched)
 
     def run_as_timed(self, call: Call) -> Replayed:
         return self._ask(Replayed, "run_as_timed", call=call)
@@ -94,6 +109,14 @@ class Worker:
 
     def operations(self, call: Call) -> dict[str, int]:
         return self._ask(dict[str, int], "operations", call=call)
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most memory that the call holds at once, beyond its inputs."""
+        return self._ask(int, "peak_bytes", call=call)
+
+    def stolen_share(self) -> float:
+        """The share of the GPU's time that other processes take just now."""
+        return self._ask(float, "stolen_share")
 
     def sources(self) -> dict[str, str]:
         """The SHA-256 of each of the repository's files that this worker has loaded."""

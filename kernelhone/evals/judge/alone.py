@@ -3,7 +3,7 @@
 import statistics
 
 from kernelhone.evals.judge.case import Case
-from kernelhone.evals.judge.correctness import Checker
+from kernelhone.evals.judge.checker import Checker
 from kernelhone.evals.judge.statistics import ratio_interval
 from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.lab import call_of
@@ -14,6 +14,7 @@ from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
 
 TURNS = 8
 MIN_GAIN = 1.01
+MAX_STOLEN_SHARE = 0.05
 _Pair = tuple[Contender, Contender]
 
 
@@ -77,11 +78,15 @@ def rule(case: Case) -> Ruling | None:
         for capture in site.captures:
             probe = Probe(capture=capture.id)
             timed.append((capture.calls, _time(case, site, probe)))
-            if fault := Checker(case).check(site, probe, case.challenger.runner.run_as_timed):
-                candidate.correct = False
-                return _ruling("rejected", f"after being timed, {fault}")
+            # Fresh values first: on the timed ones, memory that nothing writes would still hold the right results.
+            for checked in (Probe(capture=capture.id, values="fresh", seed=-2), probe):
+                if failure := Checker(case).check(site, checked, case.challenger.runner.run_as_timed):
+                    candidate.correct = False
+                    return _ruling("rejected", f"after being timed, {failure}")
             if doubt := _implausible(case, site, probe, timed[-1][1]):
                 return _ruling("inconclusive", doubt)
+    if (stolen := case.lab.baseline.runner.stolen_share()) > MAX_STOLEN_SHARE:
+        candidate.warnings.append(f"another process takes {stolen:.0%} of this GPU's time, which blurs every timing")
     alone = candidate.alone = _overall(timed, with_host=False)
     if not _wins(alone) and case.profile.host_bound and _wins(with_host := _overall(timed, with_host=True)):
         alone = candidate.alone = with_host

@@ -23,6 +23,7 @@ class Case:
     profile: Profile
     settings: Settings
     lab: Lab
+    shrinks: bool = True
 
     @functools.cached_property
     def before(self) -> Codebase:
@@ -46,5 +47,8 @@ class Case:
 
     @property
     def policy(self) -> Policy:
-        record = self.candidate.record
-        return "exact" if record and "same_bits" in record.preserved_invariants else self.settings.policy
+        return policy_for(self.candidate, self.settings)
+
+
+def policy_for(candidate: Candidate, settings: Settings) -> Policy:
+    return "exact" if candidate.record and "same_bits" in candidate.record.preserved_invariants else settings.policy

@@ -1,11 +1,15 @@
-"""Runs a record's typed claims against what the compiler made of both versions."""
+"""Runs a record's typed claims against what the compiler and the hardware made of both versions."""
 
+import functools
 import operator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+from kernelhone.evals.judge import counters
 from kernelhone.evals.judge.case import Case
-from kernelhone.evidence import Device, Launch
+from kernelhone.evidence import Device, Launch, Probe
+from kernelhone.kernels.lab import call_of
 from kernelhone.records import Condition, Metric
+from kernelhone.sandbox.messages import Call
 
 _RELATIONS = {
     "<": operator.lt,
@@ -34,43 +38,74 @@ def _value(metric: Metric, launch: Launch, device: Device) -> float | None:
         return None
     if metric == "warps_in_flight":
         return min(launch.programs, compiled.resident_programs * device.sm_count) * compiled.num_warps
-    value: float | None = getattr(compiled, metric)
+    value: float | None = compiled.sass.get(metric, getattr(compiled, metric, None))
     return value
 
 
-@dataclass
 class Contrast:
     """The launches of each captured call, before and after the candidate."""
 
-    calls: list[tuple[list[Launch], list[Launch]]]
-    device: Device
-
-    @classmethod
-    def of(cls, case: Case) -> "Contrast":
-        device, calls = case.profile.device, []
+    def __init__(self, case: Case, sass: bool) -> None:
+        self._case, self.device = case, case.profile.device
+        self.calls: list[tuple[Call, list[Launch], list[Launch]]] = []
         for site in case.sites:
-            before, after = (version.launches(site, device) for version in (case.incumbent, case.challenger))
-            calls += [(before[capture.id], after[capture.id]) for capture in site.captures]
-        return cls(calls, device)
+            before, after = (each.launches(site, self.device, sass) for each in (case.incumbent, case.challenger))
+            self.calls += [
+                (call_of(site, Probe(capture=each.id)), before[each.id], after[each.id]) for each in site.captures
+            ]
+        # A guard leaves some calls as they were, and a record says nothing of those.
+        self.changed = [each for each in self.calls if differ(*each[1:])]
+        self._heaviest = (self.changed or self.calls)[0][0]
 
-    @property
-    def changed(self) -> list[tuple[list[Launch], list[Launch]]]:
-        """A guard leaves some calls as they were, and a record says nothing of those."""
+    @functools.cached_property
+    def counts(self) -> list[counters.Counts] | str:
+        """Of the heaviest call that changed, before and after; or why they cannot be read."""
+        if not self.device.can_time:
+            return "there is no GPU"
+        self._case.lab.release()
+        sides = []
+        for version in (self._case.incumbent, self._case.challenger):
+            if isinstance(found := counters.read(self._case.lab, version.sources, self._heaviest), str):
+                return found
+            sides.append(found)
+        return sides
 
-        def essence(launches: list[Launch]) -> list[object]:
-            return [(each.grid, each.scalars, each.compiled and each.compiled.code_sha256) for each in launches]
+    @functools.cached_property
+    def peak_bytes(self) -> list[int]:
+        return [each.runner.peak_bytes(self._heaviest) for each in (self._case.incumbent, self._case.challenger)]
 
-        return [(before, after) for before, after in self.calls if essence(before) != essence(after)]
+    def figures(self, metric: Metric, kernel: str | None = None) -> Sequence[float | None]:
+        """Before and after, on the heaviest call that changed."""
+        if metric == "peak_bytes":
+            return self.peak_bytes
+        if metric in counters.COUNTERS:
+            return (
+                [None, None]
+                if isinstance(self.counts, str)
+                else [counters.total(metric, each, kernel) for each in self.counts]
+            )
+        for _, *call in self.changed or self.calls:
+            sides = [[each for each in side if kernel in (None, each.kernel.name)] for side in call]
+            if any(sides):
+                return [measure(metric, side, self.device) for side in sides]
+        return None, None
 
     def holds(self, condition: Condition) -> tuple[bool | None, str]:
-        """On the heaviest call that changed, with the figures. None where the metric cannot be read."""
-        for call in self.changed or self.calls:
-            sides = [[each for each in side if condition.kernel in (None, each.kernel.name)] for side in call]
-            if not any(sides):
-                continue
-            before, after = (measure(condition.metric, side, self.device) for side in sides)
-            if after is None or (before is None and condition.of_baseline):
-                break
-            limit = condition.value * (before or 0) if condition.of_baseline else condition.value
-            return _RELATIONS[condition.relation](after, limit), f"{before or 0:.0f} → {after:.0f}"
-        return None, "not measurable"
+        """With the figures. None where the metric cannot be read."""
+        before, after = self.figures(condition.metric, condition.kernel)
+        if after is None or (before is None and condition.of_baseline):
+            return None, "not measurable"
+        limit = condition.value * (before or 0) if condition.of_baseline else condition.value
+        return _RELATIONS[condition.relation](after, limit), change(before or 0, after)
+
+
+def change(before: float, after: float) -> str:
+    return " → ".join(f"{each:.0f}" if each >= 100 else f"{each:.3g}" for each in (before, after))
+
+
+def differ(before: list[Launch], after: list[Launch]) -> bool:
+    old, new = (
+        [(each.grid, each.scalars, each.compiled and each.compiled.code_sha256) for each in side]
+        for side in (before, after)
+    )
+    return old != new

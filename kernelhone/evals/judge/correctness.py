@@ -1,140 +1,120 @@
 """Gate 3. Wherever the baseline is well defined, the candidate agrees with it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
 
-from kernelhone.errors import SandboxError, UncheckableError
-from kernelhone.evals.judge import scope
+from kernelhone.evals.judge import counterexample, giants, scope
+from kernelhone.evals.judge.branches import Additions
 from kernelhone.evals.judge.case import Case
-from kernelhone.evidence import Capture, Probe, Site, Symbol
+from kernelhone.evals.judge.checker import Checker, Failure
+from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import derived, distinct_captures, shrunk
+from kernelhone.kernels.probes import blocks, derived, distinct_captures, shrunk, with_related_sizes
 from kernelhone.records import Correctness, Ruling
-from kernelhone.sandbox.messages import Call, Comparison, Replayed
 
 # Larger calls are checked whole on captured and fresh values, and with fewer rows on the rest.
-_PROBE_BYTES = {True: 256 << 20, False: 32 << 10}
-_MAX_AUTOTUNE_CONFIGS = 16
+_PROBE_BYTES = {True: 64 << 20, False: 32 << 10}
+_MAX_AUTOTUNE_CONFIGS = 64
 
 
-@dataclass
-class Checker:
-    case: Case
-    counted: int = 0
-    undefined: int = 0
-    worst_error: float = 0
-    oracles: set[str] = field(default_factory=set)
-    launched: set[Symbol] = field(default_factory=set)
+def small_probe(case: Case, site: Site, capture: Capture) -> Probe | None:
+    small = shrunk(capture, _PROBE_BYTES[case.profile.device.can_time])
+    options = [small, with_related_sizes(capture, small)] if small else []
+    return next((each for each in options if each and case.lab.well_defined(site, [each])), None)
 
-    def check(self, site: Site, probe: Probe, run: Callable[[Call], Replayed]) -> str:
-        """What is wrong on this probe, if anything. Raises if the workload's own call cannot be checked."""
-        call, is_real = call_of(site, probe), probe == Probe(capture=probe.capture)
-        try:
-            why_not = self.case.lab.baseline.runner.expect(call).undefined
-        except SandboxError as error:
-            why_not = f"the baseline fails: {error}"
-        comparison = Comparison(undefined=why_not) if why_not else self._compare(call, run)
-        if (
-            comparison.fault
-            and not (is_real and comparison.fault.startswith("it fails"))
-            and not self._twin_passes(call)
-        ):
-            comparison = Comparison(undefined="the baseline disagrees with itself in another process")
-        if comparison.undefined and is_real:
-            raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
-        self.undefined += bool(comparison.undefined)
-        self.counted += not comparison.undefined
-        self.oracles.update(comparison.oracles)
-        self.worst_error = max(self.worst_error, comparison.worst_error)
-        capture = next(each for each in site.captures if each.id == probe.capture)
-        return comparison.fault and f"{comparison.fault} [`{site.root.name}` on {capture}: {probe}]"
 
-    def _compare(self, call: Call, run: Callable[[Call], Replayed]) -> Comparison:
-        try:
-            replayed = run(call)
-        except UncheckableError:
-            raise
-        except SandboxError as error:
-            # An autotuner skips a configuration that does not fit the device.
-            skipped = call.probe.autotune_config is not None and "OutOfResources" in str(error)
-            return Comparison(undefined=str(error)) if skipped else Comparison(fault=f"it fails: {error}")
-        self.launched.update(replayed.kernels)
-        try:
-            return self.case.lab.baseline.runner.compare(
-                replayed.results, self.case.policy, self.case.settings.max_error or 0
-            )
-        except SandboxError as error:
-            raise UncheckableError(f"the comparison itself failed: {error}") from None
+def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
+    device = case.profile.device
+    # The interpreter takes kernels that no GPU would, so they are compiled first.
+    launches = case.challenger.launches(site, device)
+    probes = [Probe(capture=each.id, values=values) for values in ("captured", "fresh") for each in site.captures]
+    for capture in distinct_captures(site):
+        small = small_probe(case, site, capture)
+        plain = small or Probe(capture=capture.id, values="fresh")
+        block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
+        probes += derived(capture, site.kind, small, block_sizes, 4 * _PROBE_BYTES[device.can_time])
+        probes += additions.probes(site, capture, plain)
+        configs = case.challenger.compiler.compile([(call_of(site, plain), None)])[0].autotune_configs
+        # The newest configuration is usually the last.
+        numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:] if configs > 1 else range(0)
+        probes += [plain.model_copy(update={"autotune_config": number}) for number in numbers]
+        if configs > _MAX_AUTOTUNE_CONFIGS:
+            case.candidate.unchecked.append(f"the first {numbers[0]} autotune configurations of `{site.root.name}`")
+    return probes
 
-    def _twin_passes(self, call: Call) -> bool:
-        """A second process of the baseline passes the check that the candidate failed, so the blame is just."""
-        twin = self.case.lab.fresh({})
-        try:
-            comparison = self._compare(call, twin.runner.run)
-        finally:
-            twin.close()
-        return not (comparison.fault or comparison.undefined)
 
-    def _small(self, site: Site, capture: Capture) -> Probe | None:
-        small = shrunk(capture, _PROBE_BYTES[self.case.profile.device.can_time])
-        return small if small and self.case.lab.well_defined(site, [small]) else None
+def _check_repeats(case: Case, site: Site) -> Failure | None:
+    """Whatever a second call does to the baseline's results, it may do to the candidate's, and no more."""
+    for capture in distinct_captures(site):
+        probe = small_probe(case, site, capture) or Probe(capture=capture.id, values="fresh")
+        if not case.lab.well_defined(site, [probe]):
+            continue
+        theirs = case.challenger.runner.repeat(call_of(site, probe))
+        if not (theirs.overwritten or theirs.unsteady or theirs.idle):
+            continue
+        ours, fault = case.lab.baseline.runner.repeat(call_of(site, probe)), ""
+        if names := theirs.overwritten - ours.overwritten:
+            fault = f"its next call overwrites {min(names)}"
+        elif theirs.unsteady and not ours.unsteady:
+            fault = f"{min(theirs.unsteady)} differs from run to run, and the baseline's does not"
+        elif theirs.idle and not ours.idle:
+            fault = "it recalls the results for values that it has seen, which would win any timing"
+        if fault:
+            return Failure(site, probe, fault, cost_a_worker=False)
+    return None
 
-    def check_repeats(self, site: Site) -> str:
-        """Whatever a second call does to the baseline's results, it may do to the candidate's, and no more."""
-        for capture in distinct_captures(site):
-            probe = self._small(site, capture) or Probe(capture=capture.id, values="fresh")
-            if not self.case.lab.well_defined(site, [probe]):
-                continue
-            theirs = self.case.challenger.runner.repeat(call_of(site, probe))
-            if not (theirs.overwritten or theirs.unsteady):
-                continue
-            ours = self.case.lab.baseline.runner.repeat(call_of(site, probe))
-            if names := theirs.overwritten - ours.overwritten:
-                return f"its next call overwrites {min(names)} [`{site.root.name}` on {capture}]"
-            if theirs.unsteady and not ours.unsteady:
-                return (
-                    f"{min(theirs.unsteady)} differs from run to run, and the baseline's does not [`{site.root.name}`]"
-                )
-        return ""
 
-    def plan(self, site: Site) -> list[Probe]:
-        case = self.case
-        probes = [Probe(capture=each.id, values=values) for values in ("captured", "fresh") for each in site.captures]
-        for capture in distinct_captures(site):
-            small = self._small(site, capture)
-            probes += derived(capture, small)
-            plain = small or Probe(capture=capture.id, values="fresh")
-            configs = case.challenger.compiler.compile([(call_of(site, plain), None)])[0].autotune_configs
-            # The newest configuration is usually the last.
-            numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:] if configs > 1 else range(0)
-            probes += [plain.model_copy(update={"autotune_config": number}) for number in numbers]
-        return probes
+def _first_failure(checker: Checker, additions: Additions) -> tuple[Failure, Failure] | None:
+    """As it was found, and at its smallest."""
+    case = checker.case
+    run = functools.partial(case.challenger.runner.run, watched=additions.stretches)
+    for site in case.sites:
+        probes = _plan(case, site, additions)
+        # Most wrong candidates fail on the captured shapes, before anything else need be compiled.
+        first = 2 * len(site.captures)
+        for batch in (probes[:first], probes[first:]):
+            for version in (case.lab.baseline, case.challenger):
+                case.lab.precompile(version, site, [each for each in batch if not case.lab.is_known_undefined(each)])
+            if failure := next(filter(None, (checker.check(site, probe, run) for probe in batch)), None):
+                return failure, counterexample.shrink(Checker(case), failure) if case.shrinks else failure
+        if failure := _check_repeats(case, site) or giants.check(case, site):
+            return failure, failure
+    return None
+
+
+def _repeat_probe(case: Case, text: str) -> Ruling:
+    site, probe = counterexample.find_probe(text, case.sites)
+    if giants.is_giant(site.capture(probe.capture), probe):
+        failure = giants.check(case, site, probe)
+    else:
+        # The workload's own call shows which of the baseline's results are left unwritten on purpose.
+        case.lab.baseline.runner.expect(call_of(site, Probe(capture=probe.capture)))
+        failure = Checker(case).check(site, probe, case.challenger.runner.run) or _check_repeats(case, site)
+    if failure:
+        return Ruling(verdict="rejected", gate="correctness", reason=str(failure))
+    return Ruling(verdict="inconclusive", gate="correctness", reason="it passes that probe, and no other was run")
 
 
 def rule(case: Case) -> Ruling | None:
-    candidate, checker, fault = case.candidate, Checker(case), ""
-    for site in case.sites:
-        # The interpreter takes kernels that no GPU would, so they are compiled first.
-        case.challenger.launches(site, case.profile.device)
-        probes = checker.plan(site)
-        for version in (case.lab.baseline, case.challenger):
-            case.lab.precompile(version, site, probes)
-        faults = (checker.check(site, probe, case.challenger.runner.run) for probe in probes)
-        if fault := next(filter(None, faults), "") or checker.check_repeats(site):
-            break
+    if case.settings.probe:
+        return _repeat_probe(case, case.settings.probe)
+    candidate, checker, additions = case.candidate, Checker(case), Additions(case)
+    failures = _first_failure(checker, additions)
     candidate.correctness = Correctness(
         probes=checker.counted,
         undefined_probes=checker.undefined,
         oracles=sorted(checker.oracles),
         worst_error=checker.worst_error,
     )
-    if fault:
-        return Ruling(verdict="rejected", gate="correctness", reason=fault)
+    if failures:
+        candidate.counterexample = counterexample.describe(failures[1])
+        return Ruling(verdict="rejected", gate="correctness", reason=str(failures[0]))
     loaded = case.challenger.runner.sources()
     candidate.source_sha256 = {file: loaded[file] for file in candidate.files if file in loaded}
     stale = [file for file, digest in candidate.source_sha256.items() if digest != candidate.files[file]]
+    unreached, notes = additions.unreached(checker.reached, {each.name for each in checker.launched})
+    candidate.unchecked += [f"{each}: no probe reached it" for each in notes]
     gap = f"the {stale[0]} that ran is not the candidate's" if stale else scope.unchecked(case, checker.launched)
-    if gap:
+    if gap := gap or "".join(f"no probe reached {each}" for each in unreached[:1]):
         return Ruling(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
     candidate.correct = True
     return None

@@ -8,11 +8,11 @@ from kernelhone.records import Ruling
 def rule(case: Case) -> Ruling | None:
     if (record := case.candidate.record) is None:
         return None
-    refuted, figures = Contrast.of(case).holds(record.falsifier)
+    refuted, figures = Contrast(case, sass=record.falsifier.metric.startswith("sass_")).holds(record.falsifier)
     if refuted:
         return Ruling(
             verdict="rejected", gate="falsifier", reason=f"its falsifier holds: {record.falsifier} ({figures})"
         )
     if refuted is None:
-        case.candidate.warnings.append(f"its falsifier `{record.falsifier}` could not be run here")
+        case.candidate.unchecked.append(f"its falsifier `{record.falsifier}`: it cannot be measured here")
     return None

@@ -53,7 +53,8 @@ def settle(candidate: Candidate, ruling: Ruling) -> None:
 
 def _status(candidate: Candidate, ruling: Ruling) -> Status:
     if ruling.verdict == "accepted":
-        return "weakened" if candidate.refuted_predictions else "supported"
+        unproven = any(each.startswith("its prediction") for each in candidate.unchecked)
+        return "weakened" if candidate.refuted_predictions or unproven else "supported"
     if candidate.correct is False:
         return "rejected"
     if ruling.gate == "end_to_end":

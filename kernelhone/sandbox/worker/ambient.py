@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from . import side_effects
 from .memory import host_bytes
 from .pauses import recording_graph
 
@@ -40,8 +41,10 @@ def read() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
+    side_effects.note_flags()
     torch.set_default_dtype(state["default_dtype"])
     torch.set_float32_matmul_precision(state["matmul_precision"])
+    side_effects.accept_flags()
     random.setstate(state["python_random"])
     torch.set_rng_state(_state(state["cpu_random"]))
     if state["cuda_random"]:

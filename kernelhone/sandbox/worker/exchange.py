@@ -38,6 +38,8 @@ class Exchange:
             "facts": observation.facts,
             "in_bounds": observation.in_bounds,
             "reads_in_bounds": observation.reads_in_bounds,
+            "race_free": observation.race_free,
+            "side_effects": observation.side_effects,
         }
 
     def receive(self, place: list[int], like: torch.Tensor) -> torch.Tensor:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from . import tolerance
 from .exchange import Exchange
-from .memory import poison_value, same_bits
+from .faults import explain
+from .memory import Arena, poison_value, same_bits
 from .replay import Observation, Replay
 from .reshape import UndefinedProbeError
 
-# By capture: the results that the workload's own call leaves partly unwritten. Other probes may do so too.
+_ITSELF = "the baseline, within its rounding"
+# By capture: the results that the workload's own call leaves partly unwritten, and whether it races. Others may too.
 _unwritten: dict[str, set[str]] = {}
 
 
@@ -29,7 +31,9 @@ class Expected:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         probe = request["probe"]
-        self._is_real = probe["values"] == "captured" and not probe["sizes"] and probe["layout"] == "captured"
+        self._is_real = probe["values"] == probe["layout"] == "captured" and not (probe["sizes"] or probe["arguments"])
+        self._oracles: dict[str, dict[str, torch.Tensor]] = {}
+        self._oracle_error = ""
         self.first = self._run(poison=0)
         if not self.first.tensors:
             raise UndefinedProbeError("the baseline returns no tensor and changes none")
@@ -37,9 +41,11 @@ class Expected:
             self.confirm()
 
     def _run(self, poison: int) -> Observation:
-        observation = Replay(self._request, poison).observe()
+        observation = Replay(self._request, Arena(poison)).observe()
         if not observation.in_bounds and not self._is_real:
             raise UndefinedProbeError("the baseline writes out of bounds")
+        if not observation.race_free and self._beyond_real({"a race"}):
+            raise UndefinedProbeError("the baseline has a race")
         return observation
 
     @functools.cached_property
@@ -53,14 +59,17 @@ class Expected:
         if any(name not in self._second or self._second[name].shape != first[name].shape for name in first):
             raise UndefinedProbeError("two runs of the baseline give different shapes")
         undefined = {name: tolerance.undefined_count(tensor, self._second[name]) for name, tensor in first.items()}
-        if all(undefined[name] == tensor.numel() for name, tensor in first.items()):
+        if any(undefined.values()) and all(undefined[name] == tensor.numel() for name, tensor in first.items()):
             raise UndefinedProbeError("two runs of the baseline agree nowhere")
         names = {name for name, count in undefined.items() if count}
+        if new := self._beyond_real(names):
+            raise UndefinedProbeError(f"the baseline leaves {min(new)} undefined")
+
+    def _beyond_real(self, flaws: set[str]) -> set[str]:
         allowed = _unwritten.setdefault(self._request["probe"]["capture"], set())
         if self._is_real:
-            allowed |= names
-        elif names - allowed:
-            raise UndefinedProbeError(f"the baseline leaves {min(names - allowed)} undefined")
+            allowed |= flaws
+        return flaws - allowed
 
     def written_bytes(self) -> int:
         """A floor on the bytes that any correct call writes: its largest result in memory of its own."""
@@ -69,14 +78,24 @@ class Expected:
         sizes = [each.nbytes for name, each in self.first.tensors.items() if name in own - unwritten]
         return max(sizes, default=0)
 
-    @functools.cached_property
-    def _oracle(self) -> dict[str, torch.Tensor]:
-        """The baseline on widened inputs, if it takes them."""
-        try:
-            wide = Replay(self._request, oracle=True).observe()
-        except Exception:
-            return {}
-        return wide.tensors if wide.in_bounds else {}
+    def _oracle(self, source: Literal["baseline", "reference"], name: str) -> torch.Tensor | None:
+        """That result on widened inputs, if the source takes them and stays near the baseline."""
+        if source not in self._oracles:
+            try:
+                wide = Replay(self._request, oracle=source).observe()
+                self._oracles[source] = wide.tensors if wide.in_bounds else {}
+            except Exception as error:
+                self._oracles[source], self._oracle_error = {}, explain(error)
+        ours, found = self.first.tensors[name], self._oracles[source].get(name)
+        return found if found is not None and found.shape == ours.shape and _tracks(ours, found) else None
+
+    def disagreement(self) -> str:
+        """Why the reference is no oracle for this call, if it is not."""
+        names = [name for name, each in self.first.tensors.items() if each.is_floating_point()]
+        outputs = [name for name in names if name.startswith("output")] or names
+        if any(self._oracle("reference", name) is not None for name in outputs):
+            return ""
+        return f"it fails: {self._oracle_error}" if self._oracle_error else "its results are not the site's"
 
     def compare(self, results: dict[str, Any], exchange: Exchange, policy: str, budget: float) -> dict[str, Any]:
         outcome: dict[str, Any] = {"fault": self._contract_fault(results), "oracles": [], "worst_error": 0.0}
@@ -97,6 +116,10 @@ class Expected:
             return "it writes outside a tensor's bounds"
         if not results["reads_in_bounds"] and self.first.reads_in_bounds:
             return "it reads outside a tensor's bounds"
+        if not results["race_free"] and self.first.race_free:
+            return "its programs race: one stores where another loads or stores, with no atomic between them"
+        if effects := [each for each in results["side_effects"] if each not in self.first.side_effects]:
+            return str(effects[0])
         ours, theirs = self.first.facts, results["facts"]
         # A candidate may keep state of its own, such as a cache.
         for name in [*ours, *(name for name in theirs if not name.startswith("state "))]:
@@ -109,6 +132,14 @@ class Expected:
                 return f"it does not write {name}, which the baseline does"
         return ""
 
+    def _best_oracle(self, name: str) -> tuple[torch.Tensor | None, str]:
+        if (named := self._request["reference"]) and (oracle := self._oracle("reference", name)) is not None:
+            return oracle, f"the reference `{named['name']}`"
+        oracle = self._oracle("baseline", name)
+        if oracle is not None and oracle.element_size() > self.first.tensors[name].element_size():
+            return oracle, "the baseline on widened inputs"
+        return None, _ITSELF
+
     def _compare_tensor(self, name: str, got: torch.Tensor, policy: str, budget: float, outcome: dict[str, Any]) -> str:
         runs = (self.first.tensors[name], self._second[name])
         if got.is_complex():
@@ -118,12 +149,13 @@ class Expected:
             quantized = got.dtype in (torch.int8, torch.uint8) and from_floats and policy != "exact"
             outcome["oracles"].append("the baseline's integers")
             return tolerance.compare_integers(runs, got, quantized)
-        oracle = None if policy == "exact" else self._oracle.get(name)
-        if oracle is not None and (oracle.shape != got.shape or not _tracks(runs[0], oracle)):
-            oracle = None
-        widened = oracle is not None and oracle.element_size() > got.element_size()
-        outcome["oracles"].append("the baseline on widened inputs" if widened else "the baseline, within its rounding")
-        fault, error = tolerance.compare_floats(runs, oracle if widened else None, got, policy, budget)
+        oracle, title = (
+            (None, _ITSELF) if policy == "exact" or runs[0] is not self.first.tensors[name] else self._best_oracle(name)
+        )
+        outcome["oracles"].append(title)
+        # An infinite input that the baseline turns into NaN is outside what it defines.
+        nan_is_free = self._request["probe"]["values"] == "infinite"
+        fault, error = tolerance.compare_floats(runs, oracle, got, policy, budget, nan_is_free)
         outcome["worst_error"] = max(outcome["worst_error"], error)
         return fault
 

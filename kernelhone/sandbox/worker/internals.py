@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,6 +95,11 @@ class Launch:
     def programs(self) -> tuple[int, ...]:
         return tuple(int(size) for size in (self.grid(self.arguments()) if callable(self.grid) else self.grid))
 
+    def variant(self) -> str:
+        """Launches that differ in this are compiled apart."""
+        fixed = {each.name for each in self.kernel.params if each.is_constexpr}
+        return f"{self.function.__name__} {[value for name, value in self.arguments().items() if name in fixed]}"
+
     def compiler(self) -> Callable[[], Any]:
         """A function that compiles this launch on any thread, and keeps none of its tensors alive."""
         # An error part of the way through this would leave the kernel with a key that ignores its source.
@@ -111,7 +116,8 @@ def _plain(value: Any) -> Any:
 def _stand_in(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    address, size = value.data_ptr(), value.untyped_storage().nbytes()
+    storage = value.untyped_storage()
+    address, size = 0 if storage.device.type == "meta" else value.data_ptr(), storage.nbytes()
     return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: address, ptr_range=lambda: size)
 
 
@@ -173,19 +179,26 @@ def innermost(kernel: Any) -> Any:
     return kernel
 
 
-@contextlib.contextmanager
-def autotuning(config: int | None = None, measure: bool = True) -> Iterator[list[int]]:
-    """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none.
+@dataclass
+class Tunings:
+    """For each autotuner that ran: its number of configurations, and the key for which it would choose one."""
 
-    Yields the number of configurations of each autotuner that ran.
-    """
-    run, counts = Autotuner.run, []
+    counts: list[int] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def autotuning(config: int | None = None, measure: bool = True) -> Iterator[Tunings]:
+    """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none."""
+    run, tunings = Autotuner.run, Tunings()
 
     def steered(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         every = tuner.configs
         allowed = tuner.prune_configs(kwargs) if len(every) > 1 else every
-        counts.append(len(allowed))
+        tunings.counts.append(len(allowed))
+        key = [value for name, value in (tuner.nargs | kwargs).items() if name in tuner.keys and isinstance(value, int)]
+        tunings.keys += [f"{tuner.base_fn.__name__} tuned for {key}"] * (len(every) > 1)
         if config is None and measure:
             return run(tuner, *args, **kwargs)
         try:
@@ -205,7 +218,7 @@ def autotuning(config: int | None = None, measure: bool = True) -> Iterator[list
 
     Autotuner.run = remembering
     try:
-        yield counts
+        yield tunings
     finally:
         Autotuner.run = run
 
@@ -217,7 +230,7 @@ def device_name(compiled: Any) -> str | None:
     return getattr(compiled, "name", None)
 
 
-def describe_compiled(compiled: Any, shared_limit_bytes: int) -> dict[str, Any]:
+def describe_compiled(compiled: Any, shared_limit_bytes: int, sass: bool) -> dict[str, Any]:
     metadata = compiled.metadata
     if metadata.shared > shared_limit_bytes:
         raise OutOfResources(metadata.shared, shared_limit_bytes, "shared memory")
@@ -230,18 +243,25 @@ def describe_compiled(compiled: Any, shared_limit_bytes: int) -> dict[str, Any]:
         "num_stages": metadata.num_stages,
         "ttir": compiled.asm["ttir"],
         "assembly": compiled.asm.get("ptx") or compiled.asm.get("amdgcn", ""),
+        "ttgir": compiled.asm.get("ttgir", ""),
+        "sass": _dump(compiled.asm["cubin"], "--dump-sass") if sass and "cubin" in compiled.asm else "",
     }
+
+
+@functools.lru_cache(maxsize=64)
+def _dump(cubin: bytes, what: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
+        return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def _resources(compiled: Any) -> tuple[int | None, int | None]:
     if not isinstance(triton.runtime.driver.active, _OfflineDriver):
         compiled._init_handles()
         return compiled.n_regs, 4 * compiled.n_spills
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(compiled.asm["cubin"], "--dump-resource-usage"))
     return (int(usage[1]), int(usage[2])) if usage else (None, None)
 
 
@@ -318,16 +338,49 @@ def bridge_interpreter() -> None:
         setattr(triton.testing, name, _bench_once)
 
 
-def watch_reads(note: Callable[[int, int], None]) -> None:
-    """Tell `note` the lowest and the highest address of each load."""
+def watch_accesses(note: Callable[[str, tuple[int, ...], Any, Any], None]) -> None:
+    """Tell `note` of each load, store and integer atomic: its program, its addresses, and the bits that it stores."""
+    builder = _interpreter().InterpreterBuilder
 
-    @_wrap(_interpreter().InterpreterBuilder, "create_masked_load")
-    def _(load: Callable[..., Any], self: Any, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    def active(lanes: Any, mask: Any) -> Any:
         # Block pointers hand over a bare array.
-        active = pointers.data[mask if hasattr(mask, "astype") else mask.data]
-        if active.size:
-            note(int(active.min()), int(active.max()))
+        mask = mask if hasattr(mask, "astype") else mask.data
+        return _interpreter().np.broadcast_to(lanes.data, mask.shape)[mask.astype(bool)]
+
+    @_wrap(builder, "create_masked_load")
+    def _(load: Callable[..., Any], self: Any, pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        note("load", self.grid_idx, active(pointers, mask).astype("int64"), None)
         return load(self, pointers, mask, *args, **kwargs)
+
+    @_wrap(builder, "create_masked_store")
+    def _(
+        store: Callable[..., Any], self: Any, pointers: Any, values: Any, mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        bits = active(values, mask)
+        bits = bits.view(f"int{8 * bits.itemsize}").astype("int64")
+        note("store", self.grid_idx, active(pointers, mask).astype("int64"), bits)
+        return store(self, pointers, values, mask, *args, **kwargs)
+
+    def atomic(operate: Callable[..., Any], self: Any, *args: Any) -> Any:
+        result = operate(self, *args)
+        if result.data.dtype.kind in "iu":
+            note("lock", self.grid_idx, None, None)
+        return result
+
+    for name in ("create_atomic_cas", "create_atomic_rmw"):
+        _wrap(builder, name)(atomic)
+
+
+def round_like_tf32() -> None:
+    """The matrix unit ignores the last 13 bits of an fp32 operand, unless the kernel asks for more."""
+    interpreter = _interpreter()
+
+    @_wrap(interpreter.InterpreterBuilder, "create_dot")
+    def _(dot: Callable[..., Any], self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+        if precision == interpreter._ir.INPUT_PRECISION.TF32 and a.dtype.scalar == b.dtype.scalar == tl.float32:
+            kept = ((each.data.astype("float32").view("uint32") & 0xFFFFE000).view("float32") for each in (a, b))
+            a, b = (interpreter.TensorHandle(each, tl.float32) for each in kept)
+        return dot(self, a, b, total, precision, *rest)
 
 
 def _bench_once(fn: Callable[[], Any], *args: Any, quantiles: Any = None, **kwargs: Any) -> Any:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from . import internals, job, loader
+from . import accesses, internals, job, loader
+from .coverage import Coverage
 from .freeze import describe
+from .pauses import hold_stream
 
 Compiler = Callable[[], Any]
 
@@ -20,7 +22,10 @@ Compiler = Callable[[], Any]
 @dataclass
 class Noted:
     dry: bool
+    coverage: Coverage
+    checking: bool
     launches: list[dict[str, Any]] = field(default_factory=list)
+    variants: list[str] = field(default_factory=list)
     compilations: list[Compiler] = field(default_factory=list)
     # Configurations that an autotuner would try. They may fail to compile.
     alternatives: list[Compiler] = field(default_factory=list)
@@ -30,11 +35,13 @@ _noted: Noted | None = None
 
 
 @contextlib.contextmanager
-def noting(dry: bool = False) -> Iterator[Noted]:
+def noting(dry: bool = False, watched: Sequence[dict[str, Any]] = (), checking: bool = False) -> Iterator[Noted]:
+    """`checking` makes work on another stream late, so that results show whether anyone waits for it."""
     global _noted
-    _noted = Noted(dry)
+    _noted = Noted(dry, Coverage(list(watched)), checking)
     try:
-        yield _noted
+        with _noted.coverage.tracing():
+            yield _noted
     finally:
         _noted = None
 
@@ -57,8 +64,17 @@ def _around(launch: internals.Launch) -> Any:
         return launch.run()
     if not launch.tuning:
         _noted.launches.append(_describe(launch))
+    _noted.coverage.note_launch(launch)
     if not _noted.dry:
-        return launch.run()
+        if (
+            _noted.checking
+            and torch.cuda.is_initialized()
+            and torch.cuda.current_stream() != torch.cuda.default_stream()
+        ):
+            hold_stream()
+        with _noted.coverage.tracing(on=False), accesses.one_launch():
+            return launch.run()
+    _noted.variants.append(launch.variant())
     (_noted.alternatives if launch.tuning else _noted.compilations).append(launch.compiler())
     return None
 

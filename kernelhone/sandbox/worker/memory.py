@@ -11,6 +11,7 @@ import torch
 
 GUARD_BYTES = 1 << 14
 ZEROS = -1
+_PIECE_BYTES = 1 << 26
 _empty = torch.empty
 _arena: Arena | None = None
 
@@ -26,7 +27,10 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return torch.equal(raw_bytes(left), raw_bytes(right))
+    ours, theirs = raw_bytes(left), raw_bytes(right)
+    # Comparing takes a byte of device memory for each byte compared.
+    pieces = zip(ours.split(_PIECE_BYTES), theirs.split(_PIECE_BYTES), strict=True)
+    return ours.numel() == theirs.numel() and all(torch.equal(*piece) for piece in pieces)
 
 
 def host_bytes(tensor: torch.Tensor) -> bytearray:
@@ -53,13 +57,17 @@ def poison_value(dtype: torch.dtype, poison: int) -> float:
 
 
 class Arena:
-    def __init__(self, poison: int) -> None:
-        self.poison = poison
-        self.band_was_read = False
+    """With `banded` off, each tensor is an allocation of its own exact size, as a sanitizer needs."""
+
+    def __init__(self, poison: int, banded: bool = True) -> None:
+        self.poison, self._banded = poison, banded
+        # Only the interpreter can show these two.
+        self.band_was_read = self.saw_race = False
+        self._band_starts: list[int] = []
         self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def allocate(self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None) -> torch.Tensor:
-        guard = GUARD_BYTES // dtype.itemsize
+        guard = self._banded * GUARD_BYTES // dtype.itemsize
         buffer = _empty(elements + 2 * guard, dtype=dtype, device=device)
         buffer.fill_(poison_value(dtype, self.poison) if fill is None else fill)
         self.watch(buffer[:guard])
@@ -68,10 +76,10 @@ class Arena:
 
     def watch(self, band: torch.Tensor) -> None:
         self._bands.append((band, band.clone()))
+        self._band_starts.append(band.data_ptr())
 
     def note_read(self, addresses: tuple[int, ...]) -> None:
-        spans = ((band.data_ptr(), band.data_ptr() + GUARD_BYTES) for band, _ in self._bands)
-        self.band_was_read |= any(start <= address < end for start, end in spans for address in addresses)
+        self.band_was_read |= any(0 <= each - start < GUARD_BYTES for start in self._band_starts for each in addresses)
 
     def intact(self) -> bool:
         return all(same_bits(band, before) for band, before in self._bands)
@@ -103,10 +111,8 @@ def _guarded(allocate: Callable[..., torch.Tensor], keeps_values: bool) -> Calla
     return allocate_guarded
 
 
-def note_read(lowest: int, highest: int) -> None:
-    """Only the interpreter can say what a kernel reads."""
-    if _arena:
-        _arena.note_read((lowest, highest))
+def current_arena() -> Arena | None:
+    return _arena
 
 
 def install() -> None:

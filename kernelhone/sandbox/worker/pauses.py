@@ -21,6 +21,12 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def hold_stream() -> None:
+    """Keep the current stream busy for some 20 ms, while the host and other streams run ahead."""
+    if torch.cuda.is_initialized() and not recording_graph():
+        torch.cuda._sleep(40_000_000)
+
+
 class Pauses:
     """Intervals in nanoseconds since the epoch, the clock that torch's profiler reports in."""
 

@@ -1,4 +1,4 @@
-"""What only a second call can show: results that it overwrites, and results that come out otherwise."""
+"""What only a second call can show: results that it overwrites, that come out otherwise, or that it only recalls."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from . import launches
 from .leaves import leaves
 from .memory import same_bits
 from .replay import Observation, Replay
@@ -28,3 +29,13 @@ def unsteady_results(request: dict[str, Any]) -> list[str]:
         again = Replay(request).observe().tensors
         unsteady |= {name for name in first if name not in again or not same_bits(first[name], again[name])}
     return sorted(unsteady)
+
+
+def is_idle_again(request: dict[str, Any]) -> bool:
+    """It launches on values that it has not seen, and not when it sees them again. Timing repeats its values."""
+    unseen, counts = request | {"probe": request["probe"] | {"seed": -1}}, []
+    for _ in range(2):
+        with launches.noting() as noted:
+            Replay(unseen).prepare(Observation())()
+        counts.append(len(noted.launches))
+    return counts[0] > 0 == counts[1]

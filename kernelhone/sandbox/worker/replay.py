@@ -6,14 +6,14 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from . import ambient, internals, job, loader
+from . import ambient, arguments, internals, job, loader, side_effects
 from .leaves import SCALARS, leaves
 from .memory import Arena, same_bits
-from .pauses import synchronize
+from .pauses import hold_stream, synchronize
 from .reshape import UndefinedProbeError, redraw
 from .thaw import Thawed, has_dtype
 
@@ -29,27 +29,45 @@ class Observation:
     unchanged: dict[str, torch.Tensor] = field(default_factory=dict)
     in_bounds: bool = True
     reads_in_bounds: bool = True
+    race_free: bool = True
+    side_effects: list[str] = field(default_factory=list)
+
+
+def parts(request: dict[str, Any]) -> tuple[str, str]:
+    """The folders of a capture's call and of its incoming gradients."""
+    folder = os.path.join(job.JOB["captures"], request["probe"]["capture"])
+    return os.path.join(folder, "call"), os.path.join(folder, "gradients")
 
 
 class Replay:
-    """`request` names a site, one of its captures and a probe of it."""
+    """`request` names a site, one of its captures and a probe of it. An `oracle` runs on widened inputs."""
 
-    def __init__(self, request: dict[str, Any], poison: int = 0, oracle: bool = False) -> None:
+    def __init__(
+        self,
+        request: dict[str, Any],
+        arena: Arena | None = None,
+        oracle: Literal["", "baseline", "reference"] = "",
+        kind: type[Thawed] = Thawed,
+    ) -> None:
         self.request, self.probe = request, request["probe"] | {"integers_are_data": request["integers_are_data"]}
-        self.arena = Arena(poison)
-        folder = os.path.join(job.JOB["captures"], self.probe["capture"])
-        call, gradients = os.path.join(folder, "call"), os.path.join(folder, "gradients")
+        self.arena, self._oracle = arena or Arena(0), oracle
+        call, gradients = parts(request)
         widen: tuple[torch.dtype, ...] = ()
-        self.widened = oracle or self.probe["widened"]
+        self.widened = bool(oracle) or self.probe["widened"]
         if self.widened:
             widen = _HALVES if has_dtype(call, ("float16", "bfloat16")) else (torch.float32,)
-        self._call = Thawed(call, self.probe, self.arena, widen)
-        self._gradients = Thawed(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
+        self._call = kind(call, self.probe, self.arena, widen)
+        self._gradients = kind(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
+        if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
+            raise UndefinedProbeError("the call has no incoming gradient")
         self._regions = self._name_regions()
         self._pristine = {name: region.clone() for name, region in self._regions.items()}
         self.inputs = self.mutated = list(self._regions)
 
     def _target(self) -> Any:
+        if self._oracle == "reference":
+            named = self.request["reference"]
+            return arguments.taking_fewer(loader.find(loader.module_for(named["file"]), named["name"]))
         root = loader.find(loader.module_for(self.request["root"]["file"]), self.request["root"]["name"])
         if self.request["kind"] == "autograd":
             return root.apply
@@ -60,11 +78,11 @@ class Replay:
 
     def _named(self, call: dict[str, Any]) -> list[tuple[str, Any]]:
         names: list[str] = self.request["parameters"]
-        arguments = {
+        given = {
             names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(call["args"])
         }
-        arguments |= call["kwargs"] | {name: call["globals"][name] for name in self.request["restored_globals"]}
-        return [leaf for name, value in arguments.items() for leaf in leaves(value, name)]
+        given |= call["kwargs"] | {name: call["globals"][name] for name in self.request["restored_globals"]}
+        return [leaf for name, value in given.items() for leaf in leaves(value, name)]
 
     def _name_regions(self) -> dict[str, torch.Tensor]:
         call, tensors = self._call.load()
@@ -84,6 +102,13 @@ class Replay:
             if not (isinstance(value, SCALARS) and isinstance(module.get(name, ...), SCALARS) and module[name] == value)
         ]
 
+    def scalars(self) -> dict[str, Any]:
+        return arguments.scalars(self._call.load()[0], self.request["parameters"], self._target())
+
+    def refill(self, other: Replay) -> None:
+        """The next call gets the other's values, in this one's memory."""
+        self._pristine, self.mutated = other._pristine, self.inputs
+
     def prepare(self, observation: Observation | None = None) -> Callable[[], Any]:
         """Restore the inputs and the state around them. What is returned does the call, and only that."""
         for name in self.mutated:
@@ -93,8 +118,9 @@ class Replay:
         restored = {name: call["globals"][name] for name in self.request["restored_globals"]}
         vars(loader.module_for(self.request["root"]["file"])).update(restored)
         target = self._target()
-        target = target[call["grid"]] if "grid" in call else target
-        args, kwargs = self._resized_scalars(call)
+        ties = self._call.ties()
+        target = target[arguments.adapt_grid(call, self.probe, ties)] if "grid" in call else target
+        args, kwargs = arguments.adapt(call, self.request["parameters"], self.probe, ties)
         named = self._named(call)
         names = {id(value): name for name, value in reversed(named)}
         differentiable = {
@@ -117,16 +143,6 @@ class Replay:
             return result, gradients
 
         return invoke
-
-    def _resized_scalars(self, call: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """An integer argument equal to a size that changes is taken to be that size."""
-
-        def resized(value: Any) -> Any:
-            if type(value) in (tuple, list, torch.Size):
-                return type(value)([resized(each) for each in value])
-            return self.probe["sizes"].get(str(value), value) if type(value) is int else value
-
-        return [resized(each) for each in call["args"]], {name: resized(each) for name, each in call["kwargs"].items()}
 
     def _backward(self, result: Any, edges: dict[str, Any], incoming: Any, invent: bool) -> dict[str, Any]:
         if incoming is None:
@@ -173,15 +189,29 @@ class Replay:
                 + f", sharing memory with {owner}" * (owner != name)
             )
             # A backward pass may overwrite what the forward pass returned.
-            observation.tensors[name] = value.detach().clone()
+            observation.tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
 
     def observe(self) -> Observation:
         observation = Observation()
+        if self.probe["stale"] is not None:
+            self._call_on_other_values(self.probe["stale"])
         invoke = self.prepare(observation)
         with self.arena.serving(), internals.autotuning(self.probe["autotune_config"]):
             invoke()
         self.conclude(observation)
         return observation
+
+    def _call_on_other_values(self, index: int) -> None:
+        """Whatever is cached by object, address or another input is stale after this."""
+        if (region := self._call.regions.get(index)) is None:
+            raise UndefinedProbeError("the tensor shares its memory")
+        tensors, self.mutated = self._call.keep_objects(), []
+        region.copy_(redraw(region, "shifted", index))
+        self.prepare(Observation())()
+        torch.autograd.graph.increment_version(tensors[index])
+        self.mutated = self.inputs
+        # The true values now arrive late, so work on a stream that does not wait for them reads the others.
+        hold_stream()
 
     def conclude(self, observation: Observation) -> None:
         synchronize()
@@ -189,6 +219,8 @@ class Replay:
         observation.facts["the random streams"] = ambient.random_streams()
         observation.in_bounds = self.arena.intact()
         observation.reads_in_bounds = not self.arena.band_was_read
+        observation.race_free = not self.arena.saw_race
+        observation.side_effects = side_effects.found()
 
     def note_inputs(self, observation: Observation) -> None:
         for name, region in self._regions.items():

@@ -21,11 +21,12 @@ def main() -> None:
     control = socket.socket(fileno=job.JOB["control"])
     # Otherwise a library that asks whether CUDA is available would start it, and no child could use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    importlib.import_module("torch")
-    # Triton reads TRITON_INTERPRET on import, and without a GPU the workers differ in that.
-    if not job.JOB["interpreted"]:
-        for name in job.JOB["preload"]:
-            importlib.import_module(name)
+    compiles = job.JOB["offline"] or not job.JOB["interpreted"]
+    os.environ["TRITON_INTERPRET"] = "0" if compiles else "1"
+    # Hollow tensors need torch._dynamo.
+    for name in ["torch", *["torch._dynamo"] * compiles, *job.JOB["preload"], f"{__package__}.service"]:
+        importlib.import_module(name)
+    if compiles:
         importlib.import_module(f"{__package__}.internals").warm_up_compiler()
     warnings.filterwarnings("ignore", message=".*fork.*", category=DeprecationWarning)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -80,20 +81,21 @@ def _open(order: dict[str, Any], exchange: int) -> Any:
     sys.path[:], sys.argv[:] = order["path"], order["argv"]
     os.makedirs(order["cwd"], exist_ok=True)
     os.chdir(order["cwd"])
-    os.environ["TRITON_INTERPRET"] = "1" if job.JOB["interpreted"] and not order["offline"] else "0"
 
-    from . import internals, launches, memory
+    from . import accesses, internals, launches, memory, side_effects
     from .exchange import Exchange
     from .service import Service
 
-    if order["offline"]:
+    if job.JOB["offline"]:
         internals.go_offline()
     elif internals.interpreting():
         internals.bridge_interpreter()
-        internals.watch_reads(memory.note_read)
+        internals.round_like_tf32()
+        internals.watch_accesses(accesses.note)
     internals.read_through_cache()
     launches.install()
     memory.install()
+    side_effects.remember()
     return Service(Exchange(exchange), has_gpu=not job.JOB["interpreted"])
 
 

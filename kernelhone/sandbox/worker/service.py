@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from . import internals, launches, loader, repeats, timing, variants
+from . import dry, internals, launches, loader, repeats, timing, variants
 from .exchange import Exchange
 from .expected import Expected
-from .faults import classify, explain
-from .memory import ZEROS, Arena
+from .faults import explain
+from .memory import Arena
 from .replay import Observation, Replay
 from .reshape import UndefinedProbeError
 
@@ -39,39 +39,45 @@ class Service:
     def differing_globals(self, call: Document) -> list[str]:
         return self._replay(call).differing_globals()
 
-    def compile(self, jobs: list[Document], describe: bool) -> list[Document]:
+    def scalars(self, call: Document) -> Document:
+        return self._replay(call).scalars()
+
+    def disagreement(self, call: Document) -> str:
+        self._expected = self._kept = None
+        return Expected(call).disagreement()
+
+    def compile(self, jobs: list[Document], describe: bool, sass: bool, hollow: bool) -> list[Document]:
         """Run each call's host code, and compile its launches in parallel without running them."""
         internals.warm_up_compiler()
-        started = [self._start_compiling(job["call"], job["variant"]) for job in jobs]
-        launches.compile_in_parallel(
-            [each for noted, _, _ in started for each in noted.compilations + noted.alternatives]
-        )
+        runs = [
+            dry.run_hollow(job["call"]) if hollow else dry.run(self._replay, job["call"], job["variant"])
+            for job in jobs
+        ]
+        launches.compile_in_parallel([each for run in runs for each in run.noted.compilations + run.noted.alternatives])
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
-        for noted, configs, fault in started:
+        for run in runs:
             try:
-                for launch, compilation in zip(noted.launches, noted.compilations, strict=True):
+                for launch, compilation in zip(run.noted.launches, run.noted.compilations, strict=True):
                     compiled = compilation()
-                    launch["artifact"] = internals.describe_compiled(compiled, limit_bytes) if describe else None
+                    launch["artifact"] = internals.describe_compiled(compiled, limit_bytes, sass) if describe else None
             except Exception as error:
-                fault = {"kind": "compile", "message": explain(error)}
-            results.append({"launches": noted.launches, "autotune_configs": configs, "fault": fault})
+                run.fault = {"kind": "compile", "message": explain(error)}
+            configs = max(run.tunings.counts, default=0)
+            results.append({"launches": run.noted.launches, "autotune_configs": configs, "fault": run.fault})
         return results
 
-    def _start_compiling(self, call: Document, variant: str | None) -> tuple[launches.Noted, int, Document | None]:
-        fault, counts = None, [0]
-        with launches.noting(dry=True) as noted:
-            try:
-                variants.activate(variant)
-                replay = self._replay(call)
-                replay.mutated = replay.inputs
-                invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
-                # No kernel writes its results here, and zeros are safe for host code to use as indices.
-                with Arena(ZEROS).serving(), internals.autotuning(config, measure=False) as counts:
-                    invoke()
-            except Exception as error:
-                fault = {"kind": classify(error), "message": explain(error)}
-        return noted, max(counts, default=0), fault
+    def sketch(self, calls: list[Document], watched: list[Document]) -> list[Document]:
+        runs = (dry.run(self._replay, call, watched=watched) for call in calls)
+        return [
+            {
+                "launches": run.noted.launches,
+                "variants": run.noted.variants + run.tunings.keys,
+                "reached": run.noted.coverage.reached(),
+                "fault": run.fault,
+            }
+            for run in runs
+        ]
 
     def expect(self, call: Document) -> Document:
         self._expected = self._kept = None
@@ -83,13 +89,30 @@ class Service:
             return {"undefined": str(error), "kernels": [], "written_bytes": 0}
         return {"undefined": "", "kernels": _kernels(noted), "written_bytes": self._expected.written_bytes()}
 
-    def run(self, call: Document) -> Document:
+    def run(self, call: Document, watched: list[Document]) -> Document:
         self._kept = None
         variants.activate(None)
         replay = Replay(call)
-        with launches.noting() as noted:
+        with launches.noting(watched=watched, checking=True) as noted:
             observation = replay.observe()
-        return {"results": self._exchange.send(observation), "kernels": _kernels(noted)}
+        results = self._exchange.send(observation)
+        return {"results": results, "kernels": _kernels(noted), "reached": noted.coverage.reached()}
+
+    def run_unbanded(self, call: Document) -> None:
+        """For a sanitizer, to which a guard band would be part of the tensor."""
+        replay = Replay(call, Arena(0, banded=False))
+        with internals.autotuning(0):
+            replay.prepare(Observation())()
+
+    def run_profiled(self, call: Document) -> None:
+        """For ncu, which sees only the second call."""
+        replay = Replay(call)
+        replay.prepare()()
+        invoke = replay.prepare()
+        torch.cuda.synchronize()
+        with torch.cuda.profiler.profile():
+            invoke()
+            torch.cuda.synchronize()
 
     def compare(self, results: Document, policy: str, budget: float) -> Document:
         assert self._expected is not None
@@ -100,7 +123,11 @@ class Service:
 
     def repeat(self, call: Document) -> Document:
         self._expected = self._kept = None
-        return {"overwritten": repeats.overwritten_results(call), "unsteady": repeats.unsteady_results(call)}
+        return {
+            "overwritten": repeats.overwritten_results(call),
+            "unsteady": repeats.unsteady_results(call),
+            "idle": repeats.is_idle_again(call),
+        }
 
     def warm_up(self, call: Document, variant: str | None) -> Document:
         """The first call loads and autotunes; the rest show how long the host needs to queue one."""
@@ -118,8 +145,10 @@ class Service:
         return timing.time_calls(self._replay(call).prepare, calls, lead_us)
 
     def run_as_timed(self, call: Document) -> Document:
-        """One more call of the timing loop, on the same buffers and with no guard that could give a check away."""
-        replay, observation = self._replay(call), Observation()
+        """One more call of the timing loop, with this call's values in the timed one's buffers, and no guard."""
+        assert self._kept is not None
+        replay, observation = self._kept, Observation()
+        replay.refill(Replay(call))
         timing.time_calls(lambda: replay.prepare(observation), 1, 0)
         replay.conclude(observation)
         return {"results": self._exchange.send(observation), "kernels": []}
@@ -130,6 +159,12 @@ class Service:
         with torch.autograd.profiler.profile() as profiler:
             invoke()
         return Counter(event.name for event in profiler.function_events if event.name.startswith("aten::"))
+
+    def peak_bytes(self, call: Document) -> int:
+        return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
+
+    def stolen_share(self) -> float:
+        return timing.stolen_share()
 
     def sources(self) -> Document:
         digests = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import json
+import math
 import os
 import pickle
 import zlib
@@ -19,7 +20,7 @@ _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.flo
 
 
 @functools.lru_cache(maxsize=4)
-def _read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
+def read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
     with open(os.path.join(folder, "tensors.json"), encoding="utf-8") as text:
         table = json.load(text)
     with open(os.path.join(folder, "objects.pickle"), "rb") as stream:
@@ -34,7 +35,7 @@ def _read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
 
 
 def has_dtype(folder: str, dtypes: tuple[str, ...]) -> bool:
-    return any(spec["dtype"] in dtypes for spec in _read(folder)[0]["tensors"])
+    return any(spec["dtype"] in dtypes for spec in read(folder)[0]["tensors"])
 
 
 class _Unpickler(pickle.Unpickler):
@@ -67,24 +68,48 @@ class Thawed:
     """One part of a capture (the call, or its incoming gradients) in guarded memory."""
 
     def __init__(self, folder: str, probe: dict[str, Any], arena: Arena, widen: tuple[torch.dtype, ...]) -> None:
-        table, self._objects, pieces = _read(folder)
+        table, self._objects, pieces = read(folder)
         self._specs = table["tensors"]
         self._probe, self._arena, self._widen = probe, arena, widen
-        self._seed = zlib.crc32(f"{os.path.basename(folder)} {probe['values']} {probe['sizes']}".encode())
+        self._is_call = os.path.basename(folder) == "call"
+        self._seed = zlib.crc32(f"{self._is_call} {probe['values']} {probe['sizes']} {probe['seed']}".encode())
         self._views: dict[int, torch.Tensor] = {}
         # What is watched for changes: by the index of its first tensor, each view or else its whole storage.
         self.regions: dict[int, torch.Tensor] = {}
-        sizes = [storage["bytes"] for storage in table["storages"]]
+        self._loaded: tuple[Any, list[torch.Tensor]] | None = None
+        self._build([storage["bytes"] for storage in table["storages"]], pieces)
+
+    def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
+        probe = self._probe
         for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
             raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
             specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
-            # Scaling every input at once would make any product of them ill-conditioned.
-            scaled = probe["values"] in ("large", "tiny")
-            values = "fresh" if scaled and number != sizes.index(max(sizes)) else probe["values"]
+            values = probe["values"]
+            if values in reshape.EXTREME:
+                chosen = number == sizes.index(max(sizes)) if probe["only"] is None else probe["only"] in specs
+                values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
             if probe["sizes"] or probe["layout"] != "captured":
                 self._build_views(raw, specs, values)
             else:
                 self._build_storage(raw, specs, values)
+
+    def _layout(self, index: int) -> str:
+        layout: str = self._probe["layout"]
+        if layout in ("expanded", "dense"):
+            # Autograd hands over an expanded gradient after a sum, and a dense one elsewhere.
+            return "captured" if self._is_call else layout
+        chosen = self._probe["only"] is None or (self._is_call and self._probe["only"] == index)
+        return layout if chosen and "float" in self._specs[index]["dtype"] else "captured"
+
+    def ties(self) -> dict[int, int]:
+        """What each count of elements or rows, and each stride, has become, unless it is a size as well."""
+        found: dict[int, int] = {}
+        for index, spec in enumerate(self._specs):
+            view, shape = self._views[index], spec["shape"]
+            old = [math.prod(shape), math.prod(shape[:-1]), *spec["strides"]]
+            found = dict(zip(old, [view.numel(), math.prod(view.shape[:-1]), *view.stride()], strict=True)) | found
+        sizes = {size for spec in self._specs for size in spec["shape"]}
+        return {old: new for old, new in found.items() if old > 1 and old not in sizes}
 
     def _contents(self, tensor: torch.Tensor, values: str, index: int) -> torch.Tensor:
         if not tensor.is_floating_point() and not tensor.is_complex():
@@ -101,7 +126,12 @@ class Thawed:
         """Keep strides, offsets and aliasing as they were captured."""
         first, dtypes = next(iter(specs)), {getattr(torch, spec["dtype"]) for spec in specs.values()}
         typed = len(dtypes) == 1
-        flat = self._contents(raw.view(*dtypes), values, first) if typed else raw
+        flat = raw.view(*dtypes) if typed else raw
+        if typed:
+            # Some values are drawn by the row.
+            width = max(1, (specs[first]["shape"] or [1])[-1])
+            rows = flat.view(-1, width) if len(specs[first]["shape"]) > 1 and not flat.numel() % width else flat
+            flat = self._contents(rows, values, first).view(-1)
         buffer = self._place(flat.numel(), flat).copy_(flat)
         for index, spec in specs.items():
             dtype = flat.dtype if typed else getattr(torch, spec["dtype"])
@@ -118,7 +148,7 @@ class Thawed:
                 resized = reshape.resize(view, self._probe["sizes"], self._probe["axes"])
                 if not self._probe["integers_are_data"]:
                     resized = reshape.fold_indices(view, resized, self._probe["sizes"])
-                strides, offset = reshape.lay_out(resized, spec["strides"], self._probe["layout"])
+                strides, offset = reshape.lay_out(resized.shape, spec["strides"], self._layout(index))
                 distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
                 contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)
                 buffer = self._place(offset + span(distinct, strides), contents)
@@ -128,10 +158,11 @@ class Thawed:
 
     def load(self) -> tuple[Any, list[torch.Tensor]]:
         """New objects over the same memory, so that no replay sees what an earlier one did to them."""
+        if self._loaded:
+            return self._loaded
         tensors = []
         for index, spec in enumerate(self._specs):
-            view = self._views[index]
-            tensor = view_of(view, view.dtype, 0, view.shape, view.stride())
+            tensor = self._unlinked(self._views[index])
             if spec["parameter"]:
                 tensor = torch.nn.Parameter(tensor, spec["requires_grad"])
             elif spec["requires_grad"] and not spec["leaf"]:
@@ -141,3 +172,25 @@ class Thawed:
                 tensor.requires_grad_()
             tensors.append(tensor)
         return _Unpickler(self._objects, tensors).load(), tensors
+
+    def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
+        return view_of(view, view.dtype, 0, view.shape, view.stride())
+
+    def keep_objects(self) -> list[torch.Tensor]:
+        """From now on, every replay gets the same objects. Returns their tensors."""
+        self._loaded = self.load()
+        return self._loaded[1]
+
+
+class Hollow(Thawed):
+    """Tensors of any size, with no memory behind them. Make it under torch's fake mode."""
+
+    def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
+        for index, spec in enumerate(self._specs):
+            shape = reshape.resized_shape(spec["shape"], self._probe["sizes"], self._probe["axes"])
+            strides, _ = reshape.lay_out(shape, spec["strides"], self._layout(index))
+            dtype = getattr(torch, spec["dtype"])
+            self._views[index] = torch.empty_strided(shape, strides, dtype=dtype, device=spec["device"])
+
+    def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
+        return view.detach()

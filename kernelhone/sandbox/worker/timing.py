@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import platform
 import statistics
 import time
@@ -43,6 +44,32 @@ def time_calls(prepare: Callable[[], Callable[[], Any]], calls: int, lead_us: fl
         events.append((start, end))
     torch.cuda.synchronize()
     return {"device_us": [start.elapsed_time(end) * 1e3 for start, end in events], "host_us": host_us}
+
+
+def peak_bytes(invoke: Callable[[], Any], has_gpu: bool) -> int:
+    if has_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        invoke()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        invoke()
+    events = sorted(profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    return max(itertools.accumulate((each.nbytes() for each in events if each.name() == "[memory]"), initial=0))
+
+
+def stolen_share() -> float:
+    """Processes take turns on a GPU, a millisecond or more at a time. That shows as gaps in a train of short spins."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(200)]
+    # Each kernel and event is made once beforehand, and the host gets a lead, so that it causes no gap itself.
+    for lead_us in (0, 10_000):
+        torch.cuda._sleep(lead_us * _CYCLES_PER_US)
+        for mark in marks:
+            torch.cuda._sleep(200 * _CYCLES_PER_US)
+            mark.record()
+        torch.cuda.synchronize()
+    steps_ms = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
+    return max(0.0, 1 - statistics.median(steps_ms) / statistics.fmean(steps_ms))
 
 
 def _rate(work: float, call: Callable[[], Any]) -> float:

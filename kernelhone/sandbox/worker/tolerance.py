@@ -18,7 +18,7 @@ RMS_FACTOR = 2.0
 UNDEFINED_ERROR = 0.05
 # The share of a quantized output that may move, by one step.
 QUANTIZED_SHARE = 1e-3
-_PIECE_ELEMENTS = 1 << 23
+_PIECE_ELEMENTS = 1 << 22
 
 
 @dataclass
@@ -88,7 +88,12 @@ def _floors(dtype: torch.dtype, count: int, has_oracle: bool) -> tuple[float, fl
 
 
 def compare_floats(
-    runs: tuple[torch.Tensor, torch.Tensor], oracle: torch.Tensor | None, got: torch.Tensor, policy: str, budget: float
+    runs: tuple[torch.Tensor, torch.Tensor],
+    oracle: torch.Tensor | None,
+    got: torch.Tensor,
+    policy: str,
+    budget: float,
+    nan_is_free: bool = False,
 ) -> tuple[str, float]:
     """What is wrong, if anything, and the candidate's worst error."""
     dtype = runs[0].dtype
@@ -96,6 +101,7 @@ def compare_floats(
     for first, second, wide, candidate in pieces(*runs, runs[0] if oracle is None else oracle, got):
         mask = defined(first, second)
         baseline, second, candidate = _real(first), _real(second), _real(candidate)
+        mask &= ~baseline.isnan() if nan_is_free else True
         wide = wide.to(baseline.dtype)
         # Where only the narrow run overflowed, a finite result is no worse.
         excused = ~baseline.isfinite() & wide.isfinite() & candidate.isfinite()

@@ -1,0 +1,100 @@
+"""Puts one probe to the baseline and to the candidate, and keeps the tally."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernelhone.errors import SandboxError, UncheckableError, WorkerLostError
+from kernelhone.evals.judge.case import Case
+from kernelhone.evidence import Capture, Probe, Site, Symbol
+from kernelhone.kernels.lab import call_of
+from kernelhone.kernels.probes import with_related_sizes
+from kernelhone.sandbox.messages import Call, Comparison, Replayed
+
+Runner = Callable[[Call], Replayed]
+
+
+@dataclass
+class Failure:
+    """`cost_a_worker` says that trying again could take as long as the time limit."""
+
+    site: Site
+    probe: Probe
+    fault: str
+    cost_a_worker: bool
+
+    @property
+    def capture(self) -> Capture:
+        return self.site.capture(self.probe.capture)
+
+    def __str__(self) -> str:
+        return f"{self.fault} [`{self.site.root.name}` on {self.capture}: {self.probe}]"
+
+
+@dataclass
+class Checker:
+    case: Case
+    counted: int = 0
+    undefined: int = 0
+    worst_error: float = 0
+    oracles: set[str] = field(default_factory=set)
+    launched: set[Symbol] = field(default_factory=set)
+    reached: set[int] = field(default_factory=set)
+    _lost: bool = False
+
+    def check(self, site: Site, probe: Probe, run: Runner) -> Failure | None:
+        """Raises if the workload's own call cannot be checked."""
+        comparison = self.attempt(site, probe, run)
+        if comparison.undefined and (related := with_related_sizes(site.capture(probe.capture), probe)):
+            probe, comparison = related, self.attempt(site, related, run)
+        is_real, lost = probe == Probe(capture=probe.capture), self._lost
+        crashed_on_real = is_real and comparison.fault.startswith("it fails")
+        if comparison.fault and not crashed_on_real and not self.twin_passes(site, probe):
+            comparison = Comparison(undefined="the baseline disagrees with itself in another process")
+        if comparison.undefined and is_real:
+            raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
+        self.undefined += bool(comparison.undefined)
+        self.counted += not comparison.undefined
+        self.oracles.update(comparison.oracles)
+        self.worst_error = max(self.worst_error, comparison.worst_error)
+        return Failure(site, probe, comparison.fault, lost) if comparison.fault else None
+
+    def attempt(self, site: Site, probe: Probe, run: Runner) -> Comparison:
+        lab, call = self.case.lab, call_of(site, probe)
+        if lab.is_known_undefined(probe):
+            return Comparison(undefined="the baseline is not well defined")
+        try:
+            why_not = lab.baseline.runner.expect(call).undefined
+        except SandboxError as error:
+            why_not = f"the baseline fails: {error}"
+        if why_not:
+            # The workload's own call is tried afresh each time, since much depends on it.
+            lab.note_undefined(probe) if probe != Probe(capture=probe.capture) else None
+            return Comparison(undefined=why_not)
+        return self._compare(call, run)
+
+    def _compare(self, call: Call, run: Runner, counts: bool = True) -> Comparison:
+        self._lost = False
+        try:
+            replayed = run(call)
+        except UncheckableError:
+            raise
+        except SandboxError as error:
+            self._lost = isinstance(error, WorkerLostError)
+            # An autotuner skips a configuration that does not fit the device.
+            skipped = call.probe.autotune_config is not None and "OutOfResources" in str(error)
+            return Comparison(undefined=str(error)) if skipped else Comparison(fault=f"it fails: {error}")
+        try:
+            comparison = self.case.lab.baseline.runner.compare(
+                replayed.results, self.case.policy, self.case.settings.max_error or 0
+            )
+        except SandboxError as error:
+            raise UncheckableError(f"the comparison itself failed: {error}") from None
+        if counts and not comparison.undefined:
+            self.launched.update(replayed.kernels)
+            self.reached.update(replayed.reached)
+        return comparison
+
+    def twin_passes(self, site: Site, probe: Probe) -> bool:
+        """A second process of the baseline passes the check that the candidate just failed, so the blame is just."""
+        comparison = self._compare(call_of(site, probe), self.case.lab.twin().runner.run, counts=False)
+        return not (comparison.fault or comparison.undefined)

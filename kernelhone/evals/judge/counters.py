@@ -1,0 +1,53 @@
+"""Hardware counters of one call, from Nsight Compute."""
+
+import csv
+import io
+
+from kernelhone.kernels.lab import Lab
+from kernelhone.ledger import Sources
+from kernelhone.records import Metric
+from kernelhone.sandbox.backend import Inspection
+from kernelhone.sandbox.messages import Call
+
+_STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
+COUNTERS: dict[Metric, str] = {
+    "dram_bytes": "dram__bytes.sum",
+    "active_warps": "sm__warps_active.avg.per_cycle_active",
+    "cycles": "gpc__cycles_elapsed.max",
+    "memory_stalls": _STALL.format("long_scoreboard"),
+    "barrier_stalls": _STALL.format("barrier"),
+    "bank_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
+}
+_SUMMED = ("dram_bytes", "cycles", "bank_conflicts")
+# Each launch of the call, the libraries' too: its kernel's name and its counts.
+Counts = list[tuple[str, dict[Metric, float]]]
+
+
+def parse(output: str) -> Counts:
+    lines = [line for line in output.splitlines() if line.startswith('"')]
+    launches: dict[str, tuple[str, dict[Metric, float]]] = {}
+    metrics = {counter: metric for metric, counter in COUNTERS.items()}
+    for row in csv.DictReader(io.StringIO("\n".join(lines))):
+        value = (row.get("Metric Value") or "").replace(",", "")
+        if row.get("Metric Name") in metrics and value.replace(".", "", 1).isdigit():
+            launches.setdefault(row["ID"], (row["Kernel Name"], {}))[1][metrics[row["Metric Name"]]] = float(value)
+    return list(launches.values())
+
+
+def read(lab: Lab, sources: Sources, call: Call) -> Counts | str:
+    """The counts, or why there are none."""
+    options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]
+    tool = ["ncu", *options, "--metrics", ",".join(COUNTERS.values())]
+    outcome = lab.inspect(sources, Inspection(tool, "run_profiled", [call], {"LC_ALL": "C"}))
+    errors = [line.removeprefix("==ERROR== ")[:160] for line in outcome.output.splitlines() if "==ERROR==" in line]
+    return parse(outcome.output) or next(iter(errors), outcome.failure or "ncu saw no kernel")
+
+
+def total(metric: Metric, counts: Counts, kernel: str | None = None) -> float | None:
+    """Counts are summed over the launches, and averages weighted by their cycles."""
+    rows = [each for name, each in counts if kernel in (None, name)]
+    if not rows or not all(metric in each and each.get("cycles") for each in rows):
+        return None
+    if metric in _SUMMED:
+        return sum(each[metric] for each in rows)
+    return sum(each[metric] * each["cycles"] for each in rows) / sum(each["cycles"] for each in rows)

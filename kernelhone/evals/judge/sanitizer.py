@@ -1,0 +1,69 @@
+"""Runs the bundle's sites under compute-sanitizer: stray accesses that no result shows, and shared-memory races."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from kernelhone.evidence import Probe, Site
+from kernelhone.kernels.lab import Lab, call_of
+from kernelhone.kernels.probes import Sizes, distinct_captures, fitted
+from kernelhone.ledger import Sources
+from kernelhone.sandbox.backend import Inspection
+from kernelhone.sandbox.messages import Call
+
+# Each tool's own options, and the size of call that it gets through in a second or so.
+_TOOLS = {"memcheck": (["--padding", "1024"], 4 << 20), "racecheck": ([], 256 << 10)}
+_FINDING = re.compile(r"^=+ (?:Error: )?(Invalid __\w+__ .*|Race reported .*|.*[Mm]isaligned.*)", re.MULTILINE)
+
+
+@dataclass
+class Finding:
+    """At most one of the two is set."""
+
+    fault: str = ""
+    unchecked: str = ""
+
+
+def calls_for(lab: Lab, sites: list[Site]) -> dict[str, list[Call]]:
+    """For each tool: the captured width, and an odd one, since tails are where accesses stray."""
+    calls: dict[str, list[Call]] = {tool: [] for tool in _TOOLS}
+    for site, capture in [(owner, each) for owner in sites for each in distinct_captures(owner)]:
+        odd = [{size: size - 3} for size in (Sizes(capture).inner or Sizes(capture).outer)[:1] if size > 3]
+        for tool, (_, limit_bytes) in _TOOLS.items():
+            widths = [{size: size for size in Sizes(capture).inner}, *odd]
+            sizes = [each for changes in widths if (each := fitted(capture, changes, limit_bytes)) is not None]
+            probes = lab.well_defined(site, [Probe(capture=capture.id, values="fresh", sizes=each) for each in sizes])
+            # A guard may keep the change to the workload's own sizes, which only memcheck is quick enough for.
+            probes += [Probe(capture=capture.id)] * (tool == "memcheck")
+            calls[tool] += [call_of(site, each) for each in probes]
+    return calls
+
+
+def _run(lab: Lab, sources: Sources, tool: str, calls: list[Call], kernels: list[str]) -> Finding:
+    if not calls:
+        return Finding(unchecked=f"{tool}: no call is small enough for it")
+    only = [word for name in kernels for word in ("--kernel-name", f"kns={name}")]
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--print-limit", "3", *only]
+    # With torch's cache of memory, the bytes just past a tensor belong to the same allocation.
+    how = Inspection([*command, *_TOOLS[tool][0]], "run_unbanded", calls, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    outcome = lab.inspect(sources, how)
+    if found := _FINDING.search(outcome.output):
+        place = re.search(r" in (\S+\.py:\d+)", outcome.output[found.start() :])
+        return Finding(fault=f"{tool} reports: {found[1].partition(' at ')[0]}" + (f" ({place[1]})" if place else ""))
+    if outcome.output.count('kernelhone: {"value"') == len(calls) and not outcome.failure:
+        return Finding()
+    said = re.search(r'^=+ Error: (.*)|"message": "(.*?)"', outcome.output, re.MULTILINE)
+    return Finding(unchecked=f"{tool}: {said[1] or said[2] if said else outcome.failure or 'it gave no result'}")
+
+
+def check(lab: Lab, bundle: Sources, calls: dict[str, list[Call]], kernels: list[str]) -> list[Finding]:
+    """Whatever the baseline is reported for too is not held against the bundle."""
+
+    def differential(tool: str) -> Finding:
+        theirs = _run(lab, bundle, tool, calls[tool], kernels)
+        if theirs.fault and (ours := _run(lab, {}, tool, calls[tool], kernels)) != Finding():
+            return Finding(unchecked=ours.unchecked or f"{tool}: the baseline fails it too")
+        return theirs
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(differential, _TOOLS))

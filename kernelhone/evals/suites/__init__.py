@@ -1,0 +1,1 @@
+"""Suites that grade the product."""

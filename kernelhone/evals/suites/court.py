@@ -1,0 +1,64 @@
+"""One real profile of a repository, against which many candidates are judged by the product's own gates."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from kernelhone.evals.judge import finals, gates
+from kernelhone.evals.judge.case import Case
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.profiler import profile_workload
+from kernelhone.ledger import Ledger, Run, Sources
+from kernelhone.records import Candidate, Gate, Origin, Record
+from kernelhone.sandbox import isolation
+from kernelhone.sandbox.local import LocalBackend
+from kernelhone.sandbox.workspace import Workspaces
+from kernelhone.settings import Settings
+
+
+class Court:
+    def __init__(self, repo: Path, script: str, settings: Settings) -> None:
+        self.repo, self.ledger = repo, Ledger.create(repo)
+        self.run = Run(
+            id=self.ledger.run_id,
+            kind="optimize",
+            command=[sys.executable, script],
+            cwd=".",
+            settings=settings,
+            isolation=str(isolation.means()) if settings.isolation else "",
+        )
+        self.workspaces = Workspaces(self.ledger)
+        self.backend = LocalBackend(self.ledger, self.run, self.workspaces)
+        self.code = Codebase(self.workspaces.base)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Self]:
+        with contextlib.closing(self.backend):
+            self.profile, self.lab = profile_workload(
+                self.backend, self.code, self.run, set(), lambda _: True, lambda _: None
+            )
+            with contextlib.closing(self.lab):
+                yield self
+
+    def judge(
+        self,
+        sources: Sources,
+        until: Gate = "correctness",
+        record: Record | None = None,
+        shrinks: bool = False,
+        **settings: Any,
+    ) -> Candidate:
+        """Up to `end_to_end`, it takes every check but that gate itself."""
+        origin, files = Origin(proposer="suite", move="suite"), self.ledger.store(sources)
+        candidate = Candidate(number=1, site=None, title="", origin=origin, record=record, diff="", files=files)
+        chosen = self.run.settings.model_copy(update=settings)
+        case = Case(candidate, sources, {}, self.workspaces.base, self.profile, chosen, self.lab, shrinks)
+        for gate in gates.GATES:
+            gates.hear(gate, case)
+            if gate == until:
+                return candidate
+        if candidate.in_bundle and (ruling := finals.sanitize(self.lab, self.profile, [candidate], sources)):
+            gates.settle(candidate, ruling)
+        return candidate

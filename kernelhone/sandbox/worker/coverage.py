@@ -1,0 +1,119 @@
+"""Which of some stretches of source a call runs: host code by tracing it, kernels by deciding their branches."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from . import internals, job
+
+Position = tuple[int, int]
+
+
+@functools.cache
+def _kernel_node(path: str, name: str, line: int) -> ast.FunctionDef | None:
+    with open(path, "rb") as stream:
+        tree = ast.parse(stream.read())
+    found = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) and each.name == name]
+    return min(found, key=lambda each: abs(each.lineno - line), default=None)
+
+
+def _decide(test: ast.expr, names: dict[str, Any], assigned: set[str]) -> bool | None:
+    """None where the test needs more than the launch's own numbers."""
+    if any(isinstance(each, ast.Call) or getattr(each, "id", None) in assigned for each in ast.walk(test)):
+        return None
+    try:
+        outcome = eval(compile(ast.Expression(test), "<test>", "eval"), dict(names))
+        return None if isinstance(outcome, torch.Tensor) else bool(outcome)
+    except Exception:
+        return None
+
+
+def _live(node: ast.AST, names: dict[str, Any], assigned: set[str]) -> Iterator[Position]:
+    if isinstance(node, (ast.stmt, ast.expr)):
+        yield node.lineno, node.col_offset
+    children: list[Any] = list(ast.iter_child_nodes(node))
+    if isinstance(node, (ast.If, ast.IfExp)) and (outcome := _decide(node.test, names, assigned)) is not None:
+        arm = node.body if outcome else node.orelse
+        children = [node.test, *(arm if isinstance(arm, list) else [arm])]
+    # A conditional expression begins where its first arm does, which must not count as that arm.
+    for child in children:
+        positions = _live(child, names, assigned)
+        if isinstance(child, ast.IfExp):
+            next(positions)
+        yield from positions
+
+
+class Coverage:
+    def __init__(self, watched: list[dict[str, Any]]) -> None:
+        self._watched = watched
+        self._files = {each["file"] for each in watched}
+        self._instructions: set[tuple[CodeType, int, int]] = set()
+        # A file, with a start and an end. Python 3.10 gives no columns, which shows as -1.
+        self._spans: set[tuple[str, Position, Position]] = set()
+
+    def note_launch(self, launch: internals.Launch) -> None:
+        code = launch.function.__code__
+        if (file := job.relative(code.co_filename)) not in self._files:
+            return
+        if file and (node := _kernel_node(code.co_filename, code.co_name, code.co_firstlineno)):
+            stored = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+            assigned = {each.id for each in stored if isinstance(each.ctx, ast.Store)}
+            names = launch.function.__globals__ | launch.arguments()
+            self._spans |= {(file, each, each) for each in _live(node, names, assigned)}
+
+    def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
+        if job.relative(frame.f_code.co_filename) not in self._files:
+            return None
+        frame.f_trace_opcodes = True
+        return self._step
+
+    def _step(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event in ("opcode", "line"):
+            self._instructions.add((frame.f_code, frame.f_lasti, frame.f_lineno))
+        return self._step
+
+    @contextlib.contextmanager
+    def tracing(self, on: bool = True) -> Iterator[None]:
+        if not self._files:
+            yield
+            return
+        previous = sys.gettrace()
+        # Python 3.12 sends no opcode events unless some frame has asked for them beforehand.
+        sys._getframe().f_trace_opcodes = True
+        sys.settrace(self._enter if on else None)
+        try:
+            # The trace function belongs to this thread, so the backward pass must run here.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            sys.settrace(previous)
+
+    def reached(self) -> list[int]:
+        """The places, among the watched, of those that ran."""
+        spans = set(self._spans)
+        for code, offset, line in self._instructions:
+            file = job.relative(code.co_filename) or ""
+            if not hasattr(code, "co_positions"):
+                spans.add((file, (line, -1), (line, -1)))
+            elif None not in (place := _positions(code)[offset // 2]):
+                spans.add((file, (place[0], place[2]), (place[1], place[3])))
+
+        def holds(stretch: dict[str, Any], file: str, start: Position, end: Position) -> bool:
+            low, high = tuple(stretch["start"]), tuple(stretch["end"])
+            inside = low[0] <= start[0] <= high[0] if start[1] < 0 else low <= start and end <= high
+            return file == stretch["file"] and inside
+
+        return [number for number, each in enumerate(self._watched) if any(holds(each, *span) for span in spans)]
+
+
+@functools.cache
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions())

@@ -1,0 +1,59 @@
+"""Runs a call's host code without its kernels, to see what it would launch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import internals, launches, thaw, variants
+from .faults import classify, explain
+from .memory import ZEROS, Arena
+from .replay import Observation, Replay, parts
+
+
+@dataclass
+class DryRun:
+    noted: launches.Noted
+    tunings: internals.Tunings
+    fault: dict[str, Any] | None
+
+
+def run(replay_of: Any, call: dict[str, Any], variant: str | None = None, watched: Sequence[Any] = ()) -> DryRun:
+    fault, tunings = None, internals.Tunings()
+    with launches.noting(dry=True, watched=watched) as noted:
+        try:
+            variants.activate(variant)
+            replay = replay_of(call)
+            replay.mutated = replay.inputs
+            invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
+            # No kernel writes its results here, and zeros are safe for host code to use as indices.
+            with Arena(ZEROS).serving(), internals.autotuning(config, measure=False) as tunings:
+                invoke()
+        except Exception as error:
+            fault = {"kind": classify(error), "message": explain(error)}
+    return DryRun(noted, tunings, fault)
+
+
+def run_hollow(call: dict[str, Any]) -> DryRun:
+    """The same on tensors with no memory, which may be larger than any device."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    fault, mode = None, FakeTensorMode(allow_non_fake_inputs=True)
+    with launches.noting(dry=True) as noted, contextlib.ExitStack() as stack:
+        try:
+            variants.activate(None)
+            # What is read is kept, and so must not be read under the mode.
+            for folder in filter(os.path.isdir, parts(call)):
+                thaw.read(folder)
+            with mode:
+                replay = Replay(call, kind=thaw.Hollow)
+            invoke = replay.prepare()
+            stack.enter_context(mode)
+            with internals.autotuning(measure=False):
+                invoke()
+        except Exception as error:
+            fault = {"kind": classify(error), "message": explain(error)}
+    return DryRun(noted, internals.Tunings(), fault)
