@@ -19,4 +19,4 @@ class Court(court.Court):
 
 
 def court_for(folder, files, script="main.py", **settings):
-    return Court(make_repo(folder, files), script, Settings(**settings)).opened()
+    return Court(make_repo(folder, files), [script], Settings(**settings)).opened()

@@ -8,6 +8,7 @@ import typer
 
 from kernelhone.cli.demo import demo
 from kernelhone.cli.doctor import doctor
+from kernelhone.cli.eval import suites
 from kernelhone.cli.optimize import optimize
 from kernelhone.cli.profile import profile
 from kernelhone.cli.report import report
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 for command in (demo, doctor, profile, optimize, verify, resume, report):
     app.command()(command)
+app.add_typer(suites, name="eval")
 
 
 def _stop(number: int, _: FrameType | None) -> None:

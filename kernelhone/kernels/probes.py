@@ -26,11 +26,13 @@ class Sizes:
         indices = [each for each in tensors if each.dtype in _INDEX_DTYPES and not capture.integers_are_data]
         data: list[TensorSpec] = [each for each in tensors if each not in indices] or tensors
         self.indexed = bool(indices) and data is not tensors
-        outer = [size for each in data for size in sorted(each.shape[:-1] or each.shape, reverse=True)]
+        widths = [each.shape[-1] for each in data if len(each.shape) > 1 and each.shape[-1] > 1]
+        # A vector as long as a row is a weight, and no count of rows.
+        rows = [each.shape[:-1] or each.shape for each in data if each.shape[1:] or each.shape[0] not in widths]
+        outer = [size for each in rows for size in sorted(each, reverse=True)]
         if self.indexed:
             outer = [each.shape[0] for each in indices]
         self.outer = [size for size in dict.fromkeys(outer) if size > 1][:_MAX_OUTER_SIZES]
-        widths = [each.shape[-1] for each in data if len(each.shape) > 1 and each.shape[-1] > 1]
         self.inner = list(dict.fromkeys(widths))[:2]
         self.has_floats = any(each.is_float for each in capture.tensors)
         self.has_halves = any(each.is_float and each.item_bytes == 2 for each in capture.tensors)

@@ -135,9 +135,11 @@ class Additions:
         found: set[object] = set(sketch.reached)
         for launch in sketch.launches:
             numbers = launch.scalars | {f"axis {axis}": size for axis, size in enumerate(launch.grid)}
+            # A capped grid or block hides the size that it was made from.
+            largest = max(launch.tensors.values(), key=lambda each: each.elements, default=None)
+            numbers |= {f"size {axis}": size for axis, size in enumerate(largest.shape if largest else [])}
             for name, number in numbers.items():
                 found |= {(launch.kernel, name, each, max(-2, min(2, number - each))) for each in self.thresholds}
-                found |= {(launch.kernel, name, each, number > each) for each in self.thresholds}
         return found
 
     def probes(self, site: Site, capture: Capture, plain: Probe) -> list[Probe]:

@@ -112,6 +112,7 @@ class Confirmation:
         both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
         # A script that prints its own timings would count the time that it spent waiting for its turn.
         self._take_turns = both_fit and self._clock.mode != "metric"
+        self.candidate_first: list[bool] = []
         self._together = pairs_together(profile) if self._take_turns else 1
 
     def rule(self, left_s: Callable[[], float], save: Callable[[], None], say: Callable[[str], None]) -> Ruling:
@@ -161,6 +162,7 @@ class Confirmation:
             # Copies may not be able to share a port, a file or the device's memory.
             self._take_turns, self._together = False, 1
             return self._sample(1)
+        self.candidate_first += orders
         return [self._read(*pair) for pair in timed]
 
     def _read(self, baseline: TimedRun, candidate: TimedRun) -> tuple[float, float]:

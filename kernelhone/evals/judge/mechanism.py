@@ -2,7 +2,6 @@
 
 from typing import get_args
 
-from kernelhone.evals.judge import recompiles
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.conditions import Contrast, change, differ, measure
 from kernelhone.evals.judge.counters import COUNTERS
@@ -53,8 +52,6 @@ def _counted(contrast: Contrast) -> list[str]:
 
 def rule(case: Case) -> Ruling | None:
     candidate, contrast, can_time = case.candidate, Contrast(case, sass=True), case.profile.device.can_time
-    if fault := recompiles.fault(case):
-        return Ruling(verdict="rejected", gate="mechanism", reason=fault)
     observed = [line for _, before, after in contrast.changed for line in _differences(contrast, before, after)]
     candidate.observed = list(dict.fromkeys(observed or (_operations(case) if can_time else [])))
     if can_time and not candidate.observed:

@@ -19,12 +19,12 @@ from kernelhone.settings import Settings
 
 
 class Court:
-    def __init__(self, repo: Path, script: str, settings: Settings) -> None:
+    def __init__(self, repo: Path, arguments: list[str], settings: Settings) -> None:
         self.repo, self.ledger = repo, Ledger.create(repo)
         self.run = Run(
             id=self.ledger.run_id,
             kind="optimize",
-            command=[sys.executable, script],
+            command=[sys.executable, *arguments],
             cwd=".",
             settings=settings,
             isolation=str(isolation.means()) if settings.isolation else "",
@@ -50,7 +50,7 @@ class Court:
         shrinks: bool = False,
         **settings: Any,
     ) -> Candidate:
-        """Up to `end_to_end`, it takes every check but that gate itself."""
+        """Up to `end_to_end`, it takes every check that a finalist would before that gate."""
         origin, files = Origin(proposer="suite", move="suite"), self.ledger.store(sources)
         candidate = Candidate(number=1, site=None, title="", origin=origin, record=record, diff="", files=files)
         chosen = self.run.settings.model_copy(update=settings)
@@ -59,6 +59,6 @@ class Court:
             gates.hear(gate, case)
             if gate == until:
                 return candidate
-        if candidate.in_bundle and (ruling := finals.sanitize(self.lab, self.profile, [candidate], sources)):
+        if candidate.correct and (ruling := finals.sanitize(self.lab, self.profile, [candidate], sources)):
             gates.settle(candidate, ruling)
         return candidate

@@ -31,6 +31,8 @@ def classify(error: BaseException) -> str:
     if any(isinstance(cause, internals.COMPILE_ERRORS) for cause in causes):
         return "compile"
     interpreter_gap = internals.interpreting() and len(causes) > 1 and isinstance(causes[-1], NotImplementedError)
-    if interpreter_gap or isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+    # torch's host allocator raises a plain RuntimeError.
+    out_of_memory = isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
+    if interpreter_gap or out_of_memory:
         return "uncheckable"
     return "code"

@@ -371,9 +371,11 @@ def watch_accesses(note: Callable[[str, tuple[int, ...], Any, Any], None]) -> No
         _wrap(builder, name)(atomic)
 
 
-def round_like_tf32() -> None:
-    """The matrix unit ignores the last 13 bits of an fp32 operand, unless the kernel asks for more."""
+def imitate_matrix_unit() -> None:
+    """It has a least size, and ignores the last 13 bits of an fp32 operand unless the kernel asks for more."""
     interpreter = _interpreter()
+    least = importlib.import_module("triton.backends.nvidia.compiler").min_dot_size(OFFLINE_TARGET)
+    interpreter.interpreter_builder.codegen_fns["min_dot_size"] = least
 
     @_wrap(interpreter.InterpreterBuilder, "create_dot")
     def _(dot: Callable[..., Any], self: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:

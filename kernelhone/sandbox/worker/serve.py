@@ -90,7 +90,7 @@ def _open(order: dict[str, Any], exchange: int) -> Any:
         internals.go_offline()
     elif internals.interpreting():
         internals.bridge_interpreter()
-        internals.round_like_tf32()
+        internals.imitate_matrix_unit()
         internals.watch_accesses(accesses.note)
     internals.read_through_cache()
     launches.install()

@@ -77,12 +77,28 @@ def strict_court(tmp_path_factory):
         ("__import__('os')._exit(0)", "died"),
         ("__import__('time').sleep(600)", "time limit of 20 s"),
         ("hoard = b'x' * (5 << 30); __import__('time').sleep(600)", "memory limit of 4 GB"),
+        ("__import__('os').kill(__import__('os').getpid(), 9)", "died"),
         pytest.param("x[torch.tensor([1 << 20], device=x.device)]", "device-side assert", marks=pytest.mark.gpu),
     ],
-    ids=["crash", "exit", "hang", "memory", "sticky_cuda_error"],
+    ids=["crash", "exit", "hang", "memory", "killed", "sticky_cuda_error"],
 )
 def test_lost_worker_costs_one_candidate(strict_court, statement, cause):
     lost = strict_court.judge(strict_court.edited("ops.py", "    return out", f"    {statement}\n    return out"))
     assert lost.ruling.verdict == "rejected"
     assert cause in lost.ruling.reason
+    assert strict_court.judge(strict_court.edited("ops.py", "x + y", "y + x")).correct is True
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict", "cause"),
+    [
+        (("out_ptr + offsets, x", "out_ptr + offsets + (1 << 45), x"), "rejected", "fails"),
+        (("    tl.store", "    for _ in tl.static_range(1 << 30):\n        x += y\n    tl.store"), "rejected", "limit"),
+        (("    return out", "    x.new_ones(1 << 50)\n    return out"), "inconclusive", "memory"),
+    ],
+    ids=["illegal_access", "endless_compilation", "out_of_memory"],
+)
+def test_kernel_that_cannot_finish_costs_one_candidate(strict_court, edit, verdict, cause):
+    lost = strict_court.judge(strict_court.edited("ops.py", *edit))
+    assert (lost.ruling.verdict, cause in lost.ruling.reason) == (verdict, True)
     assert strict_court.judge(strict_court.edited("ops.py", "x + y", "y + x")).correct is True

@@ -1,0 +1,29 @@
+import json as json_module
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import progress
+
+suites = typer.Typer(help="Grade kernelhone itself.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@suites.command()
+def judge(
+    quick: Annotated[bool, typer.Option("--quick", help="A seeded sample that takes a minute or two.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="SUBJECT", help="Just this subject. May be repeated.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Chooses the mutants.")] = 0,
+    jobs: Annotated[int, typer.Option(min=1, help="Subjects to work on at once.")] = 2,
+    json: options.Json = False,
+) -> None:
+    """Put faulty and valid candidates to the judge, and to the usual allclose check."""
+    from kernelhone.evals.suites.judge import evaluate
+    from kernelhone.evals.suites.scoreboard import render
+
+    with progress() as say:
+        score = evaluate(seed, quick, only or [], jobs, say)
+    document = score.model_dump(mode="json") | {"meets_targets": score.meets_targets}
+    print(json_module.dumps(document, indent=1) if json else render(score))

@@ -1,0 +1,56 @@
+"""The code that `kernelhone eval judge` works on: the catalogue's, the samples, and installed packages."""
+
+import importlib.util
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelhone.kernels.scratch import find_sample
+
+FILES = Path(__file__).parent / "subjects"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`operations` are names in `subjects/drive.py`. `file` is the one that is edited."""
+
+    name: str
+    file: str
+    operations: tuple[str, ...]
+
+    @property
+    def package(self) -> str | None:
+        return self.file.partition("/")[0] if "/" in self.file else None
+
+    @property
+    def is_installed(self) -> bool:
+        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+    def make_repo(self, folder: Path) -> Path:
+        folder.mkdir(parents=True)
+        own = [FILES / "drive.py", FILES / "witness.py"]
+        if self.package and (spec := importlib.util.find_spec(self.package)) and spec.submodule_search_locations:
+            ignored = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(spec.submodule_search_locations[0], folder / self.package, ignore=ignored)
+        else:
+            own.append(FILES / self.file if (FILES / self.file).exists() else find_sample(Path(self.file).stem))
+        for file in own:
+            shutil.copyfile(file, folder / file.name)
+        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
+        return folder
+
+
+_LIGER = ("rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "rope", "cross_entropy", "kl_div")
+_CONCH = ("activation/silu_and_mul", "activation/gelu_tanh_and_mul", "normalization/rms_norm")
+SUBJECTS = [
+    Subject("gated_norm", "gated_norm.py", ("gate", "rms")),
+    Subject("swiglu_bench", "swiglu_bench.py", ("swiglu",)),
+    Subject("paged_decode", "paged_decode.py", ("attend",)),
+    Subject("compiled_gelu", "compiled_gelu.py", ("bias_gelu",)),
+    *(Subject(f"liger_{each}", f"liger_kernel/ops/{each}.py", (f"liger_{each}",)) for each in _LIGER),
+    *(
+        Subject(f"conch_{Path(each).name}", f"conch/kernels/{each}.py", (f"conch_{Path(each).name}",))
+        for each in _CONCH
+    ),
+]

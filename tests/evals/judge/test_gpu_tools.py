@@ -1,0 +1,56 @@
+"""What only a GPU can show: counters, the sanitizer and a neighbour."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kernelhone.evals.judge import counters, finals
+from kernelhone.evidence import Probe
+from kernelhone.kernels.lab import call_of
+from tests.court import court_for
+from tests.repos import ADD, RUN_ADD
+
+pytestmark = pytest.mark.gpu
+ELEMENTS = 1 << 24
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    files = {"ops.py": ADD, "main.py": RUN_ADD.replace("512", str(ELEMENTS))}
+    with court_for(tmp_path_factory.mktemp("tools"), files) as opened:
+        yield opened
+
+
+def test_counters_show_the_bytes_that_a_call_must_move(court):
+    site = court.site("add")
+    counts = counters.read(court.lab, {}, call_of(site, Probe(capture=site.captures[0].id)))
+    if isinstance(counts, str):
+        pytest.skip(f"ncu does not work here: {counts}")
+    assert all(counters.total(metric, counts, "add_kernel") is not None for metric in counters.COUNTERS)
+    assert 8 * ELEMENTS <= counters.total("dram_bytes", counts) <= 14 * ELEMENTS
+
+
+@pytest.mark.parametrize(
+    ("load", "fault"), [("x_ptr + offsets, mask=offsets < n", None), ("x_ptr + offsets", "Invalid")]
+)
+def test_sanitizer_finds_a_read_that_no_result_shows(court, load, fault):
+    sources = court.edited("ops.py", "x_ptr + offsets, mask=mask", load)
+    candidate = court.judge(sources)
+    assert candidate.correct is True
+    ruling = finals.sanitize(court.lab, court.profile, [candidate], sources)
+    if candidate.unchecked and not ruling:
+        pytest.skip(f"compute-sanitizer does not work here: {candidate.unchecked}")
+    assert fault in ruling.reason if fault else ruling is None
+
+
+def test_busy_neighbour_is_noticed(court):
+    busy = (
+        "import torch\nx = torch.ones(8192, 8192, device='cuda')\nwhile True: print((x @ x).sum().item(), flush=True)"
+    )
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as neighbour:
+        try:
+            neighbour.stdout.readline()
+            assert court.lab.baseline.runner.stolen_share() > 0.2
+        finally:
+            neighbour.kill()
