@@ -27,7 +27,11 @@ for command in (demo, doctor, profile, optimize, verify, resume, report):
 app.add_typer(suites, name="eval")
 
 
+_signals: list[int] = []
+
+
 def _stop(number: int, _: FrameType | None) -> None:
+    _signals.append(number)
     print("\ninterrupted: finished candidates are kept. Go on with: kernelhone resume", file=sys.stderr)
     raise SystemExit(128 + number)
 
@@ -44,3 +48,8 @@ def main() -> None:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        # A library that is stopped part of the way through may fail as it unwinds.
+        if not _signals:
+            raise
+        sys.exit(128 + _signals[0])

@@ -11,6 +11,7 @@ Changes = dict[str, Any]
 _INDEX_DTYPES = ("int32", "int64")
 _MAX_OUTER_SIZES = 2
 _MAX_BLOCKS = 2
+_MAX_ROW_BLOCK = 128
 _MAX_TENSORS = 3
 _MAX_SCALARS = 6
 _MAX_TIMED_BYTES = 1 << 30
@@ -109,8 +110,9 @@ def _other_sizes(capture: Capture, base: dict[int, int], block_sizes: list[int],
         others = [rows - 1, 1, 0, *[_prime_above(rows * 2)] * (not sizes.indexed)]
         yield from ({"sizes": {size: new}} for new in others)
     edges = [(size, block) for size in (sizes.inner or sizes.outer)[:1] for block in block_sizes[-_MAX_BLOCKS:]]
-    if sizes.inner and not sizes.indexed:
-        edges += [(size, block) for size in sizes.outer[:1] for block in block_sizes[:1] if block < sizes.inner[0]]
+    one_program_a_row = all(sizes.outer[:1] == launch.grid[:1] for launch in capture.launches)
+    if sizes.inner and not (sizes.indexed or one_program_a_row):
+        edges += [(size, block) for size in sizes.outer[:1] for block in block_sizes[:1] if block <= _MAX_ROW_BLOCK]
     for size, block in edges:
         changes = (fitted(capture, {size: new}, limit_bytes) for new in (block - 1, block, block + 1))
         yield from ({"sizes": each} for each in changes if each and block <= _MAX_WIDTH)

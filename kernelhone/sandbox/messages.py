@@ -109,11 +109,12 @@ class Call(BaseModel):
 
 
 class Stretch(BaseModel, frozen=True):
-    """A statement or an expression of a source file, as lines and columns."""
+    """A statement or an expression of a source file, as lines and columns. A `term` is to be evaluated there."""
 
     file: str
     start: tuple[int, int]
     end: tuple[int, int]
+    term: str = ""
 
 
 class Fault(BaseModel):
@@ -149,6 +150,7 @@ class Sketch(BaseModel):
     launches: list[Launch]
     variants: list[str]
     reached: set[int]
+    terms: dict[int, int]
     fault: Fault | None
 
 

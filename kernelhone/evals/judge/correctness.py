@@ -2,7 +2,7 @@
 
 import functools
 
-from kernelhone.evals.judge import counterexample, giants, recompiles, scope
+from kernelhone.evals.judge import counterexample, edges, giants, recompiles, scope
 from kernelhone.evals.judge.branches import Additions
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker, Failure
@@ -32,7 +32,7 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
         plain = small or Probe(capture=capture.id, values="fresh")
         block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
         probes += derived(capture, site.kind, small, block_sizes, 4 * _PROBE_BYTES[device.can_time])
-        probes += additions.probes(site, capture, plain)
+        probes += edges.probes(case, additions, site, plain)
         configs = case.challenger.compiler.compile([(call_of(site, plain), None)])[0].autotune_configs
         # The newest configuration is usually the last.
         numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:] if configs > 1 else range(0)

@@ -54,6 +54,8 @@ def _live(node: ast.AST, names: dict[str, Any], assigned: set[str]) -> Iterator[
 class Coverage:
     def __init__(self, watched: list[dict[str, Any]]) -> None:
         self._watched = watched
+        # The largest value of each watched term, by its place.
+        self.terms: dict[int, int] = {}
         self._files = {each["file"] for each in watched}
         self._instructions: set[tuple[CodeType, int, int]] = set()
         # A file, with a start and an end. Python 3.10 gives no columns, which shows as -1.
@@ -68,6 +70,14 @@ class Coverage:
             assigned = {each.id for each in stored if isinstance(each.ctx, ast.Store)}
             names = launch.function.__globals__ | launch.arguments()
             self._spans |= {(file, each, each) for each in _live(node, names, assigned)}
+            self._evaluate(file, range(node.lineno, (node.end_lineno or 0) + 1), names)
+
+    def _evaluate(self, file: str | None, lines: range, names: dict[str, Any]) -> None:
+        for number, each in enumerate(self._watched):
+            if each["term"] and each["file"] == file and each["start"][0] in lines:
+                with contextlib.suppress(Exception):
+                    if type(value := eval(each["term"], dict(names))) is int:
+                        self.terms[number] = max(value, self.terms.get(number, value))
 
     def _enter(self, frame: FrameType, event: str, _: Any) -> Any:
         if job.relative(frame.f_code.co_filename) not in self._files:
@@ -76,6 +86,9 @@ class Coverage:
         return self._step
 
     def _step(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and any(each["term"] and each["start"][0] == frame.f_lineno for each in self._watched):
+            line = range(frame.f_lineno, frame.f_lineno + 1)
+            self._evaluate(job.relative(frame.f_code.co_filename), line, {**frame.f_globals, **frame.f_locals})
         if event in ("opcode", "line"):
             self._instructions.add((frame.f_code, frame.f_lasti, frame.f_lineno))
         return self._step

@@ -74,6 +74,7 @@ class Service:
                 "launches": run.noted.launches,
                 "variants": run.noted.variants + run.tunings.keys,
                 "reached": run.noted.coverage.reached(),
+                "terms": run.noted.coverage.terms,
                 "fault": run.fault,
             }
             for run in runs

@@ -1,0 +1,72 @@
+"""Probes on both sides of a candidate's thresholds. Host code is tried on many sizes, and the telling ones are kept."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from kernelhone.errors import SandboxError
+from kernelhone.evals.judge.branches import Additions
+from kernelhone.evals.judge.case import Case
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.lab import call_of
+from kernelhone.kernels.probes import Sizes, fitted, resized_bytes
+from kernelhone.sandbox.messages import Sketch
+
+_MAX_WIDTH = 1 << 17
+_MAX_PROBES = 32
+# By whether there is a GPU. The interpreter takes milliseconds for each program.
+_MAX_BYTES = {True: 1 << 30, False: 8 << 20}
+_CHEAP_PROGRAMS = {True: math.inf, False: 300}
+_MAX_PROGRAMS = {True: math.inf, False: 4200}
+# A branch, or a number with its distance from a threshold, counted as far as two.
+Feature = tuple[object, int]
+
+
+def _around(capture: Capture, threshold: int) -> Iterator[dict[int, int]]:
+    """A threshold may be on one size, on the rows of a flattened tensor, or on its elements or bytes."""
+    sizes, largest = Sizes(capture), max(capture.tensors, key=lambda each: each.stored_bytes)
+    wholes = (math.prod(largest.shape[:-1]), largest.elements, largest.stored_bytes)
+    for size in dict.fromkeys(sizes.outer + sizes.inner):
+        for rest in {1, *(each // size for each in wholes if size in largest.shape and each > size)}:
+            edge = -(-threshold // rest)
+            if size in sizes.outer or edge <= _MAX_WIDTH:
+                yield from ({size: new} for new in (edge - 1, edge, edge + 1) if new > 0)
+
+
+def _features(additions: Additions, sketch: Sketch) -> set[Feature]:
+    found: set[Feature] = {(each, 1) for each in sketch.reached if each < len(additions.branches)}
+    for place, threshold in enumerate(additions.thresholds, len(additions.branches)):
+        numbers: dict[object, int] = {None: sketch.terms[place]} if place in sketch.terms else {}
+        # A term that a kernel computes cannot be read here. It may follow a program's id or an argument.
+        for launch in sketch.launches if not numbers else ():
+            numbers |= {
+                (launch.kernel, name): each for name, each in [*launch.scalars.items(), *enumerate(launch.grid)]
+            }
+        found |= {((place, name), max(-2, min(2, each - threshold.number))) for name, each in numbers.items()}
+    return found
+
+
+def probes(case: Case, additions: Additions, site: Site, plain: Probe) -> list[Probe]:
+    can_time, capture, sizes = case.profile.device.can_time, site.capture(plain.capture), []
+    for changes in (each for threshold in additions.thresholds for each in _around(capture, threshold.number)):
+        fits = (fitted(capture, changes, _MAX_BYTES[can_time] >> shift) for shift in (8, 4, 0))
+        sizes += [each for each in [next(filter(None, fits), None)] if each and each not in sizes]
+    if not sizes:
+        return []
+    sizes.sort(key=lambda each: resized_bytes(capture, each))
+    tried = [plain, *(Probe(capture=capture.id, values="shifted", sizes=each) for each in sizes)]
+    watched = additions.stretches + [each.stretch for each in additions.thresholds]
+    chosen, seen = [], set[Feature]()
+    with contextlib.suppress(SandboxError):
+        sketches = case.challenger.compiler.sketch([call_of(site, each) for each in tried], watched)
+        costs = [sum(launch.programs for launch in each.launches) for each in sketches]
+        for number in sorted(range(len(tried)), key=lambda number: costs[number] > _CHEAP_PROGRAMS[can_time]):
+            new = _features(additions, sketches[number]) - seen
+            if costs[number] > _CHEAP_PROGRAMS[can_time]:
+                # A slow probe must be the first to pass its threshold.
+                new = {(what, side) for what, side in new if side > 0 and not {(what, 1), (what, 2)} & seen}
+            telling = (new or sketches[number].fault) and costs[number] <= _MAX_PROGRAMS[can_time]
+            if telling and case.lab.well_defined(site, [tried[number]]):
+                seen |= _features(additions, sketches[number])
+                chosen.append(tried[number])
+    return chosen[-_MAX_PROBES:]
