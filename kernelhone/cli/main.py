@@ -32,7 +32,8 @@ _signals: list[int] = []
 
 def _stop(number: int, _: FrameType | None) -> None:
     _signals.append(number)
-    print("\ninterrupted: finished candidates are kept. Go on with: kernelhone resume", file=sys.stderr)
+    kept = ": finished candidates are kept. Go on with: kernelhone resume" * (sys.argv[1:2] != ["eval"])
+    print(f"\ninterrupted{kept}", file=sys.stderr)
     raise SystemExit(128 + number)
 
 

@@ -64,7 +64,9 @@ def fitted(capture: Capture, changes: dict[int, int], limit_bytes: int) -> dict[
     sizes = Sizes(capture)
     for size in (each for each in sizes.outer + sizes.inner if each not in changes):
         if (needed := resized_bytes(capture, changes)) > limit_bytes:
-            changes = changes | {size: min(size, max(2 if size in sizes.outer else 16, size * limit_bytes // needed))}
+            fixed = resized_bytes(capture, changes | {size: 0})
+            room = size * (limit_bytes - fixed) // max(1, needed - fixed)
+            changes = changes | {size: min(size, max(2 if size in sizes.outer else 16, room))}
     return changes if resized_bytes(capture, changes) <= limit_bytes else None
 
 

@@ -128,7 +128,7 @@ class LocalBackend:
                 listener.listen()
                 job = {"mode": "clock", "clock": pairing.mode, "stops": pairing.stops}
                 processes.append(stack.enter_context(self._running(cell, self._command, job, {})))
-                sides.append(Side(listener, processes[-1], self._workload_limits))
+                sides.append(Side(listener, processes[-1], self._workload_limits, pairing.stops))
                 stack.callback(sides[-1].close)
             take_turns(sides)
             return [

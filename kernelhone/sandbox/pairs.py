@@ -1,6 +1,7 @@
 """Runs of the workload that take turns on the GPU, timed by the orchestrator's own clock."""
 
 import contextlib
+import math
 import selectors
 import signal
 import socket
@@ -17,7 +18,7 @@ _LIMIT_POLL_S = 2.0
 class Side:
     """One run. Between its turns it is stopped whole, so that no data loader works ahead on borrowed time."""
 
-    def __init__(self, listener: socket.socket, process: Process, limits: Limits) -> None:
+    def __init__(self, listener: socket.socket, process: Process, limits: Limits, stops: list[int]) -> None:
         self.turns: list[Turn] = []
         self.failure = ""
         self.finished = False
@@ -27,10 +28,11 @@ class Side:
         self._waiting: socket.socket | None = None
         self._began = time.perf_counter()
         self._spent_s = 0.0
+        self._last_stop = max(stops, default=math.inf)
 
     @property
     def starting_or_ending(self) -> bool:
-        return not self.turns or self.turns[-1].kind == "left"
+        return not self.turns or self.turns[-1].kind == "left" or self.turns[-1].steps >= self._last_stop
 
     def release(self) -> None:
         signal_group(self._process.pid, signal.SIGCONT)

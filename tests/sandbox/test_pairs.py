@@ -29,6 +29,7 @@ def test_one_side_steps_at_a_time(tmp_path, take_turns):
         (runs,) = court.backend.time_pairs(marked, marked, Pairing("steps", [3, 5, 7], take_turns, [False]))
     lines = [line.split() for line in log.read_text().splitlines()]
     order = "".join("a" if pid == lines[0][0] else "b" for pid, _ in lines)
-    assert order == ("aabbbbaaaabbbbaa" if take_turns else "aaaaaaaabbbbbbbb")
+    # After the last stop nothing is timed, and both run at once.
+    assert order[:12] == ("aabbbbaaaabb" if take_turns else "aaaaaaaabbbb")
     assert [turn.steps for turn in runs[1].turns if turn.kind == "step"] == [3, 5, 7]
     assert min(read_pair("steps", *runs)) > 0

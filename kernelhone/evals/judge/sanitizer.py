@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from kernelhone.evidence import Probe, Site
+from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.probes import Sizes, distinct_captures, fitted
 from kernelhone.ledger import Sources
@@ -24,18 +24,22 @@ class Finding:
     unchecked: str = ""
 
 
+def _sizes(capture: Capture, limit_bytes: int) -> list[dict[int, int]]:
+    """The captured width, and an odd one, since tails are where accesses stray."""
+    if (small := fitted(capture, {}, limit_bytes)) is None:
+        return []
+    widths = (Sizes(capture).inner or Sizes(capture).outer)[:1]
+    return [small, *(small | {size: small.get(size, size) - 3 | 1} for size in widths if small.get(size, size) > 3)]
+
+
 def calls_for(lab: Lab, sites: list[Site]) -> dict[str, list[Call]]:
-    """For each tool: the captured width, and an odd one, since tails are where accesses stray."""
     calls: dict[str, list[Call]] = {tool: [] for tool in _TOOLS}
     for site, capture in [(owner, each) for owner in sites for each in distinct_captures(owner)]:
-        odd = [{size: size - 3} for size in (Sizes(capture).inner or Sizes(capture).outer)[:1] if size > 3]
         for tool, (_, limit_bytes) in _TOOLS.items():
-            widths = [{size: size for size in Sizes(capture).inner}, *odd]
-            sizes = [each for changes in widths if (each := fitted(capture, changes, limit_bytes)) is not None]
-            probes = lab.well_defined(site, [Probe(capture=capture.id, values="fresh", sizes=each) for each in sizes])
+            probes = [Probe(capture=capture.id, values="fresh", sizes=each) for each in _sizes(capture, limit_bytes)]
             # A guard may keep the change to the workload's own sizes, which only memcheck is quick enough for.
-            probes += [Probe(capture=capture.id)] * (tool == "memcheck")
-            calls[tool] += [call_of(site, each) for each in probes]
+            whole = [Probe(capture=capture.id)] * (tool == "memcheck")
+            calls[tool] += [call_of(site, each) for each in lab.well_defined(site, probes) + whole]
     return calls
 
 

@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import tempfile
+import threading
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,7 +25,8 @@ from kernelhone.settings import Settings
 CATALOGUE = "catalogue"
 # A subject's mutants and controls, in the full suite and in the quick one.
 _DRAWN = {False: (36, 5), True: (4, 1)}
-_QUICK_SHARE = 6
+_QUICK_SHARE = 10
+_ENTRIES_A_TASK = 8
 _QUICK_SUBJECTS = ("swiglu_bench", "conch_rms_norm")
 _SETTINGS = Settings(worker_timeout=60, workload_timeout=3600)
 
@@ -80,6 +82,7 @@ class _Hearing:
     court: Court
     say: Callable[[str], None]
     score: Score
+    stopped: threading.Event
 
     def witness(self, sources: list[str], label: bool) -> list[dict[str, Any]]:
         job = {"file": self.subject.file, "operations": self.subject.operations, "label": label}
@@ -91,6 +94,8 @@ class _Hearing:
         return [json.loads(line) for line in lines]
 
     def judge(self, mutant: Mutant, faulty: bool, usual: bool) -> None:
+        if self.stopped.is_set():
+            raise SystemExit
         sources = {self.subject.file: mutant.source.encode()}
         # A control is no faster, so it is asked only to be correct.
         candidate = self.court.judge(sources, until="end_to_end" if faulty else "correctness")
@@ -159,7 +164,9 @@ def _tasks(seed: int, quick: bool) -> Iterator[tuple[Subject, Callable[[_Hearing
         entries = random.Random(seed).sample(entries, len(entries) // _QUICK_SHARE)
     for operation in dict.fromkeys(each["operation"] for each in entries):
         chosen = [each for each in entries if each["operation"] == operation]
-        yield Subject(CATALOGUE, "ops.py", (operation,)), functools.partial(_Hearing.hear_entries, entries=chosen)
+        parts = -(-len(chosen) // _ENTRIES_A_TASK)
+        for part in (chosen[start::parts] for start in range(parts)):
+            yield Subject(CATALOGUE, "ops.py", (operation,)), functools.partial(_Hearing.hear_entries, entries=part)
     for subject in [each for each in SUBJECTS if not quick or each.name in _QUICK_SUBJECTS]:
         generator = random.Random(f"{seed} {subject.name}")
         yield subject, functools.partial(_Hearing.hear_mutants, generator=generator, counts=_DRAWN[quick])
@@ -170,6 +177,8 @@ def evaluate(seed: int, quick: bool, only: list[str], jobs: int, say: Callable[[
     if unknown := [name for name in only if name not in known]:
         raise InputError(f"there is no subject `{unknown[0]}`", f"The subjects are: {', '.join(known)}.")
 
+    stopped = threading.Event()
+
     def hear(task: tuple[Subject, Callable[[_Hearing], None]]) -> Score:
         subject, score = task[0], Score(seed=seed)
         if not subject.is_installed:
@@ -178,7 +187,7 @@ def evaluate(seed: int, quick: bool, only: list[str], jobs: int, say: Callable[[
             repo = subject.make_repo(Path(folder).resolve() / "repo")
             with Court(repo, ["drive.py", *subject.operations], _SETTINGS).opened() as court:
                 score.device = court.profile.device
-                task[1](_Hearing(subject, court, say, score))
+                task[1](_Hearing(subject, court, say, score, stopped))
         return score
 
     total, pool = Score(seed=seed), ThreadPoolExecutor(jobs)
@@ -189,5 +198,6 @@ def evaluate(seed: int, quick: bool, only: list[str], jobs: int, say: Callable[[
             total.skipped += score.skipped
             total.dropped = dict(Counter(total.dropped) + Counter(score.dropped))
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
     return total

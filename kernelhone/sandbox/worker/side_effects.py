@@ -50,7 +50,7 @@ def remember() -> None:
 
 
 def note_flags() -> None:
-    _changed_flags.update(name for name, value in _read_flags().items() if _flags.get(name, value) != value)
+    _changed_flags.update(f"{name} to {now}" for name, now in _read_flags().items() if _flags.get(name, now) != now)
 
 
 def accept_flags() -> None:

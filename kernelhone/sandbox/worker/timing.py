@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import triton
 
-from . import internals
+from . import internals, side_effects
 
 _CYCLES_PER_US = 2000
 
@@ -83,6 +83,7 @@ def _ceilings(memory_bytes: int) -> dict[str, float]:
     single = source[: side * side].view(side, side)
     half = single.half()
     torch.set_float32_matmul_precision("highest")
+    side_effects.accept_flags()
     return {
         "copy_bytes_per_s": _rate(2 * source.nbytes, lambda: target.copy_(source)),
         "matrix_flops_per_s": _rate(2 * side**3, lambda: half @ half),
