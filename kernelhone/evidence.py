@@ -177,7 +177,8 @@ class Probe(Model):
     sizes: dict[int, int] = {}
     axes: Literal["all", "outer", "inner"] = "all"
     layout: Layout = "captured"
-    # The one tensor that gets the layout, or the extreme values.
+    lengths: Literal["captured", "shorter", "longer"] = "captured"
+    # The one tensor that gets the layout, the lengths or the extreme values.
     only: int | None = None
     # A tensor that held other values, in the same object and memory, during a call just before.
     stale: int | None = None
@@ -193,6 +194,7 @@ class Probe(Model):
         where = "" if self.axes == "all" else f"{self.axes} "
         parts = [f"{self.values} values", *(f"{where}size {old} as {new}" for old, new in self.sizes.items())]
         parts += [f"{self.layout} layout"] * (self.layout != "captured") + ["widened dtypes"] * self.widened
+        parts += [f"{self.lengths} lengths"] * (self.lengths != "captured")
         parts += [f"tensor {self.only} only"] * (self.only is not None)
         parts += [f"tensor {self.stale} refilled since the last call"] * (self.stale is not None)
         parts += [f"{name}={value}" for name, value in self.arguments.items()]

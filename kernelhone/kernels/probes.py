@@ -138,6 +138,15 @@ def _other_values(capture: Capture) -> Iterator[Changes]:
         yield {"arguments": {name: other if other != value else value / 2}}
 
 
+def _other_lengths(capture: Capture) -> Iterator[Changes]:
+    """A vector of integers that steers a kernel may be lengths. If it is not, the baseline will say so or not mind."""
+    steering = [(number, each) for number, each in enumerate(capture.tensors) if each.dtype in _INDEX_DTYPES]
+    vectors = [number for number, each in steering if len(each.shape) == 1 and each.elements and Sizes(capture).indexed]
+    has_table = any(len(each.shape) == 2 for _, each in steering)
+    for number in vectors[:_MAX_TENSORS]:
+        yield from ({"lengths": each, "only": number} for each in ["shorter", *["longer"] * has_table])
+
+
 def _other_layouts(capture: Capture, kind: str) -> Iterator[Changes]:
     sizes = Sizes(capture)
     if sizes.has_floats:
@@ -157,6 +166,7 @@ def derived(capture: Capture, kind: str, small: Probe | None, block_sizes: list[
     changes = [
         *_other_values(capture),
         *_other_sizes(capture, base, block_sizes, limit_bytes),
+        *_other_lengths(capture),
         *_other_layouts(capture, kind),
     ]
     probes = [

@@ -32,6 +32,8 @@ CASES = {
     "missing_patch": ({}, ["verify", "absent.patch", *MAIN], "cannot read the patch"),
     "empty_patch": ({"a.patch": "\n"}, ["verify", "a.patch", *MAIN], "is empty"),
     "prose_for_a_patch": ({"a.patch": "Make it faster.\n"}, ["verify", "a.patch", *MAIN], "does not apply"),
+    "reference_that_is_not_there": ({}, ["optimize", "--reference", "ops.py:absent", *MAIN], "names no function"),
+    "probe_that_is_not_one": ({"a.patch": "x"}, ["verify", "a.patch", "--probe", "{}", *MAIN], "is not a probe"),
     "missing_folder": ({}, ["profile", "--repo", "absent", *MAIN], "not a folder"),
     "nothing_to_resume": ({}, ["resume"], "has no runs"),
     "nothing_to_report": ({}, ["report", "abc"], "has no runs"),

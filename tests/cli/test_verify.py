@@ -1,3 +1,4 @@
+import shlex
 import sys
 
 import pytest
@@ -58,3 +59,25 @@ def test_change_across_sites_is_replayed_at_their_caller(add_repo, fused, correc
     )
     git(add_repo, "add", ".")
     assert verify(add_repo, make_patch(add_repo, "model.py", "add(add(x, y), y)", fused))[2] is correct
+
+
+def test_failure_comes_with_its_smallest_input_and_a_command_that_repeats_it(add_repo):
+    patch = make_patch(add_repo, "ops.py", "triton.cdiv(n, 128)", "n // 128")
+    failure = answer(kernelhone(add_repo, "verify", patch, "--json", "--", sys.executable, "main.py"))["counterexample"]
+    assert failure["inputs"].startswith("add(float32[1], float32[1])")
+    repeated = kernelhone(add_repo, *shlex.split(failure["command"])[1:])
+    assert (repeated.returncode, "size 512 as 1]" in repeated.stdout) == (1, True)
+
+
+def test_reference_is_the_oracle_only_if_it_computes_the_site(add_repo):
+    (add_repo / "twins.py").write_text("def plus(x, y):\n    return x + y\n\n\ndef minus(x, y):\n    return x - y\n")
+    patch = make_patch(add_repo, "ops.py", "x + y", "(x * 3 + y * 3) / 3")
+
+    def verify(name):
+        return kernelhone(
+            add_repo, "verify", patch, "--json", "--reference", f"twins.py:{name}", "--", sys.executable, "main.py"
+        )
+
+    assert "the reference `plus`" in answer(verify("plus"))["correctness"]["oracles"]
+    refused = verify("minus")
+    assert (refused.returncode, "matches no site" in refused.stderr) == (2, True)

@@ -18,7 +18,7 @@ _MAX_TRIES = 24
 def _simpler(failure: Failure) -> Iterator[Probe]:
     """Each departure from the capture undone, then each size made smaller."""
     probe, plain = failure.probe, Probe(capture=failure.probe.capture)
-    for name in ("layout", "widened", "arguments", "stale", "autotune_config"):
+    for name in ("layout", "lengths", "widened", "arguments", "stale", "autotune_config"):
         if getattr(probe, name) != getattr(plain, name):
             yield probe.model_copy(update={name: getattr(plain, name)})
     sizes = Sizes(failure.capture)

@@ -101,7 +101,9 @@ def _keep(node: ast.AST, in_kernel: bool) -> Iterator[Edit]:
         yield "eviction hint", node, _call(node, "eviction_policy", "eviction_policy='evict_last'")
     elif isinstance(node, ast.Call) and last_name(node) == "sum" and node.args:
         others = ", ".join(ast.unparse(each) for each in (*node.args[1:], *node.keywords))
-        yield "sum reordered", node, f"tl.sum(tl.flip({ast.unparse(node.args[0])}, 0), {others})"
+        terms = f"({ast.unparse(node.args[0])})"
+        halves = (f"tl.sum(tl.where({terms} > 0, {arms}), {others})" for arms in (f"{terms}, 0", f"0, {terms}"))
+        yield "sum reordered", node, f"({' + '.join(halves)})"
 
 
 def _spliced(source: str, node: ast.AST, text: str) -> str:

@@ -14,7 +14,7 @@ from . import ambient, arguments, internals, job, loader, side_effects
 from .leaves import SCALARS, leaves
 from .memory import Arena, same_bits
 from .pauses import hold_stream, synchronize
-from .reshape import UndefinedProbeError, redraw
+from .reshape import STRETCH, UndefinedProbeError, redraw
 from .thaw import Thawed, has_dtype
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -60,9 +60,17 @@ class Replay:
         self._gradients = kind(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
         if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
             raise UndefinedProbeError("the call has no incoming gradient")
+        if self.probe["lengths"] == "longer":
+            self._refuse_stated_maximum()
         self._regions = self._name_regions()
         self._pristine = {name: region.clone() for name, region in self._regions.items()}
         self.inputs = self.mutated = list(self._regions)
+
+    def _refuse_stated_maximum(self) -> None:
+        call, tensors = self._call.load()
+        captured = (int(tensors[self.probe["only"]].max()) + 1) // STRETCH
+        if any(type(each) is int and each >= captured for _, each in self._named(call)):
+            raise UndefinedProbeError("an argument may state the longest length")
 
     def _target(self) -> Any:
         if self._oracle == "reference":

@@ -18,6 +18,7 @@ _DRAWS = {
 }
 # Given to one tensor at a time: on every input at once, they would make any product of them ill-conditioned.
 EXTREME = ("distant", "large", "tiny", "infinite")
+STRETCH = 16
 _SAMPLE = 1 << 14
 _DRAWN_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES)
 
@@ -102,6 +103,23 @@ def fold_indices(original: torch.Tensor, tensor: torch.Tensor, sizes: dict[str, 
     if _distinct(original) and not _distinct(tensor):
         raise UndefinedProbeError("distinct indices would repeat")
     return tensor
+
+
+def vary_lengths(tensor: torch.Tensor, lengths: str, is_chosen: bool) -> torch.Tensor:
+    """The chosen vector is taken for lengths. Longer ones need longer tables, whose entries are then used again."""
+    if tensor.dtype not in INDEX_DTYPES or lengths == "captured":
+        return tensor
+    if is_chosen and lengths == "longer":
+        return torch.where(tensor > 0, tensor * STRETCH - 1, tensor)
+    if is_chosen:
+        # The first loses one, the second becomes 1, and the others lose up to half.
+        kept = torch.linspace(1, 0.5, len(tensor), device=tensor.device)
+        kept[1:2] = 0
+        shorter = torch.where(tensor > 1, (tensor * kept - 1).clamp(min=1).to(tensor.dtype), tensor)
+        if _distinct(tensor) and not _distinct(shorter):
+            raise UndefinedProbeError("distinct indices would repeat")
+        return shorter
+    return tensor.repeat(1, STRETCH) if lengths == "longer" and tensor.dim() == 2 else tensor
 
 
 def _distinct(indices: torch.Tensor) -> bool:

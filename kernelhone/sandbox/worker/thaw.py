@@ -88,7 +88,7 @@ class Thawed:
             if values in reshape.EXTREME:
                 chosen = number == sizes.index(max(sizes)) if probe["only"] is None else probe["only"] in specs
                 values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
-            if probe["sizes"] or probe["layout"] != "captured":
+            if probe["sizes"] or probe["layout"] != "captured" or probe["lengths"] != "captured":
                 self._build_views(raw, specs, values)
             else:
                 self._build_storage(raw, specs, values)
@@ -148,6 +148,7 @@ class Thawed:
                 resized = reshape.resize(view, self._probe["sizes"], self._probe["axes"])
                 if not self._probe["integers_are_data"]:
                     resized = reshape.fold_indices(view, resized, self._probe["sizes"])
+                resized = reshape.vary_lengths(resized, self._probe["lengths"], index == self._probe["only"])
                 strides, offset = reshape.lay_out(resized.shape, spec["strides"], self._layout(index))
                 distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
                 contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)

@@ -102,3 +102,23 @@ def test_kernel_that_cannot_finish_costs_one_candidate(strict_court, edit, verdi
     lost = strict_court.judge(strict_court.edited("ops.py", *edit))
     assert (lost.ruling.verdict, cause in lost.ruling.reason) == (verdict, True)
     assert strict_court.judge(strict_court.edited("ops.py", "x + y", "y + x")).correct is True
+
+
+@pytest.mark.no_gpu
+def test_predictions_are_read_from_machine_code_and_memory_and_the_rest_is_said_to_be_unchecked(court):
+    predictions = [
+        Condition(metric="sass_instructions", relation="!=", value=1, of_baseline=True),
+        Condition(metric="peak_bytes", relation=">", value=1 << 25),
+        Condition(metric="sass_matrix_instructions", relation=">", value=0),
+        Condition(metric="dram_bytes", relation="<", value=1, of_baseline=True),
+    ]
+    wasteful = ("    return probabilities", "    spare = x.new_empty(1 << 24)\n    return probabilities")
+    candidate = court.judge(
+        court.edited("ops.py", *EIGHT_WARPS, *wasteful), "mechanism", record(predicted_evidence=predictions)
+    )
+    assert candidate.refuted_predictions == ["sass_matrix_instructions > 0 (0 → 0)"]
+    assert [each.partition(":")[0] for each in candidate.unchecked] == [
+        "hardware counters",
+        "its prediction `dram_bytes < baseline`",
+    ]
+    assert "64 MB of memory" in candidate.warnings[0]
