@@ -1,5 +1,7 @@
 """The product's court, with what tests need to make candidates for it."""
 
+import sys
+
 from kernelhone.evals.suites import court
 from kernelhone.kernels.moves import Subject
 from kernelhone.settings import Settings
@@ -19,4 +21,4 @@ class Court(court.Court):
 
 
 def court_for(folder, files, script="main.py", **settings):
-    return Court(make_repo(folder, files), [script], Settings(**settings)).opened()
+    return Court(make_repo(folder, files), [sys.executable, script], Settings(**settings)).opened()

@@ -12,6 +12,7 @@ from kernelhone.cli.output import progress
 from kernelhone.errors import InputError
 
 if TYPE_CHECKING:
+    from kernelhone.evals.suites.court import Court
     from kernelhone.evidence import Profile
 
 
@@ -37,27 +38,43 @@ def _abilities(profile: "Profile | None") -> dict[str, tuple[bool, str]]:
     }
 
 
+def _tools(court: "Court") -> dict[str, tuple[bool, str]]:
+    from kernelhone.evals.judge import counters, sanitizer
+    from kernelhone.evidence import Probe
+    from kernelhone.kernels.lab import call_of
+
+    lacks = dict.fromkeys(("run compute-sanitizer", "read hardware counters"), "needs a GPU")
+    for site in (each for each in court.profile.sites[:1] if each.captures and court.profile.device.can_time):
+        findings = sanitizer.check(court.lab, {}, sanitizer.calls_for(court.lab, [site]), [site.kernels[0].name])
+        counts = counters.read(court.lab, {}, call_of(site, Probe(capture=site.captures[0].id)))
+        reasons = [max(each.unchecked for each in findings), counts if isinstance(counts, str) else ""]
+        lacks = dict(zip(lacks, reasons, strict=True))
+    return {name: (not lack, lack) for name, lack in lacks.items()}
+
+
 def doctor(
     python: Annotated[str, typer.Option(help="The Python that your workload runs in.")] = sys.executable,
     json: options.Json = False,
 ) -> None:
     """Say what this machine can and cannot check."""
-    from kernelhone.agent import runs
+    from kernelhone.evals.suites.court import Court
     from kernelhone.kernels.scratch import find_sample, make_repo
     from kernelhone.publish.layout import machine, table
+    from kernelhone.sandbox.isolation import means
+    from kernelhone.settings import Settings
 
     if not (program := shutil.which(python)):
         raise InputError(f"command not found, or not executable: {python}")
-    sample, profile, problem = find_sample("swiglu_bench"), None, ""
+    sample, profile, problem, tools = find_sample("swiglu_bench"), None, "", {}
     with tempfile.TemporaryDirectory() as folder, progress() as say:
+        say("profiling a sample")
         try:
-            command = [str(Path(program).absolute()), sample.name]
-            profile = (
-                runs.start(runs.Request("profile", make_repo(sample, Path(folder)), command, {}), say).run().profile
-            )
+            repo, command = make_repo(sample, Path(folder).resolve()), [str(Path(program).absolute()), sample.name]
+            with Court(repo, command, Settings()).opened() as court:
+                profile, tools = court.profile, _tools(court)
         except InputError as error:
             problem = str(error)
-    abilities = _abilities(profile)
+    abilities = _abilities(profile) | tools | {"isolate a candidate's code": (not means().lack, str(means()))}
     if json:
         device = profile and profile.device.model_dump(mode="json")
         print(
@@ -70,4 +87,3 @@ def doctor(
     rows = [[name, "yes" if can else "no", note if profile else ""] for name, (can, note) in abilities.items()]
     print(machine(profile.device) if profile else f"A sample could not be profiled: {problem}")
     print("\n" + table(["this machine can", "", ""], rows))
-    print("\nA candidate runs with your own rights, and can reach your files and the network.")

@@ -1,7 +1,6 @@
 """One real profile of a repository, against which many candidates are judged by the product's own gates."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -19,12 +18,12 @@ from kernelhone.settings import Settings
 
 
 class Court:
-    def __init__(self, repo: Path, arguments: list[str], settings: Settings) -> None:
+    def __init__(self, repo: Path, command: list[str], settings: Settings) -> None:
         self.repo, self.ledger = repo, Ledger.create(repo)
         self.run = Run(
             id=self.ledger.run_id,
             kind="optimize",
-            command=[sys.executable, *arguments],
+            command=command,
             cwd=".",
             settings=settings,
             isolation=str(isolation.means()) if settings.isolation else "",

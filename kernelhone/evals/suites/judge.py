@@ -185,7 +185,7 @@ def evaluate(seed: int, quick: bool, only: list[str], jobs: int, say: Callable[[
             return Score(seed=seed, skipped=[f"{subject.name}: `{subject.package}` is not installed"])
         with tempfile.TemporaryDirectory(prefix="kernelhone-eval-") as folder:
             repo = subject.make_repo(Path(folder).resolve() / "repo")
-            with Court(repo, ["drive.py", *subject.operations], _SETTINGS).opened() as court:
+            with Court(repo, [sys.executable, "drive.py", *subject.operations], _SETTINGS).opened() as court:
                 score.device = court.profile.device
                 task[1](_Hearing(subject, court, say, score, stopped))
         return score

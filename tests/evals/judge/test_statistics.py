@@ -1,8 +1,10 @@
+import json
 import random
 
 import pytest
 
-from kernelhone.evals.judge.statistics import LOOKS, pairs_to_settle, ratio_interval, sequential_interval
+from benchmarks import gate_rates
+from kernelhone.evals.judge.statistics import LOOKS, is_settled, pairs_to_settle, ratio_interval, sequential_interval
 
 
 def accepts(generator, gain, noise):
@@ -40,3 +42,14 @@ def test_pairs_between_looks_do_not_count():
     pairs = [(1.0 + each / 100, 1.0) for each in range(5)]
     assert sequential_interval(pairs[:3]) is None
     assert sequential_interval(pairs) == sequential_interval(pairs[:4])
+
+
+def test_recorded_gpu_processes_give_few_false_wins_and_find_a_small_gain():
+    times_s = json.loads(gate_rates.RECORDED.read_text())["step_s"]
+    assert gate_rates.acceptance(times_s, 1.0, runs=1000) <= 0.025
+    assert gate_rates.acceptance(times_s, 1.03, runs=200) >= 0.8
+
+
+def test_gate_gives_up_on_noise_but_not_on_its_first_looks():
+    noise = [(1 + (-1) ** each / 50, 1.0) for each in range(9)]
+    assert [is_settled(noise[:count]) for count in (4, 6, 9)] == [False, False, True]
