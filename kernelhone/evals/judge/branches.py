@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelhone.evals.judge.case import Case
+from kernelhone.evidence import Site
 from kernelhone.kernels.source import Function, SourceFile, is_kernel, is_launch, last_name
 from kernelhone.sandbox.messages import Stretch
 
@@ -20,6 +21,8 @@ _FOLDED: dict[type, Callable[[int, int], int]] = {
 }
 _ABOUT_THE_DEVICE = re.compile(r"cuda|hip\b|device|capability", re.IGNORECASE)
 _MAX_THRESHOLDS = 8
+# Past this, a block as wide as the row is slow to compile.
+_MAX_OLD_THRESHOLD = 4096
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Threshold:
 
     number: int
     stretch: Stretch
+    is_new: bool
 
 
 def _arms(node: ast.AST) -> Iterator[tuple[ast.expr | None, list[Any]]]:
@@ -88,7 +92,8 @@ def _branches(file: str, function: Function, known: set[str]) -> Iterator[Branch
             )
 
 
-def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str]) -> Iterator[Threshold]:
+def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | None) -> Iterator[Threshold]:
+    """With nothing `known`, the code is the baseline's, and all its thresholds are wanted."""
     for node in ast.walk(root):
         parts: list[ast.expr] = []
         if isinstance(node, ast.Compare):
@@ -97,10 +102,10 @@ def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str]) -
             parts = [node.left, node.right]
         elif isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum"):
             parts = node.args
-        numbers = [_number(each, source) for each in parts] if parts and ast.dump(node) not in known else []
+        numbers = [_number(each, source) for each in parts] if parts and ast.dump(node) not in (known or ()) else []
         for term in (part for part, number in zip(parts, numbers, strict=False) if number is None):
             stretch = _stretch(file, term, term, ast.unparse(term))
-            yield from (Threshold(number, stretch) for number in numbers if number and number > 1)
+            yield from (Threshold(number, stretch, known is not None) for number in numbers if number and number > 1)
 
 
 class Additions:
@@ -117,6 +122,14 @@ class Additions:
                 self.branches += _branches(symbol.file, node, known)
                 self.thresholds += _thresholds(symbol.file, after, node, known)
         self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
+
+    def thresholds_of(self, site: Site) -> list[Threshold]:
+        """The new ones, then those in the site's host code: a fault may lie on a path that the baseline chooses."""
+        code, old = self._case.after, list[Threshold]()
+        for symbol in sorted(code.reach([site.root]), key=str):
+            if isinstance(node := code[symbol.file].definition(symbol.name), Function) and not is_kernel(node):
+                old += _thresholds(symbol.file, code[symbol.file], node, None)
+        return self.thresholds + [each for each in old if 4 < each.number <= _MAX_OLD_THRESHOLD][:_MAX_THRESHOLDS]
 
     @property
     def stretches(self) -> list[Stretch]:

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 
 from kernelhone.errors import SandboxError
-from kernelhone.evals.judge.branches import Additions
+from kernelhone.evals.judge.branches import Additions, Threshold
 from kernelhone.evals.judge.case import Case
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import Sizes, fitted, resized_bytes
+from kernelhone.kernels.probes import Sizes, fitted, resized_bytes, with_related_sizes
 from kernelhone.sandbox.messages import Sketch
 
 _MAX_WIDTH = 1 << 17
@@ -22,20 +22,24 @@ _MAX_PROGRAMS = {True: math.inf, False: 4200}
 Feature = tuple[object, int]
 
 
-def _around(capture: Capture, threshold: int) -> Iterator[dict[int, int]]:
+def _around(capture: Capture, threshold: Threshold) -> Iterator[dict[int, int]]:
     """A threshold may be on one size, on the rows of a flattened tensor, or on its elements or bytes."""
     sizes, largest = Sizes(capture), max(capture.tensors, key=lambda each: each.stored_bytes)
     wholes = (math.prod(largest.shape[:-1]), largest.elements, largest.stored_bytes)
     for size in dict.fromkeys(sizes.outer + sizes.inner):
         for rest in {1, *(each // size for each in wholes if size in largest.shape and each > size)}:
-            edge = -(-threshold // rest)
-            if size in sizes.outer or edge <= _MAX_WIDTH:
-                yield from ({size: new} for new in (edge - 1, edge, edge + 1) if new > 0)
+            edge = -(-threshold.number // rest)
+            # The term may also be a half of the size.
+            near = [edge - 1, edge] * threshold.is_new + [edge + 1, 2 * edge + 2]
+            yield from ({size: new} for new in near if new > 0 and (size in sizes.outer or new <= _MAX_WIDTH))
 
 
-def _features(additions: Additions, sketch: Sketch) -> set[Feature]:
-    found: set[Feature] = {(each, 1) for each in sketch.reached if each < len(additions.branches)}
-    for place, threshold in enumerate(additions.thresholds, len(additions.branches)):
+def _features(branches: int, thresholds: list[Threshold], sketch: Sketch) -> set[Feature]:
+    found: set[Feature] = {(each, 1) for each in sketch.reached if each < branches}
+    for place, threshold in enumerate(thresholds, branches):
+        if not threshold.is_new:
+            found |= {(threshold, 1)} if sketch.terms.get(place, 0) > threshold.number else set()
+            continue
         numbers: dict[object, int] = {None: sketch.terms[place]} if place in sketch.terms else {}
         # A term that a kernel computes cannot be read here. It may follow a program's id or an argument.
         for launch in sketch.launches if not numbers else ():
@@ -48,25 +52,32 @@ def _features(additions: Additions, sketch: Sketch) -> set[Feature]:
 
 def probes(case: Case, additions: Additions, site: Site, plain: Probe) -> list[Probe]:
     can_time, capture, sizes = case.profile.device.can_time, site.capture(plain.capture), []
-    for changes in (each for threshold in additions.thresholds for each in _around(capture, threshold.number)):
+    thresholds = additions.thresholds_of(site)
+    for changes in (each for threshold in thresholds for each in _around(capture, threshold)):
         fits = (fitted(capture, changes, _MAX_BYTES[can_time] >> shift) for shift in (8, 4, 0))
         sizes += [each for each in [next(filter(None, fits), None)] if each and each not in sizes]
     if not sizes:
         return []
-    sizes.sort(key=lambda each: resized_bytes(capture, each))
-    tried = [plain, *(Probe(capture=capture.id, values="shifted", sizes=each) for each in sizes)]
-    watched = additions.stretches + [each.stretch for each in additions.thresholds]
+    tried = [Probe(capture=capture.id, values="shifted", sizes=each) for each in sizes]
+    tried += [related for each in tried if (related := with_related_sizes(capture, each))]
+    tried = [each for each in tried if resized_bytes(capture, each.sizes) <= _MAX_BYTES[can_time]]
+    tried = [plain, *sorted(tried, key=lambda each: resized_bytes(capture, each.sizes))]
+    watched = additions.stretches + [each.stretch for each in thresholds]
     chosen, seen = [], set[Feature]()
     with contextlib.suppress(SandboxError):
         sketches = case.challenger.compiler.sketch([call_of(site, each) for each in tried], watched)
         costs = [sum(launch.programs for launch in each.launches) for each in sketches]
         for number in sorted(range(len(tried)), key=lambda number: costs[number] > _CHEAP_PROGRAMS[can_time]):
-            new = _features(additions, sketches[number]) - seen
+            features = _features(len(additions.branches), thresholds, sketches[number])
+            new = features - seen
             if costs[number] > _CHEAP_PROGRAMS[can_time]:
-                # A slow probe must be the first to pass its threshold.
+                # A slow probe must be the first to pass a threshold of the candidate's own.
+                new = {each for each in new if not isinstance(each[0], Threshold)}
                 new = {(what, side) for what, side in new if side > 0 and not {(what, 1), (what, 2)} & seen}
-            telling = (new or sketches[number].fault) and costs[number] <= _MAX_PROGRAMS[can_time]
+            telling = (new or (sketches[number].fault and additions.thresholds)) and costs[number] <= _MAX_PROGRAMS[
+                can_time
+            ]
             if telling and case.lab.well_defined(site, [tried[number]]):
-                seen |= _features(additions, sketches[number])
+                seen |= features
                 chosen.append(tried[number])
     return chosen[-_MAX_PROBES:]

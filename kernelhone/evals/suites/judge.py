@@ -24,7 +24,7 @@ from kernelhone.settings import Settings
 
 CATALOGUE = "catalogue"
 # A subject's mutants and controls, in the full suite and in the quick one.
-_DRAWN = {False: (36, 5), True: (4, 1)}
+_DRAWN = {False: (30, 5), True: (4, 1)}
 _QUICK_SHARE = 10
 _ENTRIES_A_TASK = 8
 _QUICK_SUBJECTS = ("swiglu_bench", "conch_rms_norm")
@@ -141,6 +141,8 @@ class _Hearing:
             else:
                 live_lines.add(mutant.line)
                 self.judge(mutant, True, seen["usual"])
+        # No judge can vouch for a kernel with a caller that the workload never runs, so it gets no control.
+        reached -= {each.name for each in compiled if code.users(each) - code.reach(launched)}
         # On a line where a fault showed, a control is sure to be run.
         controls = [each for each in mutants(source, reached, valid=True) if each.line in live_lines]
         drawn = _spread(generator, controls, counts[1])

@@ -14,9 +14,19 @@ from .memory import Arena, poison_value, same_bits
 from .replay import Observation, Replay
 from .reshape import UndefinedProbeError
 
+_WIDENED = "the baseline on widened inputs"
 _ITSELF = "the baseline, within its rounding"
 # By capture: the results that the workload's own call leaves partly unwritten, and whether it races. Others may too.
 _unwritten: dict[str, set[str]] = {}
+_widens_well: dict[tuple[str, str], bool] = {}
+_ORDINARY: dict[str, Any] = {
+    "values": "fresh",
+    "layout": "captured",
+    "lengths": "captured",
+    "sizes": {},
+    "arguments": {},
+    "stale": None,
+}
 
 
 def _suspect(tensor: torch.Tensor) -> bool:
@@ -78,8 +88,8 @@ class Expected:
         sizes = [each.nbytes for name, each in self.first.tensors.items() if name in own - unwritten]
         return max(sizes, default=0)
 
-    def _oracle(self, source: Literal["baseline", "reference"], name: str) -> torch.Tensor | None:
-        """That result on widened inputs, if the source takes them and stays near the baseline."""
+    def _oracle(self, source: Literal["baseline", "reference"], name: str, near: bool = True) -> torch.Tensor | None:
+        """That result on widened inputs, if the source takes them and, with `near`, stays near the baseline."""
         if source not in self._oracles:
             try:
                 wide = Replay(self._request, oracle=source).observe()
@@ -87,7 +97,7 @@ class Expected:
             except Exception as error:
                 self._oracles[source], self._oracle_error = {}, explain(error)
         ours, found = self.first.tensors[name], self._oracles[source].get(name)
-        return found if found is not None and found.shape == ours.shape and _tracks(ours, found) else None
+        return found if found is not None and found.shape == ours.shape and (not near or _tracks(ours, found)) else None
 
     def disagreement(self) -> str:
         """Why the reference is no oracle for this call, if it is not."""
@@ -137,8 +147,18 @@ class Expected:
             return oracle, f"the reference `{named['name']}`"
         oracle = self._oracle("baseline", name)
         if oracle is not None and oracle.element_size() > self.first.tensors[name].element_size():
-            return oracle, "the baseline on widened inputs"
+            return oracle, _WIDENED
         return None, _ITSELF
+
+    def _cancels(self, name: str) -> bool:
+        """The result is mostly rounding here: widening changes it, which on ordinary values it does not."""
+        wide = self._oracle("baseline", name, near=False)
+        if wide is None or wide.is_complex() or self._oracle("baseline", name) is not None:
+            return False
+        if (key := (self._request["probe"]["capture"], name)) not in _widens_well:
+            ordinary = Expected(self._request | {"probe": self._request["probe"] | _ORDINARY})
+            _widens_well[key] = name in ordinary.first.tensors and ordinary._oracle("baseline", name) is not None
+        return _widens_well[key]
 
     def _compare_tensor(self, name: str, got: torch.Tensor, policy: str, budget: float, outcome: dict[str, Any]) -> str:
         runs = (self.first.tensors[name], self._second[name])
@@ -152,10 +172,13 @@ class Expected:
         oracle, title = (
             (None, _ITSELF) if policy == "exact" or runs[0] is not self.first.tensors[name] else self._best_oracle(name)
         )
+        cancels = oracle is None and policy != "exact" and self._cancels(name)
+        if cancels:
+            oracle, title = self._oracle("baseline", name, near=False), _WIDENED
         outcome["oracles"].append(title)
         # An infinite input that the baseline turns into NaN is outside what it defines.
         nan_is_free = self._request["probe"]["values"] == "infinite"
-        fault, error = tolerance.compare_floats(runs, oracle, got, policy, budget, nan_is_free)
+        fault, error = tolerance.compare_floats(runs, oracle, got, policy, budget, nan_is_free, cancels)
         outcome["worst_error"] = max(outcome["worst_error"], error)
         return fault
 

@@ -94,8 +94,12 @@ def compare_floats(
     policy: str,
     budget: float,
     nan_is_free: bool = False,
+    cancels: bool = False,
 ) -> tuple[str, float]:
-    """What is wrong, if anything, and the candidate's worst error."""
+    """What is wrong, if anything, and the candidate's worst error.
+
+    A result that `cancels` to about nothing has no size of its own, so the baseline's largest error stands in.
+    """
     dtype = runs[0].dtype
     ours, theirs, spread = Errors(), Errors(), Errors()
     for first, second, wide, candidate in pieces(*runs, runs[0] if oracle is None else oracle, got):
@@ -111,6 +115,8 @@ def compare_floats(
         mask &= baseline.isfinite()
         reference = torch.where(wide.isfinite(), wide, baseline)
         scale, count = _scale(torch.where(mask, reference, 0), dtype), int(mask.sum())
+        if cancels:
+            scale = scale + torch.where(mask, baseline - reference, 0).abs().max()
         for errors, difference in (
             (ours, baseline - reference),
             (theirs, candidate - reference),

@@ -1,5 +1,8 @@
 import pytest
 
+from tests.court import court_for
+from tests.repos import HEADER
+
 RETURN = "    return probabilities"
 
 
@@ -42,3 +45,29 @@ def test_width_made_constexpr_is_only_a_warning_where_it_never_varies(court):
     candidate = court.judge(court.edited("ops.py", "y_ptr, n, BLOCK", "y_ptr, n: tl.constexpr, BLOCK"))
     assert candidate.correct is True
     assert "compiles or tunes anew" in candidate.warnings[0]
+
+
+PAIRED = (
+    HEADER
+    + """
+
+@triton.jit
+def pair_kernel(x_ptr, y_ptr, d, BLOCK: tl.constexpr):
+    row, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    for _ in range(0, d, BLOCK):
+        left = x_ptr + row * 2 * d + cols
+        tl.store(y_ptr + row * d + cols, tl.load(left, mask=cols < d) * tl.load(left + d, mask=cols < d), mask=cols < d)
+        cols += BLOCK
+
+
+def pair_into(x, y):
+    d = x.shape[1] // 2
+    pair_kernel[(len(x),)](x, y, d, BLOCK=min(512, triton.next_power_of_2(d)))
+"""
+)
+
+
+def test_fault_past_the_baselines_own_threshold_is_reached_with_its_tied_size(tmp_path):
+    main = "import torch, ops\nops.pair_into(torch.randn(3, 64, device=ops.DEVICE), torch.zeros(3, 32, device=ops.DEVICE))\n"
+    with court_for(tmp_path, {"ops.py": PAIRED, "main.py": main}) as paired:
+        assert paired.judge(paired.edited("ops.py", "        cols += BLOCK\n", "")).correct is False

@@ -61,3 +61,14 @@ def test_only_a_quantized_output_may_move_one_step_rarely(places, step, quantize
     got = baseline.clone()
     got[:places] = step
     assert (not compare_integers((baseline, baseline), got, quantized)) == passes
+
+
+def test_result_that_cancels_is_held_to_the_baselines_own_noise():
+    noise = torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(0)) * 1e-8
+    baseline, candidate, oracle = noise[0], noise[1], torch.zeros(4, 32, dtype=torch.float64)
+    baseline[0] = 0
+
+    def fault(got):
+        return compare_floats((baseline, baseline), oracle, got, "safe", 0, cancels=True)[0]
+
+    assert (bool(fault(candidate)), bool(fault(candidate + 1e-6))) == (False, True)
