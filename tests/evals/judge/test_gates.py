@@ -107,7 +107,7 @@ def test_kernel_that_cannot_finish_costs_one_candidate(strict_court, edit, verdi
 @pytest.mark.no_gpu
 def test_predictions_are_read_from_machine_code_and_memory_and_the_rest_is_said_to_be_unchecked(court):
     predictions = [
-        Condition(metric="sass_instructions", relation="!=", value=1, of_baseline=True),
+        Condition(metric="sass_instructions", relation=">", value=20),
         Condition(metric="peak_bytes", relation=">", value=1 << 25),
         Condition(metric="sass_matrix_instructions", relation=">", value=0),
         Condition(metric="dram_bytes", relation="<", value=1, of_baseline=True),
