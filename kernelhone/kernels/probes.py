@@ -100,7 +100,8 @@ def _prime_above(number: int) -> int:
 def _other_sizes(capture: Capture, base: dict[int, int], block_sizes: list[int], limit_bytes: int) -> Iterator[Changes]:
     sizes = Sizes(capture)
     for size in sizes.inner:
-        yield {"sizes": {size: size * 3 // 4 or 1}, "values": "negative"}
+        # What fills the padding lanes may show only beside values of another sign or scale.
+        yield from ({"sizes": {size: size * 3 // 4 or 1}, "values": each} for each in ("negative", "tiny", "large"))
         yield from (
             {"sizes": {size: new}} for new in (size - 3, size * 2 + 16, _prime_above(size * 5 // 8), 1) if new > 0
         )

@@ -49,7 +49,8 @@ def test_kernels_are_found_under_autotune_in_backward_and_in_children(tmp_path):
             ops.add(*torch.ones(2, 8, device=ops.DEVICE))
 
         if __name__ == "__main__":
-            process = multiprocessing.get_context("fork").Process(target=child)
+            # A process that has asked whether there is a GPU cannot fork one that uses it.
+            process = multiprocessing.get_context("fork" if ops.DEVICE == "cpu" else "spawn").Process(target=child)
             process.start()
             process.join()
             subprocess.run([sys.executable, "-c", "from pkg.main import child; child(); child()"], check=True)

@@ -67,7 +67,8 @@ with open(RUNS, "a") as log:
 @pytest.fixture(scope="module")
 def court(tmp_path_factory):
     folder = tmp_path_factory.mktemp("capture")
-    with court_for(folder / "repo", {"main.py": f"RUNS = {str(folder / 'runs')!r}\n{SCRIPT}"}) as opened:
+    files = {"main.py": f"RUNS = {str(folder / 'runs')!r}\n{SCRIPT}"}
+    with court_for(folder / "repo", files, isolation=False) as opened:
         yield opened
 
 

@@ -17,5 +17,5 @@ CEILINGS = Ceilings(copy_bytes_per_s=1e12, matrix_flops_per_s=1e15, vector_flops
     ],
 )
 def test_limit_is_named(work, time_us, placed):
-    fields = dict.fromkeys(Compiled.model_fields, 0) | {"code_sha256": "", "counts_are_complete": True}
+    fields = dict.fromkeys(Compiled.model_fields, 0) | {"code_sha256": "", "counts_are_complete": True, "sass": {}}
     assert place([(Compiled(**fields | work), 3)], 3 * time_us, CEILINGS) == pytest.approx(placed)

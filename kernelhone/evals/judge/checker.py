@@ -68,7 +68,8 @@ class Checker:
             why_not = f"the baseline fails: {error}"
         if why_not:
             # The workload's own call is tried afresh each time, since much depends on it.
-            lab.note_undefined(probe) if probe != Probe(capture=probe.capture) else None
+            if probe != Probe(capture=probe.capture):
+                lab.note_undefined(probe)
             return Comparison(undefined=why_not)
         return self._compare(call, run)
 

@@ -3,6 +3,7 @@ import pytest
 FAULTS = {
     "dropped_tail_mask": (("g, 0.0), mask=at < n)", "g, 0.0))"), "bounds"),
     "padding_lanes_in_a_reduction": (("tl.where(mask, x - tl.sum(x) / n, 0.0)", "x - tl.sum(x) / n"), "size 64 as"),
+    "padding_that_is_nearly_zero": (("tl.where(mask, x - tl.sum(x) / n, 0.0)", "tl.where(mask, x - tl.sum(x) / n, 1e-4)"), "tiny values"),
     "weight_of_one_dropped": (("return x * w + b", "return x + b"), "fresh values"),
     "bias_of_zero_dropped": (("return x * w + b", "return x * w"), "fresh values"),
     "relu_dropped_on_positive_inputs": (("mask=at < n) > 0, g", "mask=at < n) > -1e30, g"), "fresh values"),
@@ -24,7 +25,7 @@ FAULTS = {
     "one_wrong_autotune_config": (("value * 20,", "value * (20 if TILE == 32 else 10),"), "differs in"),
     "shifted_random_stream": (("int(torch.randint(1000, ()))", "int(torch.randint(1000, (2,))[0])"), "random streams"),
     "module_state_not_updated": (("        self.seen += len(ids)\n", ""), "self.seen"),
-    "cached_result": (("def softmax(x):\n", "def softmax(x, cache={}):\n    if x.shape in cache:\n        return cache[x.shape]\n", "    return probabilities", "    cache[x.shape] = probabilities\n    return probabilities"), "fresh values"),
+    "cached_result": (("def softmax(x):\n", "def softmax(x, cache={}):\n    if x.shape in cache:\n        return cache[x.shape]\n", "    return probabilities", "    cache[x.shape] = probabilities\n    return probabilities"), "relative error"),
     "block_that_only_the_interpreter_takes": (("    e = tl.exp", "    for _ in range(n):\n        x = x.to(tl.float64)\n    e = tl.exp"), "does not compile"),
     "output_buffer_reused": (("def softmax(x):\n", "def softmax(x, kept={}):\n", "probabilities = torch.empty_like(x)", "probabilities = kept.setdefault((x.shape, x.dtype), torch.empty_like(x))"), "next call overwrites output"),
     "results_that_vary": (("def softmax(x):\n", "def softmax(x, calls=[]):\n    calls.append(0)\n", "    return probabilities", "    return probabilities * (1 + len(calls) % 2 * 2e-7)"), "from run to run"),
