@@ -67,15 +67,21 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[Failure, Fai
     """As it was found, and at its smallest."""
     case = checker.case
     run = functools.partial(case.challenger.runner.run, watched=additions.stretches)
+
+    def check_all(site: Site, probes: list[Probe]) -> Failure | None:
+        for version in (case.lab.baseline, case.challenger):
+            case.lab.precompile(version, site, [each for each in probes if not case.lab.is_known_undefined(each)])
+        return next(filter(None, (checker.check(site, probe, run) for probe in probes)), None)
+
     for site in case.sites:
         probes = _plan(case, site, additions)
         # Most wrong candidates fail on the captured shapes, before anything else need be compiled.
         first = 2 * len(site.captures)
-        for batch in (probes[:first], probes[first:]):
-            for version in (case.lab.baseline, case.challenger):
-                case.lab.precompile(version, site, [each for each in batch if not case.lab.is_known_undefined(each)])
-            if failure := next(filter(None, (checker.check(site, probe, run) for probe in batch)), None):
-                return failure, counterexample.shrink(Checker(case), failure) if case.shrinks else failure
+        if not (failure := check_all(site, probes[:first])):
+            with giants.compiling_ahead(case, site):
+                failure = check_all(site, probes[first:])
+        if failure:
+            return failure, counterexample.shrink(Checker(case), failure) if case.shrinks else failure
         if failure := _check_repeats(case, site) or giants.check(case, site):
             return failure, failure
     return None

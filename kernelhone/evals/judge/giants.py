@@ -1,6 +1,8 @@
 """Calls too large to run: 32-bit overflow and the limits of the grid, from host code on hollow tensors and the IR."""
 
+import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import Case
@@ -54,6 +56,22 @@ def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
 
 def _compile(version: Version, site: Site, probes: list[Probe]) -> list[Compilation]:
     return version.compiler.compile([(call_of(site, each), None) for each in probes], describe=True, hollow=True)
+
+
+@contextlib.contextmanager
+def compiling_ahead(case: Case, site: Site) -> Iterator[None]:
+    """Without a GPU the compilers are workers of their own, and can fill their caches while the interpreter runs."""
+
+    def compile_all() -> None:
+        probes = [probe for capture in distinct_captures(site) for probe in _probes(capture)]
+        with contextlib.suppress(SandboxError):
+            for version in versions:
+                _compile(version, site, probes)
+
+    versions = [each for each in (case.lab.baseline, case.challenger) if each.compiler is not each.runner]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_all)
+        yield
 
 
 def check(case: Case, site: Site, only: Probe | None = None) -> Failure | None:

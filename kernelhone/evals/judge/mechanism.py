@@ -51,7 +51,10 @@ def _counted(contrast: Contrast) -> list[str]:
 
 
 def rule(case: Case) -> Ruling | None:
-    candidate, contrast, can_time = case.candidate, Contrast(case, sass=True), case.profile.device.can_time
+    candidate, can_time = case.candidate, case.profile.device.can_time
+    predicted = candidate.record.predicted_evidence if candidate.record else []
+    # Disassembling is slow, and without a GPU there is no gain for it to explain.
+    contrast = Contrast(case, sass=can_time or any(each.metric.startswith("sass_") for each in predicted))
     observed = [line for _, before, after in contrast.changed for line in _differences(contrast, before, after)]
     candidate.observed = list(dict.fromkeys(observed or (_operations(case) if can_time else [])))
     if can_time and not candidate.observed:
@@ -62,7 +65,6 @@ def rule(case: Case) -> Ruling | None:
     candidate.observed += [f"peak_bytes {change(old_bytes, new_bytes)}"] * (old_bytes != new_bytes)
     if new_bytes > old_bytes * _MAX_GROWTH + _NEGLIGIBLE_BYTES:
         candidate.warnings.append(f"a call needs {new_bytes >> 20} MB of memory at its peak, up from {old_bytes >> 20}")
-    predicted = candidate.record.predicted_evidence if candidate.record else []
     # ncu takes some ten seconds for each side, so a record must ask for it.
     if not candidate.record or any(each.metric in COUNTERS for each in predicted):
         candidate.observed += _counted(contrast)
