@@ -13,7 +13,7 @@ from kernelhone.sandbox.workers import Worker, error_for
 
 
 def call_of(site: Site, probe: Probe) -> Call:
-    capture = next(capture for capture in site.captures if capture.id == probe.capture)
+    capture = site.capture(probe.capture)
     return Call(
         root=site.root,
         kind=site.kind,

@@ -96,9 +96,9 @@ class LocalBackend:
         return Worker(connect, self._worker_limits)
 
     def inspect(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, how: Inspection) -> Outcome:
-        serving, cell = self._serving(interpreter, "once"), self._cells.open(sources)
         if not (tool := _find_tool(how.tool[0])):
             return Outcome(failure=f"{how.tool[0]} is not installed")
+        serving, cell = self._serving(interpreter, "once"), self._cells.open(sources)
         job = _order(interpreter, roots, cell) | {"mode": "serve", "interpreted": False, "offline": False}
         job |= {"ask": how.ask, "calls": [call.model_dump(mode="json") for call in how.calls]}
         command = Command([tool, *how.tool[1:], *serving.words], serving.variables | how.variables)

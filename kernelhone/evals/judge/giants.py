@@ -41,6 +41,10 @@ def _probes(capture: Capture) -> Iterator[Probe]:
         yield Probe(capture=capture.id, layout="wide")
 
 
+def _site_probes(site: Site) -> list[Probe]:
+    return [probe for capture in distinct_captures(site) for probe in _probes(capture)]
+
+
 def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
     # An index may point to the last row of a table that has grown.
     counts = {size for each in capture.tensors if not each.is_float for size in each.shape}
@@ -63,7 +67,7 @@ def compiling_ahead(case: Case, site: Site) -> Iterator[None]:
     """Without a GPU the compilers are workers of their own, and can fill their caches while the interpreter runs."""
 
     def compile_all() -> None:
-        probes = [probe for capture in distinct_captures(site) for probe in _probes(capture)]
+        probes = _site_probes(site)
         with contextlib.suppress(SandboxError):
             for version in versions:
                 _compile(version, site, probes)
@@ -76,7 +80,7 @@ def compiling_ahead(case: Case, site: Site) -> Iterator[None]:
 
 def check(case: Case, site: Site, only: Probe | None = None) -> Failure | None:
     """Only where the same analysis finds nothing wrong with the baseline."""
-    probes = [only] if only else [probe for capture in distinct_captures(site) for probe in _probes(capture)]
+    probes = [only] if only else _site_probes(site)
     try:
         ours = dict(enumerate(_compile(case.lab.baseline, site, probes)))
         for number in [number for number, each in ours.items() if each.fault]:
