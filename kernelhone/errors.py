@@ -13,6 +13,14 @@ class InputError(Exception):
         return "\n".join([self.cause, *(f"  {line}" for line in self.advice.splitlines())])
 
 
+class ModelError(InputError):
+    """The model's server refused, or kept failing. The run is kept, and can be resumed."""
+
+
+class DraftError(InputError):
+    """A proposer's reply cannot become a candidate. Its words go back to whoever wrote it."""
+
+
 class SandboxError(Exception):
     """Code in the sandbox did not finish its job. It costs one candidate, never the run."""
 

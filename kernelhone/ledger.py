@@ -14,9 +14,10 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import Field
 
+from kernelhone.conversations import Conversation, Usage
 from kernelhone.errors import InputError
 from kernelhone.evidence import Model, Profile
-from kernelhone.records import Candidate, EndToEnd, Verdict
+from kernelhone.records import Candidate, EndToEnd, Record, Verdict, Wish
 from kernelhone.settings import Settings
 
 FORMAT_VERSION = 1
@@ -48,6 +49,12 @@ class Run(Model):
     cwd: str
     settings: Settings
     offered: dict[str, str] = {}
+    offered_record: Record | None = None
+    wish: Wish = Wish()
+    # Its candidates are submitted from outside, one by one.
+    receives: bool = False
+    # The file outside any repository that this run's scratch repository stands for.
+    single_file: Path | None = None
     # How its candidates' code is confined: the kernel's means, or "none: " and why. Empty for built-in rewrites.
     isolation: str = ""
     spent_s: float = 0
@@ -83,11 +90,7 @@ class Ledger:
     @classmethod
     def create(cls, repo: Path) -> Self:
         ledger = cls(repo, secrets.token_hex(3))
-        try:
-            ledger.work.mkdir(parents=True)
-            (repo / FOLDER / ".gitignore").write_text("*\n")
-        except OSError as error:
-            raise InputError(f"cannot write the ledger in {repo / FOLDER}: {error.strerror}") from None
+        make_folder(repo, ledger.work)
         return ledger
 
     @classmethod
@@ -114,23 +117,35 @@ class Ledger:
         """Leave no trace of a run that bad input ended."""
         shutil.rmtree(self.folder, ignore_errors=True)
         if not any(self.folder.parent.iterdir()):
+            self.folder.parent.rmdir()
+        if {each.name for each in (self.repo / FOLDER).iterdir()} <= {".gitignore"}:
             shutil.rmtree(self.repo / FOLDER, ignore_errors=True)
 
     def save_run(self, run: Run) -> None:
-        _write(self.folder / "run.json", run.model_dump_json(indent=1).encode())
+        save(self.folder / "run.json", run)
 
     def run(self) -> Run:
-        return _read(self.folder / "run.json", Run)
+        return read(self.folder / "run.json", Run)
 
     def save(self, candidate: Candidate) -> None:
-        _write(self.folder / "candidates" / f"{candidate.number:04}.json", candidate.model_dump_json(indent=1).encode())
+        save(self.folder / "candidates" / f"{candidate.number:04}.json", candidate)
 
     def save_patch(self, candidate: Candidate, patch: bytes) -> Path:
         _write(file := self.folder / "candidates" / f"{candidate.number:04}.patch", patch)
         return file
 
     def candidates(self) -> list[Candidate]:
-        return [_read(file, Candidate) for file in sorted(self.folder.glob("candidates/*.json"))]
+        return [read(file, Candidate) for file in sorted(self.folder.glob("candidates/*.json"))]
+
+    def save_conversation(self, conversation: Conversation) -> None:
+        site = hashlib.sha256(conversation.site.encode()).hexdigest()[:8]
+        save(self.folder / "conversations" / f"{site}-{conversation.line:02}.json", conversation)
+
+    def conversations(self) -> list[Conversation]:
+        return [read(file, Conversation) for file in sorted(self.folder.glob("conversations/*.json"))]
+
+    def usage(self) -> Usage:
+        return sum((each.usage for each in self.conversations()), Usage())
 
     def store(self, sources: Sources) -> dict[str, str]:
         digests = {file: hashlib.sha256(content).hexdigest() for file, content in sources.items()}
@@ -141,10 +156,24 @@ class Ledger:
     def sources(self, digests: dict[str, str]) -> Sources:
         return {file: (self.folder / "sources" / digest).read_bytes() for file, digest in digests.items()}
 
-    def bundle(self) -> Sources:
-        """The files as they stand after every win so far."""
-        wins = [candidate for candidate in self.candidates() if candidate.in_bundle]
+    def bundle(self, before: int | None = None) -> Sources:
+        """The files as they stand after every win so far, or after those that came before that candidate."""
+        wins = [each for each in self.candidates() if each.in_bundle and (before is None or each.number < before)]
         return self.sources({file: digest for win in wins for file, digest in win.files.items()})
+
+
+def make_folder(repo: Path, folder: Path) -> Path:
+    """A folder under the repository's `.kernelhone/`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (repo / FOLDER / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise InputError(f"cannot write the ledger in {repo / FOLDER}: {error.strerror}") from None
+    return folder
+
+
+def save(file: Path, stored: Model) -> None:
+    _write(file, stored.model_dump_json(indent=1).encode())
 
 
 def _write(file: Path, content: bytes) -> None:
@@ -157,7 +186,7 @@ def _write(file: Path, content: bytes) -> None:
     draft.replace(file)
 
 
-def _read(file: Path, model: type[_Stored]) -> _Stored:
+def read(file: Path, model: type[_Stored]) -> _Stored:
     try:
         document = json.loads(file.read_bytes())
         if document.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:

@@ -96,6 +96,14 @@ class Record(Model):
     status: Status = "proposed"
 
 
+class Wish(Model):
+    """What the user asked for in their own words, and the constraints in them that the judge enforces."""
+
+    text: str = ""
+    invariants: list[Invariant] = []
+    conditions: list[Condition] = []
+
+
 class Interval(Model):
     """Baseline time over candidate time, with its 95% bounds."""
 
@@ -165,6 +173,10 @@ class Candidate(Model):
     record: Record | None
     diff: str
     files: dict[str, str]
+    # Every changed file as its proposer wrote it, with the numbers left to the tuner. Empty if it is not to be tuned.
+    draft: dict[str, str] = {}
+    tuning: str = ""
+    required: list[Condition] = []
     symbols: list[Symbol] = []
     checked_sites: list[str] = []
     passed: list[Gate] = []
@@ -180,6 +192,10 @@ class Candidate(Model):
     warnings: list[str] = []
     unchecked: list[str] = []
     reopen_when: str = ""
+
+    @property
+    def is_pending(self) -> bool:
+        return not (self.ruling or self.in_bundle)
 
     @property
     def in_bundle(self) -> bool:

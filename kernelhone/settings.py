@@ -38,6 +38,7 @@ def _resizings(value: object) -> object:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
+Money = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Policy = Literal["exact", "safe", "fast"]
 
 
@@ -64,6 +65,29 @@ class Settings(BaseModel):
     network: bool = False
     readable: list[Path] = []
     writable: list[Path] = []
+    site: list[Annotated[str, Field(pattern=r"^([^:]+\.py:)?[\w.]+$")]] = []
+    rules: bool = True
+    # The server's address and key are never settings, which a repository's own file may set and the ledger keeps.
+    model: str | None = Field(None, min_length=1)
+    replay: Path | None = None
+    model_skills: bool = True
+    model_timeout: Seconds = 600
+    temperature: float | None = Field(None, ge=0, le=2)
+    drafts: int = Field(3, ge=1, le=16)
+    kept_drafts: int = Field(2, ge=1)
+    repairs: int = Field(3, ge=0)
+    context_tokens: int = Field(128_000, ge=2048)
+    reply_tokens: int = Field(32_000, ge=16)
+    token_limit: int = Field(2_000_000, ge=0)
+    cost_limit: Money | None = None
+    input_price: Money | None = None
+    cached_price: Money | None = None
+    output_price: Money | None = None
+    tracing: bool = False
+
+    @property
+    def uses_model(self) -> bool:
+        return bool(self.model or self.replay)
 
     @property
     def goal(self) -> str | None:
@@ -101,6 +125,10 @@ class Settings(BaseModel):
             raise ValueError("`metric` names neither a time nor a rate, so give --metric-goal `lower` or `higher`")
         if self.metric and self.step:
             raise ValueError("`metric` and `step` each say what to time; give one")
+        if (self.input_price is None) != (self.output_price is None):
+            raise ValueError("`input_price` and `output_price`, each for a million tokens, go together")
+        if self.input_price is None and (self.cost_limit, self.cached_price) != (None, None):
+            raise ValueError("`cost_limit` and `cached_price` need `input_price` and `output_price`")
         return self
 
 
@@ -113,7 +141,14 @@ def load_settings(repo: Path, flags: dict[str, Any]) -> Settings:
         variables = EnvSettingsSource(_Environment, env_prefix="KERNELHONE_", env_ignore_empty=True)()
     except SettingsError as error:
         raise InputError(f"bad KERNELHONE_* variable: {error}", 'A list is JSON, as in ["1024=4096"].') from None
-    file, table = _read_file(repo)
+    return _validated(*_read_file(repo), variables, flags)
+
+
+def amended(settings: Settings, flags: dict[str, Any]) -> Settings:
+    return _validated("the run", settings.model_dump(), {}, flags)
+
+
+def _validated(file: str, table: dict[str, Any], variables: dict[str, Any], flags: dict[str, Any]) -> Settings:
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
     try:
         return Settings.model_validate(table | variables | given)
@@ -125,7 +160,8 @@ def load_settings(repo: Path, flags: dict[str, Any]) -> Settings:
         name = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             known = ", ".join(Settings.model_fields)
-            raise InputError(f"unknown setting `{name}` in {file}", f"The settings are: {known}.") from None
+            where = "" if name in given else f" in {file}"
+            raise InputError(f"unknown setting `{name}`{where}", f"The settings are: {known}.") from None
         flag, variable = "--" + name.replace("_", "-"), "KERNELHONE_" + name.upper()
         origin = flag if name in given else variable if name in variables else f"`{name}` in {file}"
         raise InputError(f"bad setting {origin}: {message} (got {fault['input']!r})") from None
@@ -142,8 +178,8 @@ def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
             table = {key.replace("-", "_"): value for key, value in table.items()}
         except (ValueError, OSError, AttributeError) as error:
             raise InputError(f"cannot read the settings in {name}: {error}") from None
-        if isinstance(table.get("skills"), str):
-            table["skills"] = repo / Path(table["skills"]).expanduser()
+        for key in (key for key in ("skills", "replay") if isinstance(table.get(key), str)):
+            table[key] = repo / Path(table[key]).expanduser()
         for key in (key for key in ("readable", "writable") if isinstance(table.get(key), list)):
             table[key] = [repo / Path(each).expanduser() if isinstance(each, str) else each for each in table[key]]
         return name, table

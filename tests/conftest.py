@@ -26,7 +26,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def no_settings_from_the_environment(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("KERNELHONE_")]:
+    for name in [name for name in os.environ if name.startswith(("KERNELHONE_", "OPENAI_"))]:
         monkeypatch.delenv(name)
 
 

@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kernelhone.agent.proposer import Proposer
+from kernelhone.agent.proposer import Brief, Proposer
+from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.statistics import LOOKS
 from kernelhone.evidence import Profile
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
 from kernelhone.kernels.moves import Subject
 from kernelhone.ledger import Ledger, Run
+from kernelhone.records import Candidate
 from kernelhone.sandbox.backend import Backend
 from kernelhone.sandbox.workspace import Workspaces
 from kernelhone.skills.loader import Skill
@@ -44,6 +46,31 @@ class Context:
         bundle, site, device = self.ledger.bundle(), self.profile.site(site_id), self.profile.device
         launches = self.lab.incumbent(bundle).launches(site, device)
         return Subject(Codebase(self.workspaces.base, bundle), site, device, launches)
+
+    def brief(self, site_id: str, skill_names: list[str]) -> Brief:
+        return Brief(
+            subject=self.subject(site_id),
+            skills=[skill for skill in self.skills if skill.name in skill_names],
+            shelf=self.skills,
+            wish=self.run.wish,
+            ledger=self.ledger,
+            candidates=[each for each in self.ledger.candidates() if each.site == site_id],
+            passes=[each for each in self.run.passes if each.site == site_id],
+            profile=self.profile,
+            settings=self.run.settings,
+            lab=self.lab,
+            incumbent=self.lab.incumbent(self.ledger.bundle()),
+            out_of_time=self.search_is_over,
+            say=self.say,
+        )
+
+    def case(self, candidate: Candidate) -> Case:
+        edited, bundle = self.ledger.sources(candidate.files), self.ledger.bundle()
+        return Case(candidate, edited, bundle, self.workspaces.base, self.profile, self.run.settings, self.lab)
+
+    def skip_idle_time(self) -> None:
+        """Time that someone else spent in thought is not the run's."""
+        self._counted = time.monotonic()
 
     def save(self) -> None:
         now = time.monotonic()

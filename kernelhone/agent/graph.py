@@ -3,6 +3,7 @@
 from typing import Any, TypedDict
 
 from langgraph.graph import END, START, StateGraph
+from langgraph.types import interrupt
 
 from kernelhone.agent import nodes
 from kernelhone.agent.context import Context
@@ -25,6 +26,9 @@ def build_graph(context: Context) -> StateGraph[State]:
         "pick_site": lambda state: {"site": nodes.pick_site(context)},
         "load_skills": lambda state: {"skills": nodes.load_skills(context, state["site"])},
         "propose": lambda state: {"candidate": nodes.propose(context, state["site"], state["skills"])},
+        "await_candidate": lambda state: {"candidate": interrupt("a candidate's number, or 0 to finish")},
+        "admit": hearing("scope"),
+        "tune": lambda state: nodes.tune(context, state["candidate"]),
         "falsify": hearing("scope", "falsifier"),
         "check": hearing("correctness"),
         "time_alone": hearing("time_alone"),
@@ -41,13 +45,16 @@ def build_graph(context: Context) -> StateGraph[State]:
 
     kind = context.run.kind
     # A failure goes back with its reasons in the ledger, and a win as the new baseline.
-    again = "time_end_to_end" if kind == "verify" else "pick_site"
+    again = "time_end_to_end" if kind == "verify" else "await_candidate" if context.run.receives else "pick_site"
     graph.add_edge(START, "profile")
-    graph.add_edge("profile", {"profile": END, "verify": "receive", "optimize": "pick_site"}[kind])
-    graph.add_edge("receive", "falsify")
+    graph.add_edge("profile", {"profile": END, "verify": "receive", "optimize": again}[kind])
+    graph.add_edge("receive", "admit")
     fork("pick_site", "site", "load_skills", "time_end_to_end")
     fork("load_skills", "skills", "propose", "pick_site")
-    fork("propose", "candidate", "falsify", "pick_site")
+    fork("propose", "candidate", "admit", "pick_site")
+    fork("await_candidate", "candidate", "admit", "time_end_to_end")
+    fork("admit", "alive", "tune", again)
+    graph.add_edge("tune", "falsify")
     fork("falsify", "alive", "check", again)
     fork("check", "alive", "time_alone", again)
     fork("time_alone", "alive", "inspect", again)

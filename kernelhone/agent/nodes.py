@@ -4,18 +4,19 @@ import os
 import shlex
 
 from kernelhone.agent.context import Context
-from kernelhone.agent.proposer import Brief, Proposal
+from kernelhone.agent.proposer import Proposal
 from kernelhone.agent.ranking import next_site, reason_to_pass
 from kernelhone.agent.signals import read_signals
+from kernelhone.agent.tuning import Tuning
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge import finals, gates
-from kernelhone.evals.judge.case import Case, policy_for
+from kernelhone.evals.judge.case import policy_for
 from kernelhone.evals.judge.end_to_end import Confirmation, host_is_slower
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.evidence import Site
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.profiler import profile_workload
-from kernelhone.ledger import Pass, SkillLoad
+from kernelhone.ledger import Pass, SkillLoad, Sources
 from kernelhone.records import Candidate, Gate, Origin, Verdict
 from kernelhone.sandbox import patches
 from kernelhone.skills.loader import triggered
@@ -37,9 +38,8 @@ def profile(context: Context) -> None:
         return bool(reached & edited) if edited else any(each.file in run.offered for each in reached)
 
     run.profile, context.open_lab = profile_workload(context.backend, base, run, edited, wanted, context.say)
-    reasons = (
-        {site.id: reason_to_pass(site, run.profile) for site in run.profile.sites} if run.kind == "optimize" else {}
-    )
+    sites = run.profile.sites if run.kind == "optimize" else []
+    reasons = {site.id: reason_to_pass(site, run.profile, bool(run.settings.site)) for site in sites}
     run.passes = [Pass(site=site_id, why=why) for site_id, why in reasons.items() if why]
     context.save()
 
@@ -48,7 +48,8 @@ def receive(context: Context) -> int:
     """Enter the patch that was offered to `verify`."""
     if not context.ledger.candidates():
         sources = context.ledger.sources(context.run.offered)
-        _enter(context, None, Proposal("the offered patch", Origin(proposer="patch", move="patch"), None, sources))
+        origin = Origin(proposer="patch", move="patch")
+        enter(context, None, Proposal("the offered patch", origin, context.run.offered_record, sources))
     return 1
 
 
@@ -78,26 +79,14 @@ def load_skills(context: Context, site_id: str) -> list[str]:
 def propose(context: Context, site_id: str, skill_names: list[str]) -> int | None:
     """The number of the new candidate, if there is one."""
     candidates = context.ledger.candidates()
-    if candidates and not (candidates[-1].ruling or candidates[-1].in_bundle):
+    if candidates and candidates[-1].is_pending:
         return candidates[-1].number
     try:
-        brief = Brief(
-            subject=context.subject(site_id),
-            skills=[skill for skill in context.skills if skill.name in skill_names],
-            candidates=[each for each in candidates if each.site == site_id],
-            passes=[each for each in context.run.passes if each.site == site_id],
-            profile=context.profile,
-            settings=context.run.settings,
-            lab=context.lab,
-            incumbent=context.lab.incumbent(context.ledger.bundle()),
-            out_of_time=context.search_is_over,
-            say=context.say,
-        )
-        outcome = context.proposer.propose(brief)
+        outcome = context.proposer.propose(context.brief(site_id, skill_names))
     except SandboxError as error:
         outcome = Pass(site=site_id, why=f"it cannot be replayed: {error}")
     if isinstance(outcome, Proposal):
-        return _enter(context, site_id, outcome)
+        return enter(context, site_id, outcome)
     context.run.passes.append(outcome)
     context.save()
     if outcome.move:
@@ -105,30 +94,55 @@ def propose(context: Context, site_id: str, skill_names: list[str]) -> int | Non
     return None
 
 
-def _enter(context: Context, site_id: str | None, proposal: Proposal) -> int:
-    ledger = context.ledger
-    before = context.workspaces.read(list(proposal.sources)) | ledger.bundle()
+def enter(context: Context, site_id: str | None, proposal: Proposal) -> int:
+    ledger, wish, record = context.ledger, context.run.wish, proposal.record
+    if record:
+        invariants = list(dict.fromkeys(record.preserved_invariants + wish.invariants))
+        record = record.model_copy(update={"status": "proposed", "preserved_invariants": invariants})
     candidate = Candidate(
         number=len(ledger.candidates()) + 1,
         site=site_id,
         title=proposal.title,
         origin=proposal.origin,
-        record=proposal.record and proposal.record.model_copy(update={"status": "proposed"}),
-        diff=patches.diff(before, proposal.sources).decode(errors="replace"),
+        record=record,
+        diff=_diff(context, proposal.sources),
         files=ledger.store(proposal.sources),
+        draft=ledger.store(proposal.draft),
+        required=wish.conditions,
     )
     ledger.save(candidate)
     context.say(f"candidate {candidate.number}: {candidate.title}")
     return candidate.number
 
 
+def _diff(context: Context, sources: Sources) -> str:
+    before = context.workspaces.read(list(sources)) | context.ledger.bundle()
+    return patches.diff(before, sources).decode(errors="replace")
+
+
+def tune(context: Context, number: int) -> None:
+    ledger, candidate = context.ledger, context.ledger.candidates()[number - 1]
+    if candidate.tuning or candidate.ruling or not (candidate.draft and context.profile.device.can_time):
+        return
+    context.say("  tuning it")
+    case = context.case(candidate)
+    tuned, candidate.tuning = Tuning(case, context.search_is_over).tune(ledger.sources(candidate.draft))
+    sources = {file: text for file, text in (case.edited | tuned).items() if text != case.before.content(file)}
+    if sources and sources != case.edited:
+        # The judge has not seen these files, so it starts again.
+        candidate.files, candidate.diff, candidate.passed = ledger.store(sources), _diff(context, sources), []
+    ledger.save(candidate)
+    context.save()
+
+
 def hear(context: Context, number: int, gate: Gate) -> bool:
     """Whether the candidate is still alive after the gate."""
     ledger, candidate = context.ledger, context.ledger.candidates()[number - 1]
+    if candidate.ruling:
+        return False
     if gate in _GATE_WORDS and (gate == "correctness" or context.profile.device.can_time):
         context.say(f"  {_GATE_WORDS[gate]} it")
-    edited, base = ledger.sources(candidate.files), context.workspaces.base
-    gates.hear(gate, Case(candidate, edited, ledger.bundle(), base, context.profile, context.run.settings, context.lab))
+    gates.hear(gate, context.case(candidate))
     if candidate.counterexample:
         candidate.counterexample.command = _reproduction(context, candidate, candidate.counterexample.probe)
     ledger.save(candidate)
@@ -196,7 +210,7 @@ def deliver(context: Context) -> None:
 
 
 def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
-    unfinished = next_site(context.profile, candidates, context.run.passes) is not None
+    unfinished = not context.run.receives and next_site(context.profile, candidates, context.run.passes) is not None
     reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
     if not context.profile.device.can_time:
         return "unmeasured", f"{reason}; there is no GPU here, so nothing was timed"

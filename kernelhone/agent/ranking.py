@@ -23,10 +23,11 @@ def possible_gain(site: Site, profile: Profile, candidates: list[Candidate]) -> 
     return site.share * (profile.busy_fraction or 1) * max(0.02, 1 / won - fraction)
 
 
-def reason_to_pass(site: Site, profile: Profile) -> str:
+def reason_to_pass(site: Site, profile: Profile, is_named: bool = False) -> str:
+    """A site that the user named is tried wherever it can be."""
     if not site.captures:
-        return site.caveat
-    if site.share is None:
+        return site.caveat or "it was not named"
+    if site.share is None or is_named:
         return ""
     if profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE:
         return "the host is the limit"

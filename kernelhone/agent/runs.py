@@ -2,27 +2,27 @@
 
 import contextlib
 import shlex
-import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kernelhone.agent import journey
 from kernelhone.agent.builtin import BuiltinProposer
-from kernelhone.agent.context import Context
+from kernelhone.agent.model.client import address
+from kernelhone.agent.model.drafting import read_recording
 from kernelhone.agent.proposer import Proposer
-from kernelhone.errors import InputError
+from kernelhone.errors import InputError, ModelError
 from kernelhone.evals.judge.counterexample import read_probe
 from kernelhone.ledger import Ledger, Run
+from kernelhone.records import Record, Wish
 from kernelhone.sandbox import checkout, isolation, patches
 from kernelhone.sandbox.command import Command
-from kernelhone.sandbox.local import LocalBackend
 from kernelhone.sandbox.workspace import Workspaces
-from kernelhone.settings import Settings, load_settings
+from kernelhone.settings import Settings, amended, load_settings
 from kernelhone.skills.loader import read_skills
 
 Say = Callable[[str], None]
-_MAX_GRAPH_STEPS = 100_000
 
 
 @dataclass
@@ -34,22 +34,28 @@ class Request:
     command: list[str]
     flags: dict[str, Any]
     patch: Path | None = None
+    record: Record | None = None
+    wish: Wish = field(default_factory=Wish)
+    receives: bool = False
+    single_file: Path | None = None
 
 
 def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledger:
+    with begun(request, say, proposer) as way:
+        way.finish()
+    return way.context.ledger
+
+
+@contextlib.contextmanager
+def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Iterator[journey.Journey]:
+    """A new run, before its first step. Bad input leaves no trace of it."""
     folder = request.folder.resolve()
     repo = checkout.find_repo(folder)
-    settings = load_settings(repo, request.flags)
-    read_skills(settings.skills)
-    Command.parse(request.command, folder)
-    if settings.test and request.kind != "profile":
-        Command.parse(shlex.split(settings.test), folder)
-    if settings.probe:
-        read_probe(settings.probe)
+    settings = _checked(load_settings(repo, request.flags), request, folder)
     patch = patches.read_patch(request.patch) if request.patch else None
-    if settings.skills:
-        settings = settings.model_copy(update={"skills": settings.skills.resolve()})
-    confinement = _isolation(settings, bool(patch), proposer)
+    asks_model = request.kind == "optimize" and settings.uses_model and not request.receives
+    outsider = proposer is not None and not isinstance(proposer, BuiltinProposer)
+    confinement = _isolation(settings, bool(patch), asks_model or outsider or request.receives)
     if confinement.startswith("none"):
         say(f"warning: the candidate's code runs with your own rights. Isolation: {confinement}")
     ledger = Ledger.create(repo)
@@ -59,6 +65,10 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
         command=request.command,
         cwd=str(folder.relative_to(repo)),
         settings=settings,
+        offered_record=request.record,
+        wish=request.wish,
+        receives=request.receives,
+        single_file=request.single_file,
         isolation=confinement,
     )
     try:
@@ -68,17 +78,39 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
                 run.offered = ledger.store(patches.apply_patch(workspaces, patch))
             ledger.save_run(run)
             say(f"run {run.id}")
-            _travel(ledger, run, workspaces, say, proposer)
+            with _resumable(ledger), journey.opened(ledger, run, say, proposer) as way:
+                yield way
     except BaseException as error:
-        if not (ledger.folder / "run.json").exists() or (isinstance(error, InputError) and not ledger.candidates()):
+        is_bad_input = isinstance(error, InputError) and not (ledger.candidates() or ledger.conversations())
+        if is_bad_input or not (ledger.folder / "run.json").exists():
             ledger.discard()
         raise
-    return ledger
 
 
-def _isolation(settings: Settings, has_patch: bool, proposer: Proposer | None) -> str:
+def _checked(settings: Settings, request: Request, folder: Path) -> Settings:
+    read_skills(settings.skills)
+    Command.parse(request.command, folder)
+    if settings.test and request.kind != "profile":
+        Command.parse(shlex.split(settings.test), folder)
+    if settings.probe:
+        read_probe(settings.probe)
+    if request.kind == "optimize" and not request.receives:
+        if not settings.uses_model and (request.wish.text or not settings.rules):
+            raise InputError("nothing would propose a change", "Name a model with --model, or leave the rules on.")
+        _check_model(settings)
+    paths = {"skills": settings.skills, "replay": settings.replay}
+    return settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
+
+
+def _check_model(settings: Settings) -> None:
+    if settings.replay:
+        read_recording(settings.replay)
+    elif settings.model:
+        address()
+
+
+def _isolation(settings: Settings, has_patch: bool, written_elsewhere: bool) -> str:
     """The built-in rewrites run no code but the user's own. A patch is one that the user chose to run."""
-    written_elsewhere = proposer is not None and not isinstance(proposer, BuiltinProposer)
     if not (has_patch or written_elsewhere):
         return ""
     if not settings.isolation:
@@ -91,8 +123,20 @@ def _isolation(settings: Settings, has_patch: bool, proposer: Proposer | None) -
     return str(means)
 
 
-def resume(folder: Path, run_id: str | None, budget: str | None, say: Say) -> Ledger:
-    """`budget` is time to spend from now, in place of what the run had left."""
+@contextlib.contextmanager
+def _resumable(ledger: Ledger) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        ways = (
+            f"Nothing is lost. Go on with: kernelhone resume {ledger.run_id}\n"
+            "Add --token-limit 0 to finish without the model."
+        )
+        raise ModelError(error.cause, f"{error.advice}\n{ways}".strip()) from None
+
+
+def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **flags: Any) -> Ledger:
+    """`budget` is time to spend from now, in place of what the run had left. `flags` replace the model's settings."""
     ledger = Ledger.find(checkout.find_repo(folder.resolve()), run_id)
     with ledger.locked():
         run = ledger.run()
@@ -101,33 +145,16 @@ def resume(folder: Path, run_id: str | None, budget: str | None, say: Say) -> Le
             return ledger
         if not (ledger.work / "base").exists():
             raise InputError(f"run {run.id} cannot be resumed: its pinned base in {ledger.work} is gone")
+        if flags.get("model") and not run.settings.uses_model:
+            raise InputError(f"run {run.id} began with no model", "Start another with: kernelhone optimize --model …")
+        run.settings = amended(run.settings, flags)
         if budget:
             more_s = load_settings(ledger.repo, {"budget": budget}).budget
             run.settings = run.settings.model_copy(update={"budget": run.spent_s + more_s})
         say(f"resuming run {run.id}")
-        _travel(ledger, run, Workspaces(ledger), say, None)
+        with _resumable(ledger), journey.opened(ledger, run, say) as way:
+            way.finish()
     return ledger
-
-
-def _travel(ledger: Ledger, run: Run, workspaces: Workspaces, say: Say, proposer: Proposer | None) -> None:
-    with contextlib.closing(LocalBackend(ledger, run, workspaces)) as backend:
-        context = Context(
-            ledger, run, workspaces, backend, proposer or BuiltinProposer(), read_skills(run.settings.skills), say
-        )
-        # LangGraph takes seconds to import, which bad input should not have to wait for.
-        from langgraph.checkpoint.sqlite import SqliteSaver
-
-        from kernelhone.agent.graph import build_graph
-
-        with SqliteSaver.from_conn_string(str(ledger.checkpoints)) as checkpoints:
-            graph = build_graph(context).compile(checkpointer=checkpoints)
-            config: Any = {"configurable": {"thread_id": run.id}, "recursion_limit": _MAX_GRAPH_STEPS}
-            try:
-                graph.invoke(None if checkpoints.get(config) else {"site": None}, config, durability="sync")
-            finally:
-                if context.open_lab:
-                    context.open_lab.close()
-    shutil.rmtree(ledger.work, ignore_errors=True)
 
 
 def apply(ledger: Ledger) -> bool:

@@ -45,6 +45,21 @@ Reference = Annotated[
     typer.Option(metavar="FILE:FUNC", help="A PyTorch function with a site's arguments, to be its oracle."),
 ]
 Probe = Annotated[str | None, typer.Option(metavar="JSON", help="Check only this input, as a failure names it.")]
+Site = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[FILE:]FUNC", help="Work on this function alone, with all that it calls. May be repeated."),
+]
+Model = Annotated[
+    str | None, typer.Option(help="A model to write rewrites. It needs OPENAI_API_KEY or OPENAI_BASE_URL.")
+]
+Rules = Annotated[bool | None, typer.Option("--rules/--no-rules", help="Try the built-in rewrites. On by default.")]
+ContextTokens = Annotated[int | None, typer.Option(help="The model's context size. The default is 128000.")]
+TokenLimit = Annotated[int | None, typer.Option(help="The most tokens that a run may spend. The default is 2000000.")]
+CostLimit = Annotated[float | None, typer.Option(help="The most money that a run may spend, at the prices given.")]
+Price = Annotated[float | None, typer.Option(help="The price of a million tokens.")]
+Replay = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Take the model's replies from an earlier run's folder.")
+]
 
 
 def settings_flags(context: typer.Context) -> dict[str, Any]:

@@ -11,6 +11,7 @@ def profile(
     command: options.Workload = None,
     repo: options.Repo = Path(),
     step: options.Step = None,
+    site: options.Site = None,
     json: options.Json = False,
 ) -> None:
     """Find the repository's Triton kernels in a workload, and what limits each."""

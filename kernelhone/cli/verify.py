@@ -14,6 +14,9 @@ def verify(
     patch: Annotated[Path, typer.Argument(help="A diff against the working tree, as `git diff` writes it.")],
     command: options.Workload = None,
     repo: options.Repo = Path(),
+    record: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The patch's record, as JSON. Its predictions are checked.")
+    ] = None,
     budget: options.Budget = None,
     policy: options.Policy = None,
     max_error: options.MaxError = None,
@@ -23,6 +26,7 @@ def verify(
     test: options.Test = None,
     shapes: options.Shapes = None,
     reference: options.Reference = None,
+    site: options.Site = None,
     probe: options.Probe = None,
     isolation: options.Isolation = None,
     network: options.Network = None,
@@ -33,8 +37,10 @@ def verify(
 ) -> None:
     """Judge anyone's patch. Exits 0 if accepted, 1 if rejected, 3 if inconclusive or unmeasured."""
     from kernelhone.agent import runs
+    from kernelhone.agent.drafts import read_record
 
+    flags, claims = options.settings_flags(context), read_record(record) if record else None
     with progress() as say:
-        ledger = runs.start(runs.Request("verify", repo, command or [], options.settings_flags(context), patch), say)
+        ledger = runs.start(runs.Request("verify", repo, command or [], flags, patch, claims), say)
     show(ledger, json, apply)
     raise typer.Exit(EXIT_CODES[str(ledger.run().verdict)])

@@ -42,7 +42,7 @@ class Capturing:
         launches = self.tracing.launches
         roots = list({each for launch in launches for each in (launch.kernel, *self.finder.roots(launch))})
         named = references.find(self.code, self.settings.reference)
-        roots += named
+        roots += named + self.finder.without_launches(launches)
         lab = Lab(self.backend, self.tracing.interpreter, roots)
         device = None
         while True:
@@ -92,7 +92,7 @@ class Capturing:
                 capture.restored_globals = runner.differing_globals(call_of(site, probe))
                 capture.scalars = runner.scalars(call_of(site, probe))
                 expected = runner.expect(call_of(site, probe))
-                if expected.kernels:
+                if expected.kernels or not (site.kernels or expected.undefined):
                     usable.append(capture)
                 else:
                     why = expected.undefined or "its replay launches no kernel"

@@ -15,14 +15,20 @@ class Codebase:
     """The base with `sources` laid over it."""
 
     def __init__(self, base: Path, sources: Sources | None = None) -> None:
-        self._base = base
+        self.base = base
         self._sources = sources or {}
         self._parsed: dict[str, SourceFile] = {}
 
     def content(self, file: str) -> bytes:
         if file in self._sources:
             return self._sources[file]
-        return (self._base / file).read_bytes() if (self._base / file).is_file() else b""
+        return (self.base / file).read_bytes() if (self.base / file).is_file() else b""
+
+    def holds(self, file: str) -> bool:
+        """The path is, or could become, a file of the base, and passes through no link."""
+        path = self.base.resolve() / file
+        on_the_way = [each for each in path.parents if each.is_relative_to(self.base.resolve())]
+        return path.resolve() == path and bool(on_the_way) and not (path.is_dir() or any(map(Path.is_file, on_the_way)))
 
     def __getitem__(self, file: str) -> SourceFile:
         """A file that does not parse has no symbols."""
@@ -35,8 +41,8 @@ class Codebase:
 
     @functools.cached_property
     def files(self) -> set[str]:
-        paths = (Path(folder, name) for folder, _, names in os.walk(self._base) for name in names)
-        found = [path.relative_to(self._base).as_posix() for path in paths if not path.is_symlink()]
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.base) for name in names)
+        found = [path.relative_to(self.base).as_posix() for path in paths if not path.is_symlink()]
         return {file for file in [*found, *self._sources] if file.endswith(".py")}
 
     @functools.cached_property

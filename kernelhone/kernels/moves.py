@@ -4,7 +4,7 @@ import ast
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from kernelhone.evidence import Compiled, Device, Launch, Site
 from kernelhone.kernels.codebase import Codebase
@@ -45,6 +45,21 @@ class Subject:
             if not known and launch.compiled and (host := Host.find(self.code, launch)):
                 found.append(Place(host, launch, launch.compiled))
         return found
+
+
+class Tunable(Protocol):
+    """What the tuner needs of a move, or of anything else with numbers to choose."""
+
+    subject: Subject
+    axes: dict[str, list[int]]
+    guesses: list[Choice]
+    current: Choice
+
+    def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None: ...
+
+    def fits_registers(self, choice: Choice) -> bool: ...
+
+    def edit(self, choice: Choice, guard: Guard) -> Sources: ...
 
 
 class Move(ABC):

@@ -7,8 +7,9 @@ from collections import Counter
 from kernelhone.errors import InputError
 from kernelhone.evidence import Clock, Line, Mark, Symbol
 from kernelhone.kernels.codebase import Codebase
-from kernelhone.kernels.sites import SiteFinder
-from kernelhone.kernels.source import Function, span
+from kernelhone.kernels.sites import SiteFinder, find_named
+from kernelhone.kernels.source import span
+from kernelhone.kernels.tracing import loaded_files
 from kernelhone.sandbox.messages import Trace
 from kernelhone.settings import Settings
 
@@ -39,7 +40,7 @@ class Pacing:
         # For each way in which work is launched: its weight, and the loops around it, outermost first.
         self._chains: Counter[tuple[Mark, ...]] = Counter()
         if settings.step:
-            self._chains[(self._named(settings.step, traces),)] = 1
+            self._chains[(Mark(symbol=find_named(code, loaded_files(traces), "--step", settings.step)),)] = 1
         elif 2 * sum(replay.count for replay in replays) > self._launches:
             for replay in replays:
                 self._chains[self._loops(replay.stack)] += replay.count
@@ -53,7 +54,8 @@ class Pacing:
                     entry = Symbol(file=root.file, name=f"{root.name}.forward") if kind == "autograd" else root
                     entries[(Mark(symbol=entry),)] += launch.count
             # Where the loop is a library's, the calls of the sites themselves set the pace.
-            self._chains = self._chains or entries
+            named = Counter((Mark(symbol=each),) for each in finder.without_launches(launches))
+            self._chains = self._chains or entries or named
         self.marks = list(dict.fromkeys(mark for chain in self._chains for mark in chain))
 
     def _loops(self, stack: list[Line]) -> tuple[Mark, ...]:
@@ -64,25 +66,6 @@ class Pacing:
             loops = enumerate(source.loops(symbol.name))
             marks += [Mark(symbol=symbol, loop=number) for number, loop in loops if frame.line in span(loop)]
         return tuple(marks)
-
-    def _named(self, step: str, traces: list[Trace]) -> Mark:
-        file, _, name = step.rpartition(":")
-        loaded = {each for trace in traces if trace.interpreter for each in trace.interpreter.modules}
-        found = [
-            Symbol(file=each, name=symbol)
-            for each in sorted(
-                loaded | {frame.file for trace in traces for launch in trace.launches for frame in launch.stack}
-            )
-            for symbol in self._code[each].symbols
-            if file in ("", each)
-            and f".{symbol}".endswith(f".{name}")
-            and isinstance(self._code[each].definition(symbol), Function)
-        ]
-        if not found:
-            raise InputError(f"--step {step}: no file of the repository that the workload loads defines that function")
-        if len(found) > 1:
-            raise InputError(f"--step {step} is ambiguous", f"Name one of: {', '.join(map(str, found[:8]))}.")
-        return Mark(symbol=found[0])
 
     def clock(self, counts: dict[int, int]) -> Clock:
         settings = self._settings

@@ -170,6 +170,15 @@ def derived(capture: Capture, kind: str, small: Probe | None, block_sizes: list[
         *_other_lengths(capture),
         *_other_layouts(capture, kind),
     ]
+    return _probes(capture, base, changes)
+
+
+def extremes(capture: Capture) -> list[Probe]:
+    """Other values in a call of the captured size."""
+    return _probes(capture, {}, list(_other_values(capture)))
+
+
+def _probes(capture: Capture, base: dict[int, int], changes: list[Changes]) -> list[Probe]:
     probes = [
         Probe(**{"capture": capture.id, "values": "shifted", **each, "sizes": base | each.get("sizes", {})})
         for each in changes

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from kernelhone.errors import InputError
 from kernelhone.evidence import Profile, Site, Symbol
 from kernelhone.kernels.capturing import Capturing
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
 from kernelhone.kernels.shares import Shares
-from kernelhone.kernels.sites import SiteFinder
-from kernelhone.kernels.tracing import trace_workload
+from kernelhone.kernels.sites import SiteFinder, find_named
+from kernelhone.kernels.tracing import loaded_files, trace_workload
 from kernelhone.ledger import Run
 from kernelhone.sandbox.backend import Backend
 
@@ -27,8 +28,18 @@ def profile_workload(
     backend.prepare(tracing.interpreter)
     drivers = [file for file, name in tracing.interpreter.modules.items() if name == "__main__"]
     say("running it again, to capture its calls")
-    finder = SiteFinder(code, drivers, edited)
-    captured = Capturing(backend, code, finder, tracing, run.command, run.settings).run(wanted)
+    named = [find_named(code, loaded_files(tracing.eager), "--site", each) for each in run.settings.site]
+    finder = SiteFinder(code, drivers, edited, named)
+
+    def chosen(site: Site) -> bool:
+        return wanted(site) and (not named or not code.reach([site.root, *site.kernels]).isdisjoint(named))
+
+    captured = Capturing(backend, code, finder, tracing, run.command, run.settings).run(chosen)
+    for symbol in named:
+        if not any(symbol in code.reach([site.root, *site.kernels]) for site in captured.sites):
+            captured.lab.close()
+            why = finder.demoted.get(symbol, "the workload runs no site that is part of it, or it drives the workload")
+            raise InputError(f"--site {symbol.name} cannot be a site: {why}")
     shares, traces = Shares(tracing, captured.sites, captured.device), tracing.real.traces
     busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
     profile = Profile(

@@ -76,7 +76,7 @@ class Shares:
 
     def ranked_sites(self) -> list[Site]:
         """By share of device time or, without a GPU, by the bytes that they move."""
-        for site in self._sites if self.total_us else []:
+        for site in (each for each in self._sites if self.total_us and each.kernels):
             time_us = sum(self._site_time_us(site, kernel) for kernel in site.kernels)
             site.share = time_us / self.total_us
             work = [entry for kernel in site.kernels for entry in self._work(kernel, [site])]

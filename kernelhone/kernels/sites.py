@@ -1,12 +1,14 @@
 """Finds the site that each traced launch belongs to."""
 
 import ast
+from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
 
+from kernelhone.errors import InputError
 from kernelhone.evidence import Line, Site, Symbol
 from kernelhone.kernels.codebase import Codebase
-from kernelhone.kernels.source import Function, Loop, parameters
+from kernelhone.kernels.source import Function, Loop, is_kernel, parameters
 from kernelhone.sandbox.messages import TracedLaunch
 
 Kind = Literal["function", "autograd", "launch"]
@@ -17,11 +19,32 @@ def is_test_file(file: str) -> bool:
     return name.startswith("test_") or name.endswith("_test.py") or name == "conftest.py"
 
 
-class SiteFinder:
-    """`edited` lifts a site to the outermost caller that a patch changes. `demoted` sites could not be captured."""
+def find_named(code: Codebase, files: set[str], flag: str, text: str) -> Symbol:
+    """The function, or for `--site` the `autograd.Function` too, that `[FILE:]NAME` stands for."""
+    file, _, name = text.rpartition(":")
+    found = [
+        Symbol(file=each, name=symbol)
+        for each in sorted(files)
+        for symbol in code[each].symbols
+        if file in ("", each)
+        and f".{symbol}".endswith(f".{name}")
+        and (
+            isinstance(code[each].definition(symbol), Function)
+            or (flag == "--site" and code[each].is_autograd_function(symbol))
+        )
+    ]
+    if not found:
+        raise InputError(f"{flag} {text}: no file of the repository that the workload loads defines that function")
+    if len(found) > 1:
+        raise InputError(f"{flag} {text} is ambiguous", f"Name one of: {', '.join(map(str, found[:8]))}.")
+    return found[0]
 
-    def __init__(self, code: Codebase, drivers: list[str], edited: set[Symbol]) -> None:
-        self._code, self._drivers, self._edited = code, drivers, edited
+
+class SiteFinder:
+    """A site is lifted to the outermost caller that is `edited` or `named`. `demoted` sites could not be captured."""
+
+    def __init__(self, code: Codebase, drivers: list[str], edited: set[Symbol], named: Collection[Symbol] = ()) -> None:
+        self._code, self._drivers, self._edited, self.named = code, drivers, edited | set(named), named
         self.demoted: dict[Symbol, str] = {}
 
     def sites(self, launches: list[TracedLaunch]) -> list[Site]:
@@ -35,7 +58,24 @@ class SiteFinder:
             site.caveat = caveat
             if launch.kernel not in site.kernels:
                 site.kernels.append(launch.kernel)
+        for root in self.without_launches(launches):
+            parameters = self._parameters(root, "function")
+            found[root] = Site(root=root, kind="function", kernels=[], parameters=parameters, launches=0)
         return list(found.values())
+
+    def without_launches(self, launches: list[TracedLaunch]) -> list[Symbol]:
+        """Named functions that run only PyTorch's operations so far."""
+        reached = self._code.reach([each for launch in launches for each in (launch.kernel, self.place(launch)[0])])
+        callers = self.callers(launches)
+        return [
+            each
+            for each in self.named
+            if each not in reached
+            and each not in callers
+            and each not in self.demoted
+            and isinstance(node := self._code[each.file].definition(each.name), Function)
+            and not is_kernel(node)
+        ]
 
     def callers(self, launches: list[TracedLaunch]) -> list[Symbol]:
         """What stands on a stack outside its site."""

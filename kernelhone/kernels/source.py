@@ -51,7 +51,7 @@ def is_launch(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
 
 
-def _is_text(statement: ast.stmt) -> bool:
+def is_text(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
@@ -81,7 +81,7 @@ class SourceFile:
                 header = [*statement.bases, *statement.keywords, *statement.decorator_list]
                 self._bind(name, statement, condition, str([ast.dump(each) for each in header]))
                 self._add(statement.body, name, condition)
-            elif _is_text(statement) or isinstance(statement, ast.Pass):
+            elif is_text(statement) or isinstance(statement, ast.Pass):
                 continue
             elif owner:
                 self.fingerprints[owner].append(ast.dump(statement))

@@ -28,6 +28,11 @@ class Tracing:
         return [launch for trace in self.eager for launch in trace.launches]
 
 
+def loaded_files(traces: list[Trace]) -> set[str]:
+    imported = {file for trace in traces if trace.interpreter for file in trace.interpreter.modules}
+    return imported | {frame.file for trace in traces for launch in trace.launches for frame in launch.stack}
+
+
 def trace_workload(backend: Backend, command: list[str], settings: Settings) -> Tracing:
     real = eager = succeeded(backend.trace(), command)
     if any(trace.torch_compiled for trace in real.traces):
@@ -37,7 +42,9 @@ def trace_workload(backend: Backend, command: list[str], settings: Settings) -> 
             f"`{shlex.join(command)}` loads {escaped[0]} by its absolute path, so a changed copy would never run",
             "Import it, or build its path from `__file__`.",
         )
-    interpreters = [trace.interpreter for trace in eager.traces if trace.interpreter]
+    # A process that launches nothing is described only in case a named site is plain PyTorch so far.
+    traces = [trace for trace in eager.traces if trace.launches] or eager.traces
+    interpreters = [trace.interpreter for trace in traces if trace.interpreter]
     if not interpreters:
         raise InputError(f"`{shlex.join(command)}` launched no Triton kernel from this repository", _advice(eager))
     if settings.metric and read_metric(settings.metric, real.output) is None:

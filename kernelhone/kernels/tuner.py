@@ -9,7 +9,7 @@ from kernelhone.errors import SandboxError
 from kernelhone.evidence import Probe
 from kernelhone.kernels.guards import Guard, Point, narrow
 from kernelhone.kernels.lab import Lab, Version, call_of
-from kernelhone.kernels.moves import Choice, Move
+from kernelhone.kernels.moves import Choice, Tunable
 from kernelhone.kernels.probes import spread
 from kernelhone.kernels.stopwatch import Contender, race
 
@@ -44,7 +44,7 @@ class Tuner:
 
     lab: Lab
     incumbent: Version
-    move: Move
+    move: Tunable
     named_shapes: list[dict[int, int]]
     avoid: Callable[[Choice], bool]
     lost_on: list[Probe]
@@ -79,6 +79,17 @@ class Tuner:
             if self._speedup(trial) >= MIN_GAIN and (guard := self._guard(trial)) is not None:
                 return Tuned(trial.choice, guard, self._speedup(trial), len(self._trials))
         return "it loses on nearby shapes that no guard can tell from the workload's"
+
+    def ranking(self) -> list[Tuned]:
+        """The choices that gain with no guard, the best first."""
+        self._search()
+        total, weights = sum(self._weights.values()), self._weights.items()
+        gains = [(total / sum(weight * each.ratios[name] for name, weight in weights), each) for each in self._trials]
+        return [
+            Tuned(trial.choice, Guard(), gain, len(gains))
+            for gain, trial in sorted(gains, key=lambda entry: -entry[0])
+            if gain > _SAME_SPEED
+        ]
 
     def _speedup(self, trial: _Trial) -> float:
         """Over the captures that the move reaches. A guard will keep the old code where the variant loses."""

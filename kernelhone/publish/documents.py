@@ -13,7 +13,7 @@ def document(ledger: Ledger) -> Document:
     if run.kind == "profile":
         return _profile(run)
     candidates = [_candidate(each) for each in ledger.candidates()]
-    common = {
+    common: Document = {
         "run_id": run.id,
         "verdict": run.verdict,
         "reason": run.reason,
@@ -24,6 +24,14 @@ def document(ledger: Ledger) -> Document:
     }
     if run.kind == "verify":
         return (candidates[0] if candidates else {"correct": None, "gate": None}) | common
+    usage, conversations = ledger.usage(), ledger.conversations()
+    model = {
+        "name": run.settings.model,
+        "replayed": bool(run.settings.replay),
+        "usage": usage.model_dump() | {"cost": usage.cost(run.settings)},
+        "conversations": [each.model_dump(include={"site", "line", "refusals", "closed"}) for each in conversations],
+    }
+    common["model"] = model if conversations else None
     return common | {"candidates": candidates} | run.model_dump(mode="json", include={"skills", "passes"})
 
 

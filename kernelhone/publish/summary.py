@@ -7,11 +7,13 @@ from pathlib import Path
 
 import jinja2
 
+from kernelhone.conversations import Usage
 from kernelhone.evidence import Profile
 from kernelhone.ledger import Ledger, Run
 from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.records import Candidate, EndToEnd
+from kernelhone.settings import Settings
 
 
 def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[str]]:
@@ -43,6 +45,24 @@ def _end_to_end(result: EndToEnd) -> str:
     times = [statistics.geometric_mean(side) * 1e3 for side in zip(*pairs, strict=True)]
     figures = "" if result.mode == "metric" else f": {times[0]:.4g} ms to {times[1]:.4g} ms"
     return f"{line}\nTimed: {result.description}{figures}."
+
+
+def spending(usage: Usage, settings: Settings) -> str:
+    cost = usage.cost(settings)
+    return (
+        f"{usage.requests} requests, {usage.prompt_tokens:,} prompt tokens ({usage.cached_tokens:,} cached) and "
+        f"{usage.reply_tokens:,} reply tokens"
+        + f", of which {usage.estimates} requests are estimates" * bool(usage.estimates)
+        + ("" if cost is None else f"; the cost is {cost:.4f}")
+    )
+
+
+def _model(ledger: Ledger, run: Run) -> list[str]:
+    if not (conversations := ledger.conversations()):
+        return []
+    refused = sum(len(each.refusals) for each in conversations)
+    use = "its replies were replayed" if run.settings.replay else spending(ledger.usage(), run.settings)
+    return [f"Model: {use}." + f" Replies refused before anything ran: {refused}." * bool(refused)]
 
 
 def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
@@ -79,6 +99,7 @@ def render_summary(ledger: Ledger, applied: bool = False) -> str:
     notes += [f"The candidate's code was not isolated: {run.isolation.partition(': ')[2]}."] * (
         bool(run.isolation) and not run.isolated
     )
+    notes += _model(ledger, run)
     verdict = f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
     ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict, _delivery(ledger, run, applied)]
     parts = [
@@ -107,5 +128,6 @@ def render_report(ledger: Ledger) -> str:
         summary=render_summary(ledger),
         candidates=ledger.candidates(),
         captures=captures,
+        conversations=ledger.conversations(),
     )
     return details.rstrip()

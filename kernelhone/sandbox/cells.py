@@ -95,7 +95,7 @@ class Cells:
 
     def environment(self, job: dict[str, Any], variables: dict[str, str], confined: bool = True) -> dict[str, str]:
         inherited = credentials.without_secrets(os.environ) if confined and self._isolation else dict(os.environ)
-        environment = inherited | variables
+        environment = {name: inherited[name] for name in inherited.keys() - credentials.OWN_VARIABLES} | variables
         places = {"origin": self._repo, "captures": self._work / "captures", "bytecode": self._work / "bytecode"}
         return environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")])),

@@ -1,5 +1,6 @@
 """The user's checkout. It is read once, into a snapshot, and written only by `apply`."""
 
+import contextlib
 import os
 import shutil
 from dataclasses import dataclass
@@ -30,6 +31,15 @@ def find_repo(start: Path) -> Path:
     if root is None:
         raise InputError(f"{start} is not in a git repository", "Run from a checkout, give --repo, or run `git init`.")
     return Path(root).resolve()
+
+
+def is_ignored(repo: Path, file: str) -> bool:
+    import git
+
+    with git.Repo(repo) as found, contextlib.suppress(git.GitCommandError):
+        return bool(found.ignored(f"./{file}"))
+    # git will not answer for a file of a submodule.
+    return not file.endswith(".py")
 
 
 @dataclass
@@ -83,13 +93,29 @@ def snapshot(repo: Path, target: Path) -> None:
 
 def apply(repo: Path, base: Sources, changed: Sources) -> None:
     """Write the files that were measured, unless the checkout has moved on under them."""
-    for file, content in changed.items():
-        current = (repo / file).read_bytes() if (repo / file).exists() else None
-        if current not in (base.get(file), content):
-            raise InputError(
-                f"{file} has changed since the run began, so nothing was applied",
-                "Judge the patch against it with: kernelhone verify PATCH -- COMMAND",
-            )
+    if file := _moved_on(repo, base, changed):
+        raise InputError(
+            f"{file} has changed since the run began, so nothing was applied",
+            "Judge the patch against it with: kernelhone verify PATCH -- COMMAND",
+        )
     for file, content in changed.items():
         (repo / file).parent.mkdir(parents=True, exist_ok=True)
         (repo / file).write_bytes(content)
+
+
+def revert(repo: Path, base: Sources, changed: Sources) -> None:
+    """Take back what `apply` wrote, unless it has been edited since."""
+    if file := _moved_on(repo, base, changed):
+        raise InputError(f"{file} has been edited since the change was applied, so nothing was undone")
+    for file in changed:
+        if file in base:
+            (repo / file).write_bytes(base[file])
+        else:
+            (repo / file).unlink(missing_ok=True)
+
+
+def _moved_on(repo: Path, base: Sources, changed: Sources) -> str:
+    for file, content in changed.items():
+        if ((repo / file).read_bytes() if (repo / file).exists() else None) not in (base.get(file), content):
+            return file
+    return ""

@@ -1,12 +1,14 @@
 """What counts as a key or a token, by its name or its look."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 # Beside the home folder itself.
 FOLDERS = ("/run/secrets", "/run/credentials", "/run/user", "/etc/ssh", "/etc/ssl/private", "/etc/shadow")
 # Left out of an isolated workspace. A repository may be the home folder itself.
 FILES = (".env", ".env.local", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials", ".ssh", ".aws", ".gnupg")
+# kernelhone's own, which no process of the workload inherits, isolated or not.
+OWN_VARIABLES = ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_BASE_URL", "LANGSMITH_API_KEY", "LANGCHAIN_API_KEY")
 _NAME = re.compile(
     r"(KEY|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|CREDS|COOKIE)(_|\d|$)|(^|_)(AUTH\w*|PAT|PASS|DSN|JWT)(_|$)",
     re.IGNORECASE,
@@ -14,6 +16,24 @@ _NAME = re.compile(
 _VALUE = re.compile(
     r"://[^/\s]+@|PRIVATE KEY|^(sk-|gh[pousr]_|github_pat_|glpat-|xox\w-|AKIA|eyJ)[\w.-]{12}|^hf_\w{30}"
 )
+_FILE_NAME = re.compile(
+    r"secret|credential|password|^id_(rsa|dsa|ec|ed)|\.(pem|key|p12|pfx|env|tfvars)$", re.IGNORECASE
+)
+_IN_TEXT = re.compile(
+    r"(?<=://)[^/\s@]+:[^/\s@]+(?=@)|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+    r"|\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox\w-|AKIA)[\w*-]{16,}|\bhf_[A-Za-z0-9]{30,}"
+)
+
+
+def is_private(file_name: str) -> bool:
+    return bool(_FILE_NAME.search(file_name))
+
+
+def redact(text: str, keys: Iterable[str] = ()) -> str:
+    """Hides those keys, and whatever else looks like one. A very short key is a stand-in that would match anywhere."""
+    for key in (each for each in keys if len(each) >= 8):
+        text = text.replace(key, "[hidden]")
+    return _IN_TEXT.sub("[hidden]", text)
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:

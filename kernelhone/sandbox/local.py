@@ -50,7 +50,8 @@ class LocalBackend:
 
     def trace(self, eager: bool = False) -> Outcome:
         cell = self._cells.open({}, confined=False)
-        return self._observe(cell, self._command, {"mode": "trace"}, _EAGER if eager else {})
+        job = {"mode": "trace", "names_sites": bool(self._settings.site)}
+        return self._observe(cell, self._command, job, _EAGER if eager else {})
 
     def capture(self, marked: Sources, launch_sites: list[str], confined: bool) -> Outcome:
         limit_bytes = self._settings.capture_limit_gb * 2**30

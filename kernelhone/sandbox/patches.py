@@ -39,6 +39,14 @@ def diff(before: Sources, after: Sources) -> bytes:
     return b"\n".join(line for line in lines if not (line.startswith(b"index ") and line.endswith(b" 100644")))
 
 
+def merge(ancestor: bytes, ours: bytes, theirs: bytes) -> bytes | None:
+    """A file with both sides' changes, or None if they clash."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write(Path(scratch), {"ours": ours, "ancestor": ancestor, "theirs": theirs})
+        merged = _git(Path(scratch), "merge-file", "--stdout", "ours", "ancestor", "theirs")
+    return None if merged.returncode else merged.stdout
+
+
 def read_patch(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from kernelhone import cancel
 from kernelhone.errors import WorkerLostError
 
 POLL_S = 0.25
@@ -24,6 +25,7 @@ class Limits:
 
     def enforce(self, pid: int, elapsed_s: float) -> int:
         """Returns the bytes that the group holds, which are polled: CUDA reserves more than any rlimit could allow."""
+        cancel.check()
         if elapsed_s > self.time_s:
             raise WorkerLostError(f"it ran past its time limit of {self.time_s:g} s (`{self.time_setting}`)")
         family, resident_bytes = [], [0]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from kernelhone import cancel
 from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
 from kernelhone.evidence import Device, Scalar
 from kernelhone.sandbox.messages import (
@@ -86,9 +87,9 @@ class Worker:
     def expect(self, call: Call) -> Expectation:
         return self._ask(Expectation, "expect", call=call)
 
-    def run(self, call: Call, watched: Sequence[Stretch] = ()) -> Replayed:
+    def run(self, call: Call, watched: Sequence[Stretch] = (), variant: str | None = None) -> Replayed:
         """The answer says which of the `watched` stretches ran."""
-        return self._ask(Replayed, "run", call=call, watched=watched)
+        return self._ask(Replayed, "run", call=call, watched=watched, variant=variant)
 
     def run_as_timed(self, call: Call) -> Replayed:
         return self._ask(Replayed, "run_as_timed", call=call)
@@ -128,6 +129,7 @@ class Worker:
             self._ask(dict[str, str], "release")
 
     def _ask(self, kind: type[_Reply], ask: str, **arguments: Any) -> _Reply:
+        cancel.check()
         try:
             connection = self._connection = self._connection or self._connect()
             reply = json.loads(self._exchange(connection, to_json({"ask": ask, **arguments})))

@@ -8,7 +8,7 @@ from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker, Failure
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import blocks, derived, distinct_captures, shrunk, with_related_sizes
+from kernelhone.kernels.probes import blocks, derived, distinct_captures, extremes, shrunk, with_related_sizes
 from kernelhone.records import Correctness, Ruling
 
 # Larger calls are checked whole on captured and fresh values, and with fewer rows on the rest.
@@ -33,7 +33,11 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
         block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
         probes += derived(capture, site.kind, small, block_sizes, 4 * _PROBE_BYTES[device.can_time])
         probes += edges.probes(case, additions, site, plain)
-        configs = case.challenger.compiler.compile([(call_of(site, plain), None)])[0].autotune_configs
+        compiled = case.challenger.compiler.compile([(call_of(site, plain), None)])[0]
+        if small and {each.kernel for each in launches[capture.id]} - {each.kernel for each in compiled.launches}:
+            # A guard keeps the smaller call from a kernel that the workload's own call runs.
+            probes += extremes(capture)
+        configs = compiled.autotune_configs
         # The newest configuration is usually the last.
         numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:] if configs > 1 else range(0)
         probes += [plain.model_copy(update={"autotune_config": number}) for number in numbers]

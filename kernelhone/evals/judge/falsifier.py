@@ -1,4 +1,4 @@
-"""Gate 2. The record's own cheapest refutation: a compilation, and a look at the result."""
+"""Gate 2. The record's own cheapest refutation, and what the user required: a compilation, and a look at the result."""
 
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.conditions import Contrast
@@ -6,13 +6,20 @@ from kernelhone.records import Ruling
 
 
 def rule(case: Case) -> Ruling | None:
-    if (record := case.candidate.record) is None:
+    candidate, record = case.candidate, case.candidate.record
+    if not (conditions := candidate.required + ([record.falsifier] if record else [])):
         return None
-    refuted, figures = Contrast(case, sass=record.falsifier.metric.startswith("sass_")).holds(record.falsifier)
-    if refuted:
+    contrast = Contrast(case, sass=any(each.metric.startswith("sass_") for each in conditions))
+    for required in candidate.required:
+        holds, figures = contrast.holds(required)
+        if not holds:
+            reason = f"the user requires {required} ({figures})"
+            return Ruling(verdict="inconclusive" if holds is None else "rejected", gate="falsifier", reason=reason)
+    refuted, figures = contrast.holds(record.falsifier) if record else (False, "")
+    if record and refuted:
         return Ruling(
             verdict="rejected", gate="falsifier", reason=f"its falsifier holds: {record.falsifier} ({figures})"
         )
-    if refuted is None:
-        case.candidate.unchecked.append(f"its falsifier `{record.falsifier}`: it cannot be measured here")
+    if record and refuted is None:
+        candidate.unchecked.append(f"its falsifier `{record.falsifier}`: it cannot be measured here")
     return None

@@ -3,7 +3,7 @@
 import ast
 
 from kernelhone.evals.judge.case import Case
-from kernelhone.evidence import Symbol
+from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.sites import is_test_file
 from kernelhone.kernels.source import MODULE, Function, is_kernel, is_launch, parse
@@ -68,6 +68,8 @@ def rule(case: Case) -> Ruling | None:
             return refuse(f"{file} no longer parses: {error}")
     edited = edited_symbols(case.before, case.after, list(case.edited))
     candidate.symbols = sorted(edited, key=str)
+    if candidate.site and (strayed := _outside_own_site(case, case.profile.site(candidate.site))):
+        return refuse(strayed)
     captured = [site for site in case.profile.sites if site.captures]
     sites = [site for site in captured if _reach(case, [site.root]) & edited]
     sites = sites or [site for site in captured if any(each.file in case.edited for each in [site.root, *site.kernels])]
@@ -85,6 +87,18 @@ def rule(case: Case) -> Ruling | None:
         reason = unchecked(case, set()) or "it changes no code that the workload reaches"
         return Ruling(verdict="inconclusive", gate="scope", reason=reason)
     return None
+
+
+def _outside_own_site(case: Case, site: Site) -> str:
+    """A proposer was given one site. A person's diff has none, and may touch any."""
+    reached = _reach(case, [site.root, *site.kernels])
+    files = {each.file for each in reached}
+    outside = [file for file in case.edited if file not in files] + [
+        f"`{each.name}` in {each.file}"
+        for each in case.candidate.symbols
+        if each not in reached and not _is_harmless(case, each)
+    ]
+    return f"it edits {outside[0]}, which is no part of the site `{site.root.name}`" if outside else ""
 
 
 def _is_unreached_triton(case: Case, symbol: Symbol) -> bool:

@@ -23,7 +23,8 @@ def explain(error: BaseException) -> str:
     root = causes[-1]
     # A compilation error quotes the kernel, and ends with the message.
     lines = str(getattr(root, "error_message", None) or root).strip().splitlines() or [""]
-    return f"{type(root).__name__}: {lines[0][:300]}{places[-1] if places else ''}"
+    quotes = [f", at `{line[:160]}`" for cause in causes if (line := internals.offending_line(cause))]
+    return f"{type(root).__name__}: {lines[0][:300]}{''.join(quotes[-1:])}{places[-1] if places else ''}"
 
 
 def classify(error: BaseException) -> str:

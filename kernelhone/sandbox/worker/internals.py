@@ -316,6 +316,12 @@ class _OfflineDriver:
         return tie
 
 
+def offending_line(error: BaseException) -> str:
+    """The line of a kernel that a compilation error points at."""
+    lines, number = (getattr(error, "src", None) or "").splitlines(), getattr(getattr(error, "node", None), "lineno", 0)
+    return lines[number - 1].strip() if 0 < number <= len(lines) else ""
+
+
 def go_offline() -> None:
     triton.runtime.driver.set_active(_OfflineDriver())
 

@@ -90,9 +90,9 @@ class Service:
             return {"undefined": str(error), "kernels": [], "written_bytes": 0}
         return {"undefined": "", "kernels": _kernels(noted), "written_bytes": self._expected.written_bytes()}
 
-    def run(self, call: Document, watched: list[Document]) -> Document:
+    def run(self, call: Document, watched: list[Document], variant: str | None) -> Document:
         self._kept = None
-        variants.activate(None)
+        variants.activate(variant)
         replay = Replay(call)
         with launches.noting(watched=watched, checking=True) as noted:
             observation = replay.observe()

@@ -30,6 +30,7 @@ class Trace:
         self.benched = 0
         self.compile_error = ""
         self.interpreter: dict[str, Any] | None = None
+        self.first_modules = job.loaded_modules()
         self.timeline = Timeline()
         self.finished = False
         job.at_exit(self.finish)
@@ -64,7 +65,9 @@ class Trace:
             startup.refuse_ranks(torch.distributed.get_world_size())
         if not internals.interpreting():
             self.timeline.start()
+        self.describe_interpreter()
 
+    def describe_interpreter(self) -> None:
         def portable(text: str) -> str:
             return text.replace(job.ROOTS[0], "{workspace}")
 
@@ -85,7 +88,11 @@ class Trace:
         if self.finished:
             return
         self.finished = True
-        modules = (self.interpreter or {}).get("modules", {}) | job.loaded_modules()
+        launched = self.interpreter is not None
+        if not launched and job.JOB["names_sites"]:
+            self.describe_interpreter()
+        modules = {} if launched else self.first_modules
+        modules = modules | (self.interpreter or {}).get("modules", {}) | job.loaded_modules()
         names = set(self.device_names.values())
         job.report(
             "trace",

@@ -1,0 +1,62 @@
+"""What was said to a model and by it, and what that cost."""
+
+from typing import Literal
+
+from kernelhone.evidence import Model
+from kernelhone.settings import Settings
+
+
+class Usage(Model, frozen=True):
+    """`cached_tokens` are among the prompt's. `estimates` counts the requests for which a server gave no figures."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    reply_tokens: int = 0
+    estimates: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: value + getattr(other, name) for name, value in self})
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: value - getattr(other, name) for name, value in self})
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.reply_tokens
+
+    def cost(self, settings: Settings) -> float | None:
+        if settings.input_price is None or settings.output_price is None:
+            return None
+        cached_price = settings.input_price if settings.cached_price is None else settings.cached_price
+        prompt = (self.prompt_tokens - self.cached_tokens) * settings.input_price + self.cached_tokens * cached_price
+        return (prompt + self.reply_tokens * settings.output_price) / 1e6
+
+
+class Message(Model):
+    """Where the context is short, messages of the highest `rank` give way first, each to its `stub`. Rank 0 stays."""
+
+    role: Literal["system", "user", "assistant"]
+    text: str
+    rank: int = 0
+    stub: str = ""
+    # Why a reply did not reach its end.
+    cut: str = ""
+
+
+class Conversation(Model):
+    """One line of attack on a site. It began when the ledger held `after` candidates, on the files of `seen`."""
+
+    site: str
+    line: int
+    after: int = 0
+    seen: dict[str, str] = {}
+    messages: list[Message]
+    asks: int = 0
+    refusals: list[str] = []
+    closed: str = ""
+    usage: Usage = Usage()
+
+    @property
+    def replies(self) -> list[Message]:
+        return [each for each in self.messages if each.role == "assistant"]
