@@ -39,6 +39,7 @@ def opening(brief: Brief) -> list[Message]:
         ]
     tried = render("tried", candidates=brief.candidates, passes=brief.passes)
     return [
+        *messages,
         *source(brief),
         Message(role="user", text=evidence(brief)),
         Message(role="user", text=tried, rank=3),

@@ -68,6 +68,10 @@ class Context:
         edited, bundle = self.ledger.sources(candidate.files), self.ledger.bundle()
         return Case(candidate, edited, bundle, self.workspaces.base, self.profile, self.run.settings, self.lab)
 
+    def close(self) -> None:
+        if self.open_lab:
+            self.open_lab.close()
+
     def skip_idle_time(self) -> None:
         """Time that someone else spent in thought is not the run's."""
         self._counted = time.monotonic()

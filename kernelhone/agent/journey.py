@@ -62,7 +62,7 @@ def opened(ledger: Ledger, run: Run, say: Callable[[str], None], proposer: Propo
         backend = stack.enter_context(contextlib.closing(LocalBackend(ledger, run, workspaces)))
         proposer = proposer or stack.enter_context(team_for(ledger, run, say))
         context = Context(ledger, run, workspaces, backend, proposer, read_skills(run.settings.skills), say)
-        stack.callback(lambda: context.open_lab and context.open_lab.close())
+        stack.callback(context.close)
         # LangGraph takes seconds to import, which bad input should not have to wait for.
         from langgraph.checkpoint.sqlite import SqliteSaver
 

@@ -9,7 +9,6 @@ from kernelhone.evidence import Clock, Line, Mark, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.sites import SiteFinder, find_named
 from kernelhone.kernels.source import span
-from kernelhone.kernels.tracing import loaded_files
 from kernelhone.sandbox.messages import Trace
 from kernelhone.settings import Settings
 
@@ -40,7 +39,7 @@ class Pacing:
         # For each way in which work is launched: its weight, and the loops around it, outermost first.
         self._chains: Counter[tuple[Mark, ...]] = Counter()
         if settings.step:
-            self._chains[(Mark(symbol=find_named(code, loaded_files(traces), "--step", settings.step)),)] = 1
+            self._chains[(Mark(symbol=find_named(code, traces, "--step", settings.step)),)] = 1
         elif 2 * sum(replay.count for replay in replays) > self._launches:
             for replay in replays:
                 self._chains[self._loops(replay.stack)] += replay.count
@@ -54,8 +53,9 @@ class Pacing:
                     entry = Symbol(file=root.file, name=f"{root.name}.forward") if kind == "autograd" else root
                     entries[(Mark(symbol=entry),)] += launch.count
             # Where the loop is a library's, the calls of the sites themselves set the pace.
-            named = Counter((Mark(symbol=each),) for each in finder.without_launches(launches))
-            self._chains = self._chains or entries or named
+            if not launches:
+                entries.update((Mark(symbol=each),) for each in finder.named)
+            self._chains = self._chains or entries
         self.marks = list(dict.fromkeys(mark for chain in self._chains for mark in chain))
 
     def _loops(self, stack: list[Line]) -> tuple[Mark, ...]:

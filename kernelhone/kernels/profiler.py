@@ -9,7 +9,7 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
 from kernelhone.kernels.shares import Shares
 from kernelhone.kernels.sites import SiteFinder, find_named
-from kernelhone.kernels.tracing import loaded_files, trace_workload
+from kernelhone.kernels.tracing import trace_workload
 from kernelhone.ledger import Run
 from kernelhone.sandbox.backend import Backend
 
@@ -28,7 +28,7 @@ def profile_workload(
     backend.prepare(tracing.interpreter)
     drivers = [file for file, name in tracing.interpreter.modules.items() if name == "__main__"]
     say("running it again, to capture its calls")
-    named = [find_named(code, loaded_files(tracing.eager), "--site", each) for each in run.settings.site]
+    named = [find_named(code, tracing.eager, "--site", each) for each in run.settings.site]
     finder = SiteFinder(code, drivers, edited, named)
 
     def chosen(site: Site) -> bool:

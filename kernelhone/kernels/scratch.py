@@ -1,5 +1,6 @@
-"""Puts a packaged sample into a repository of its own."""
+"""Puts a packaged sample, or an installed package, into a repository of its own."""
 
+import importlib.util
 import shutil
 import subprocess
 from pathlib import Path
@@ -22,3 +23,10 @@ def make_repo(sample: Path, folder: Path) -> Path:
     shutil.copyfile(sample, folder / sample.name)
     subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
     return folder
+
+
+def copy_package(name: str, folder: Path) -> None:
+    """The source of an installed package."""
+    if not ((spec := importlib.util.find_spec(name)) and spec.submodule_search_locations):
+        raise InputError(f"the package `{name}` is not installed")
+    shutil.copytree(spec.submodule_search_locations[0], folder / name, ignore=shutil.ignore_patterns("__pycache__"))

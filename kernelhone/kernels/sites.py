@@ -9,7 +9,7 @@ from kernelhone.errors import InputError
 from kernelhone.evidence import Line, Site, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.source import Function, Loop, is_kernel, parameters
-from kernelhone.sandbox.messages import TracedLaunch
+from kernelhone.sandbox.messages import Trace, TracedLaunch
 
 Kind = Literal["function", "autograd", "launch"]
 
@@ -19,9 +19,11 @@ def is_test_file(file: str) -> bool:
     return name.startswith("test_") or name.endswith("_test.py") or name == "conftest.py"
 
 
-def find_named(code: Codebase, files: set[str], flag: str, text: str) -> Symbol:
+def find_named(code: Codebase, traces: list[Trace], flag: str, text: str) -> Symbol:
     """The function, or for `--site` the `autograd.Function` too, that `[FILE:]NAME` stands for."""
     file, _, name = text.rpartition(":")
+    files = {each for trace in traces if trace.interpreter for each in trace.interpreter.modules}
+    files |= {frame.file for trace in traces for launch in trace.launches for frame in launch.stack}
     found = [
         Symbol(file=each, name=symbol)
         for each in sorted(files)

@@ -28,11 +28,6 @@ class Tracing:
         return [launch for trace in self.eager for launch in trace.launches]
 
 
-def loaded_files(traces: list[Trace]) -> set[str]:
-    imported = {file for trace in traces if trace.interpreter for file in trace.interpreter.modules}
-    return imported | {frame.file for trace in traces for launch in trace.launches for frame in launch.stack}
-
-
 def trace_workload(backend: Backend, command: list[str], settings: Settings) -> Tracing:
     real = eager = succeeded(backend.trace(), command)
     if any(trace.torch_compiled for trace in real.traces):

@@ -66,7 +66,9 @@ class ModelProposer:
         site = brief.subject.site
         lines = [each for each in self._conversations if each.site == site.id]
         if missing := sorted(set(range(1, self._settings.drafts + 1)) - {each.line for each in lines}):
-            brief.say(f"asking the model for {len(missing)} drafts of {site.root.name}")
+            brief.say(
+                f"asking the model about {site.root.name}, on {len(missing)} line{'s' * (len(missing) > 1)} of attack"
+            )
             opening, view = briefing.opening(brief), View.of_bundle(self._ledger)
             for line in missing:
                 task = Message(role="user", text=render("task", line=line, wish=brief.wish, site=site))

@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelhone.kernels.scratch import find_sample
+from kernelhone.kernels.scratch import copy_package, find_sample
 
 FILES = Path(__file__).parent / "subjects"
 
@@ -30,9 +30,8 @@ class Subject:
     def make_repo(self, folder: Path) -> Path:
         folder.mkdir(parents=True)
         own = [FILES / "drive.py", FILES / "witness.py"]
-        if self.package and (spec := importlib.util.find_spec(self.package)) and spec.submodule_search_locations:
-            ignored = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(spec.submodule_search_locations[0], folder / self.package, ignore=ignored)
+        if self.package:
+            copy_package(self.package, folder)
         else:
             own.append(FILES / self.file if (FILES / self.file).exists() else find_sample(Path(self.file).stem))
         for file in own:
