@@ -1,1 +1,31 @@
 """kernelhone makes the Triton kernels of a repository faster, and proves it."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "InputError",
+    "Profile",
+    "Record",
+    "Result",
+    "Settings",
+    "Timing",
+    "benchmark",
+    "optimize",
+    "profile",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from kernelhone.api import Result, Timing, benchmark, optimize, profile, verify
+    from kernelhone.errors import InputError
+    from kernelhone.evidence import Profile
+    from kernelhone.records import Record
+    from kernelhone.settings import Settings
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loaded on first use, so that `--help` is quick."""
+        if name not in __all__:
+            raise AttributeError(f"module 'kernelhone' has no attribute {name!r}")
+        return getattr(importlib.import_module("kernelhone.api"), name)

@@ -53,8 +53,9 @@ class Run(Model):
     wish: Wish = Wish()
     # Its candidates are submitted from outside, one by one.
     receives: bool = False
-    # The file outside any repository that this run's scratch repository stands for.
+    # Where the result of a scratch repository belongs: a script outside any repository, or a problem's `ModelNew`.
     single_file: Path | None = None
+    is_problem: bool = False
     # How its candidates' code is confined: the kernel's means, or "none: " and why. Empty for built-in rewrites.
     isolation: str = ""
     spent_s: float = 0
@@ -85,6 +86,7 @@ class Ledger:
         self.folder = repo / FOLDER / "runs" / run_id
         self.work = self.folder / "work"
         self.patch = self.folder / "change.patch"
+        self.model_new = self.folder / "model_new.py"
         self.checkpoints = self.folder / "checkpoints.sqlite"
 
     @classmethod

@@ -14,6 +14,7 @@ from kernelhone.evals.judge.case import policy_for
 from kernelhone.evals.judge.end_to_end import Confirmation, host_is_slower
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.evidence import Site
+from kernelhone.kernels import problems
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.profiler import profile_workload
 from kernelhone.ledger import Pass, SkillLoad, Sources
@@ -206,6 +207,8 @@ def deliver(context: Context) -> None:
         base = context.workspaces.read(list(bundle))
         run.base = ledger.store(base)
         ledger.patch.write_bytes(patches.diff(base, bundle))
+        if run.is_problem:
+            ledger.model_new.write_bytes(bundle[problems.MODULE])
     context.save()
 
 

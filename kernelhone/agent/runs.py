@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelhone.agent import journey
+from kernelhone.agent import journey, single
 from kernelhone.agent.builtin import BuiltinProposer
 from kernelhone.agent.model.client import address
 from kernelhone.agent.model.drafting import read_recording
 from kernelhone.agent.proposer import Proposer
 from kernelhone.errors import InputError, ModelError
 from kernelhone.evals.judge.counterexample import read_probe
+from kernelhone.kernels import problems
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Record, Wish
 from kernelhone.sandbox import checkout, isolation, patches
@@ -37,7 +38,6 @@ class Request:
     record: Record | None = None
     wish: Wish = field(default_factory=Wish)
     receives: bool = False
-    single_file: Path | None = None
 
 
 def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledger:
@@ -49,9 +49,10 @@ def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledge
 @contextlib.contextmanager
 def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Iterator[journey.Journey]:
     """A new run, before its first step. Bad input leaves no trace of it."""
-    folder = request.folder.resolve()
-    repo = checkout.find_repo(folder)
-    settings = _checked(load_settings(repo, request.flags), request, folder)
+    place = single.place(request.folder.resolve(), request.command)
+    repo = checkout.find_repo(place.folder)
+    flags = request.flags | ({"site": [problems.SITE]} if place.is_problem else {})
+    settings = _checked(load_settings(single.root(request.folder.resolve()), flags), request, place)
     patch = patches.read_patch(request.patch) if request.patch else None
     asks_model = request.kind == "optimize" and settings.uses_model and not request.receives
     outsider = proposer is not None and not isinstance(proposer, BuiltinProposer)
@@ -62,13 +63,14 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
     run = Run(
         id=ledger.run_id,
         kind=request.kind,
-        command=request.command,
-        cwd=str(folder.relative_to(repo)),
+        command=place.command,
+        cwd=str(place.folder.relative_to(repo)),
         settings=settings,
         offered_record=request.record,
         wish=request.wish,
         receives=request.receives,
-        single_file=request.single_file,
+        single_file=place.single_file,
+        is_problem=place.is_problem,
         isolation=confinement,
     )
     try:
@@ -87,11 +89,11 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
         raise
 
 
-def _checked(settings: Settings, request: Request, folder: Path) -> Settings:
+def _checked(settings: Settings, request: Request, place: single.Place) -> Settings:
     read_skills(settings.skills)
-    Command.parse(request.command, folder)
+    Command.parse(place.command, place.folder)
     if settings.test and request.kind != "profile":
-        Command.parse(shlex.split(settings.test), folder)
+        Command.parse(shlex.split(settings.test), place.folder)
     if settings.probe:
         read_probe(settings.probe)
     if request.kind == "optimize" and not request.receives:
@@ -137,7 +139,7 @@ def _resumable(ledger: Ledger) -> Iterator[None]:
 
 def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **flags: Any) -> Ledger:
     """`budget` is time to spend from now, in place of what the run had left. `flags` replace the model's settings."""
-    ledger = Ledger.find(checkout.find_repo(folder.resolve()), run_id)
+    ledger = single.find(folder, run_id)
     with ledger.locked():
         run = ledger.run()
         if run.finished:
@@ -161,5 +163,5 @@ def apply(ledger: Ledger) -> bool:
     """Write an accepted change into the checkout. Any other is left where it is."""
     run = ledger.run()
     if run.verdict == "accepted":
-        checkout.apply(ledger.repo, ledger.sources(run.base), ledger.bundle())
+        checkout.apply(*single.destination(ledger, run))
     return run.verdict == "accepted"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kernelhone.agent.builtin import BuiltinProposer
+from kernelhone.agent.inductor import InductorProposer
 from kernelhone.agent.model.proposer import ModelProposer
 from kernelhone.agent.proposer import Brief, Proposal, Proposer
 from kernelhone.ledger import Ledger, Pass, Run
@@ -27,7 +28,9 @@ class Team:
 @contextlib.contextmanager
 def team_for(ledger: Ledger, run: Run, say: Callable[[str], None]) -> Iterator[Team]:
     settings = run.settings
-    team = Team([BuiltinProposer()] if settings.rules and not run.wish.text else [])
+    team = Team([])
+    if settings.rules and not run.wish.text:
+        team.members += [InductorProposer(), BuiltinProposer()] if run.is_problem else [BuiltinProposer()]
     with contextlib.ExitStack() as stack:
         if settings.uses_model and settings.token_limit and run.kind == "optimize" and not run.receives:
             team.members.append(stack.enter_context(contextlib.closing(ModelProposer(ledger, settings, say))))

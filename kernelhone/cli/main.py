@@ -9,10 +9,12 @@ import typer
 from kernelhone.cli.demo import demo
 from kernelhone.cli.doctor import doctor
 from kernelhone.cli.eval import suites
+from kernelhone.cli.mcp import mcp
 from kernelhone.cli.optimize import optimize
 from kernelhone.cli.profile import profile
 from kernelhone.cli.report import report
 from kernelhone.cli.resume import resume
+from kernelhone.cli.skills import skills
 from kernelhone.cli.verify import verify
 from kernelhone.errors import InputError
 
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, doctor, profile, optimize, verify, resume, report):
+for command in (demo, doctor, profile, optimize, verify, resume, report, mcp, skills):
     app.command()(command)
 app.add_typer(suites, name="eval")
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 Workload = Annotated[
-    list[str] | None, typer.Argument(metavar="-- COMMAND", help="The command that runs your workload.")
+    list[str] | None,
+    typer.Argument(metavar="-- COMMAND", help="The command that runs your workload, or one Python file."),
 ]
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. The default is the newest.")]
 Repo = Annotated[Path, typer.Option(help="The folder to run in, anywhere in a git repository.")]

@@ -6,11 +6,10 @@ from kernelhone.cli.output import show
 
 def report(run: options.RunId = None, repo: options.Repo = Path(), json: options.Json = False) -> None:
     """Print a run as Markdown: every candidate with its record, its diff and its evidence."""
-    from kernelhone.ledger import Ledger
+    from kernelhone.agent import single
     from kernelhone.publish.summary import render_report
-    from kernelhone.sandbox.checkout import find_repo
 
-    ledger = Ledger.find(find_repo(repo.resolve()), run)
+    ledger = single.find(repo, run)
     if json:
         show(ledger, as_json=True)
     else:

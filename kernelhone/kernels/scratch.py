@@ -18,9 +18,13 @@ def find_sample(name: str) -> Path:
 
 
 def make_repo(sample: Path, folder: Path) -> Path:
+    shutil.copyfile(sample, folder / sample.name)
+    return init_repo(folder)
+
+
+def init_repo(folder: Path) -> Path:
     if not shutil.which("git"):
         raise InputError("git is not installed", "kernelhone needs it to find the repository and to make patches.")
-    shutil.copyfile(sample, folder / sample.name)
     subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
     return folder
 

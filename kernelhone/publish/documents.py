@@ -31,6 +31,7 @@ def document(ledger: Ledger) -> Document:
         "usage": usage.model_dump() | {"cost": usage.cost(run.settings)},
         "conversations": [each.model_dump(include={"site", "line", "refusals", "closed"}) for each in conversations],
     }
+    common["model_new"] = str(ledger.model_new) if ledger.model_new.exists() else None
     common["model"] = model if conversations else None
     return common | {"candidates": candidates} | run.model_dump(mode="json", include={"skills", "passes"})
 

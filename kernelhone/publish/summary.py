@@ -67,9 +67,13 @@ def _model(ledger: Ledger, run: Run) -> list[str]:
 
 def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
     if applied:
-        return "Applied to the checkout."
+        return f"Written to {run.single_file}." if run.single_file else "Applied to the checkout."
     if not ledger.patch.exists() or run.kind == "verify":
         return ""
+    if run.is_problem:
+        return f"`ModelNew` is in {os.path.relpath(ledger.model_new)}"
+    if run.single_file and run.verdict == "accepted":
+        return f"Apply with: patch {shlex.quote(str(run.single_file))} {shlex.quote(os.path.relpath(ledger.patch))}"
     if run.verdict == "unmeasured":
         where = "" if Path.cwd().resolve() == ledger.repo / run.cwd else f", in {ledger.repo / run.cwd}"
         patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo / run.cwd))

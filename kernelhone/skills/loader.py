@@ -33,6 +33,7 @@ class Skill:
     body: str
     trigger: Trigger | None
     rewrites: list[str]
+    file: Path
 
 
 def read_skills(extra: Path | None) -> list[Skill]:
@@ -44,6 +45,10 @@ def read_skills(extra: Path | None) -> list[Skill]:
         files += theirs
     skills = {skill.name: skill for skill in map(_read, files)}
     return sorted(skills.values(), key=lambda skill: FIRST.index(skill.name) if skill.name in FIRST else len(FIRST))
+
+
+def listing(skills: list[Skill]) -> str:
+    return "\n".join(f"{each.name}: {each.description}" for each in skills)
 
 
 def triggered(skills: list[Skill], signals: Signals) -> list[tuple[Skill, str]]:
@@ -70,4 +75,4 @@ def _read(file: Path) -> Skill:
         ) from None
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise InputError(f"bad skill {file}: {' '.join(str(error).split())}") from None
-    return Skill(front.name, front.description, parts[2], trigger, names)
+    return Skill(front.name, front.description, parts[2], trigger, names, file)

@@ -2,11 +2,10 @@
 
 import importlib.util
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelhone.kernels.scratch import copy_package, find_sample
+from kernelhone.kernels.scratch import copy_package, find_sample, init_repo
 
 FILES = Path(__file__).parent / "subjects"
 
@@ -36,8 +35,7 @@ class Subject:
             own.append(FILES / self.file if (FILES / self.file).exists() else find_sample(Path(self.file).stem))
         for file in own:
             shutil.copyfile(file, folder / file.name)
-        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True, capture_output=True)
-        return folder
+        return init_repo(folder)
 
 
 _LIGER = ("rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "rope", "cross_entropy", "kl_div")

@@ -1,0 +1,79 @@
+"""One file in place of a repository and a command: a script, or a KernelBench problem."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelhone.errors import InputError
+from kernelhone.kernels import problems
+from kernelhone.kernels.scratch import init_repo
+from kernelhone.ledger import FOLDER, Ledger, Run, Sources, make_folder
+from kernelhone.sandbox import checkout
+
+
+@dataclass
+class Place:
+    """Where a command runs. With `single_file`, that is a scratch repository, whose result belongs in that file."""
+
+    folder: Path
+    command: list[str]
+    single_file: Path | None = None
+    is_problem: bool = False
+
+
+def root(folder: Path) -> Path:
+    """The repository around a folder, or else the folder."""
+    with contextlib.suppress(InputError):
+        return checkout.find_repo(folder)
+    return folder
+
+
+def place(folder: Path, command: list[str]) -> Place:
+    if len(command) != 1 or not command[0].endswith(".py") or not folder.is_dir():
+        return Place(folder, command)
+    try:
+        content = (file := (folder / command[0]).resolve()).read_bytes()
+    except OSError as error:
+        if shutil.which(command[0]):
+            return Place(folder, command)
+        raise InputError(f"cannot read {command[0]}: {error.strerror}") from None
+    if problems.is_problem(content, command[0]):
+        scratch = _scratch(folder, file, problems.repository(content))
+        result = file.with_name(f"{file.stem}_new.py")
+        return Place(scratch, [sys.executable, problems.DRIVER], result, is_problem=True)
+    runs_itself = os.sep in command[0] and content.startswith(b"#!") and os.access(file, os.X_OK)
+    with contextlib.suppress(InputError):
+        if file.is_relative_to(checkout.find_repo(folder)):
+            return Place(folder, command if runs_itself else [sys.executable, command[0]])
+    return Place(_scratch(folder, file, {file.name: content}), [sys.executable, file.name], file)
+
+
+def _scratch(folder: Path, file: Path, sources: Sources) -> Path:
+    home, name = root(folder), hashlib.sha256(bytes(file)).hexdigest()[:8]
+    scratch = make_folder(home, home / FOLDER / "files" / name)
+    for each, content in sources.items():
+        (scratch / each).write_bytes(content)
+    return init_repo(scratch)
+
+
+def find(folder: Path, run_id: str | None) -> Ledger:
+    """The run of that id, or the newest: of the repository, or of a single file that was named in it."""
+    home = root(folder.resolve())
+    files = [*home.glob(f"{FOLDER}/runs/*/run.json"), *home.glob(f"{FOLDER}/files/*/{FOLDER}/runs/*/run.json")]
+    if files := [each for each in files if run_id in (None, each.parent.name)]:
+        return Ledger.find(max(files, key=lambda each: each.stat().st_mtime_ns).parents[3], run_id)
+    return Ledger.find(checkout.find_repo(folder.resolve()), run_id)
+
+
+def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:
+    """The folder that a run's change is for, with the files before and after it."""
+    base, changed = ledger.sources(run.base), ledger.bundle()
+    if run.single_file is None:
+        return ledger.repo, base, changed
+    if run.is_problem:
+        return run.single_file.parent, {}, {run.single_file.name: changed[problems.MODULE]}
+    return run.single_file.parent, base, changed

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+
+
+def skills(
+    install: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Copy them into a coding agent's skills folder.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace installed skills that differ.")] = False,
+    skills: options.Skills = None,
+) -> None:
+    """List the skills, or install them for your own coding agent."""
+    from kernelhone.agent import installing
+    from kernelhone.skills.loader import listing, read_skills
+
+    shelf = read_skills(skills)
+    print("\n".join(map(str, installing.install(shelf, install.expanduser(), force))) if install else listing(shelf))

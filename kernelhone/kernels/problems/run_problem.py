@@ -1,0 +1,33 @@
+"""The workload of a KernelBench problem: its module's forward, on its own inputs, with no gradients."""
+
+import importlib
+from typing import Any
+
+import torch
+import triton  # noqa: F401 (kernelhone watches a process from this import on)
+
+COMPILED = False
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS = 60 if DEVICE == "cuda" else 1
+
+
+def load() -> tuple[Any, list[Any]]:
+    problem = importlib.import_module("model_new")
+
+    def placed(values: list[Any]) -> list[Any]:
+        return [each.to(DEVICE) if isinstance(each, torch.Tensor) else each for each in values]
+
+    torch.manual_seed(0)
+    return problem.ModelNew(*placed(problem.get_init_inputs())).to(DEVICE), placed(problem.get_inputs())
+
+
+def main() -> None:
+    model, inputs = load()
+    model = torch.compile(model) if COMPILED else model
+    with torch.no_grad():
+        for _ in range(STEPS):
+            model(*inputs)
+
+
+if __name__ == "__main__":
+    main()
