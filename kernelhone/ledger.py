@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, Self, TypeVar
@@ -106,14 +106,8 @@ class Ledger:
             raise InputError(f"{repo} has no run `{run_id}`", f"Its newest runs are: {', '.join(known[:-11:-1])}.")
         return cls(repo, run_id or known[-1])
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with (self.folder / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run {self.run_id} is still going in another process") from None
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.folder, f"run {self.run_id}")
 
     def discard(self) -> None:
         """Leave no trace of a run that bad input ended."""
@@ -162,6 +156,16 @@ class Ledger:
         """The files as they stand after every win so far, or after those that came before that candidate."""
         wins = [each for each in self.candidates() if each.in_bundle and (before is None or each.number < before)]
         return self.sources({file: digest for win in wins for file, digest in win.files.items()})
+
+
+@contextmanager
+def locked(folder: Path, what: str) -> Iterator[None]:
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{what} is still going in another process") from None
+        yield
 
 
 def make_folder(repo: Path, folder: Path) -> Path:

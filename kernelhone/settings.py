@@ -117,6 +117,11 @@ class Settings(BaseModel):
     def _paths_are_absolute(cls, paths: list[Path]) -> list[Path]:
         return [path.expanduser().absolute() for path in paths]
 
+    @field_validator("skills", "replay")
+    @classmethod
+    def _folders_are_absolute(cls, folder: Path | None) -> Path | None:
+        return folder and folder.expanduser().absolute()
+
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         if (self.policy == "fast") != (self.max_error is not None):

@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.models import serving
 from tests.repos import ADD, RUN_ADD, make_repo
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -33,3 +34,11 @@ def no_settings_from_the_environment(monkeypatch):
 @pytest.fixture
 def add_repo(tmp_path):
     return make_repo(tmp_path / "repo", {"ops.py": ADD, "main.py": RUN_ADD})
+
+
+@pytest.fixture
+def server(monkeypatch, no_settings_from_the_environment):
+    with serving() as scripted:
+        for name, value in scripted.variables.items():
+            monkeypatch.setenv(name, value)
+        yield scripted

@@ -52,7 +52,8 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
     place = single.place(request.folder.resolve(), request.command)
     repo = checkout.find_repo(place.folder)
     flags = request.flags | ({"site": [problems.SITE]} if place.is_problem else {})
-    settings = _checked(load_settings(single.root(request.folder.resolve()), flags), request, place)
+    settings = load_settings(single.root(request.folder.resolve()), flags)
+    _check(settings, request, place)
     patch = patches.read_patch(request.patch) if request.patch else None
     asks_model = request.kind == "optimize" and settings.uses_model and not request.receives
     outsider = proposer is not None and not isinstance(proposer, BuiltinProposer)
@@ -89,7 +90,7 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
         raise
 
 
-def _checked(settings: Settings, request: Request, place: single.Place) -> Settings:
+def _check(settings: Settings, request: Request, place: single.Place) -> None:
     read_skills(settings.skills)
     Command.parse(place.command, place.folder)
     if settings.test and request.kind != "profile":
@@ -100,8 +101,6 @@ def _checked(settings: Settings, request: Request, place: single.Place) -> Setti
         if not settings.uses_model and (request.wish.text or not settings.rules):
             raise InputError("nothing would propose a change", "Name a model with --model, or leave the rules on.")
         _check_model(settings)
-    paths = {"skills": settings.skills, "replay": settings.replay}
-    return settings.model_copy(update={name: path.resolve() for name, path in paths.items() if path})
 
 
 def _check_model(settings: Settings) -> None:

@@ -60,13 +60,17 @@ def _scratch(folder: Path, file: Path, sources: Sources) -> Path:
     return init_repo(scratch)
 
 
-def find(folder: Path, run_id: str | None) -> Ledger:
-    """The run of that id, or the newest: of the repository, or of a single file that was named in it."""
+def ledgers(folder: Path, run_id: str | None) -> list[Ledger]:
+    """The runs of the repository and of single files that were named in it, the newest last: all, or that one."""
     home = root(folder.resolve())
     files = [*home.glob(f"{FOLDER}/runs/*/run.json"), *home.glob(f"{FOLDER}/files/*/{FOLDER}/runs/*/run.json")]
-    if files := [each for each in files if run_id in (None, each.parent.name)]:
-        return Ledger.find(max(files, key=lambda each: each.stat().st_mtime_ns).parents[3], run_id)
-    return Ledger.find(checkout.find_repo(folder.resolve()), run_id)
+    files.sort(key=lambda each: each.stat().st_mtime_ns)
+    return [Ledger(each.parents[3], each.parent.name) for each in files if run_id in (None, each.parent.name)]
+
+
+def find(folder: Path, run_id: str | None) -> Ledger:
+    found = ledgers(folder, run_id)
+    return found[-1] if found else Ledger.find(checkout.find_repo(folder.resolve()), run_id)
 
 
 def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:

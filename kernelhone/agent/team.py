@@ -30,7 +30,7 @@ def team_for(ledger: Ledger, run: Run, say: Callable[[str], None]) -> Iterator[T
     settings = run.settings
     team = Team([])
     if settings.rules and not run.wish.text:
-        team.members += [InductorProposer(), BuiltinProposer()] if run.is_problem else [BuiltinProposer()]
+        team.members.append(InductorProposer() if run.is_problem else BuiltinProposer())
     with contextlib.ExitStack() as stack:
         if settings.uses_model and settings.token_limit and run.kind == "optimize" and not run.receives:
             team.members.append(stack.enter_context(contextlib.closing(ModelProposer(ledger, settings, say))))

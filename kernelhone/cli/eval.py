@@ -1,4 +1,5 @@
 import json as json_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,3 +28,24 @@ def judge(
         score = evaluate(seed, quick, only or [], jobs, say)
     document = score.model_dump(mode="json") | {"meets_targets": score.meets_targets}
     print(json_module.dumps(document, indent=1) if json else render(score))
+
+
+@suites.command()
+def kernelbench(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(help="A folder of KernelBench problem files.")],
+    budget: options.Budget = None,
+    model: options.Model = None,
+    rules: options.Rules = None,
+    context_tokens: options.ContextTokens = None,
+    token_limit: options.TokenLimit = None,
+    isolation: options.Isolation = None,
+    json: options.Json = False,
+) -> None:
+    """Optimize each problem, and report fast_p against eager PyTorch and torch.compile. Limits are for each problem."""
+    from kernelhone.evals.suites.kernelbench import evaluate, render
+
+    with progress() as say:
+        score = evaluate(folder, options.settings_flags(context), say)
+    fast_p = {"eager": score.fast_p("eager"), "torch_compile": score.fast_p("compiled")}
+    print(json_module.dumps(score.model_dump(mode="json") | {"fast_p": fast_p}, indent=1) if json else render(score))

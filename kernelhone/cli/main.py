@@ -6,6 +6,7 @@ from types import FrameType
 
 import typer
 
+from kernelhone.cli.chat import chat
 from kernelhone.cli.demo import demo
 from kernelhone.cli.doctor import doctor
 from kernelhone.cli.eval import suites
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, doctor, profile, optimize, verify, resume, report, mcp, skills):
+for command in (demo, doctor, profile, optimize, verify, resume, report, chat, mcp, skills):
     app.command()(command)
 app.add_typer(suites, name="eval")
 
@@ -34,7 +35,7 @@ _signals: list[int] = []
 
 def _stop(number: int, _: FrameType | None) -> None:
     _signals.append(number)
-    kept = ": finished candidates are kept. Go on with: kernelhone resume" * (sys.argv[1:2] != ["eval"])
+    kept = ": finished candidates are kept. Go on with: kernelhone resume" * (sys.argv[1:2] not in (["eval"], ["chat"]))
     print(f"\ninterrupted{kept}", file=sys.stderr)
     raise SystemExit(128 + number)
 

@@ -83,7 +83,7 @@ def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
     return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
 
 
-def render_summary(ledger: Ledger, applied: bool = False) -> str:
+def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True) -> str:
     run, candidates = ledger.run(), ledger.candidates()
     unfinished = f"Run {run.id} is not finished. Go on with: kernelhone resume {run.id}"
     if run.profile is None:
@@ -105,7 +105,8 @@ def render_summary(ledger: Ledger, applied: bool = False) -> str:
     )
     notes += _model(ledger, run)
     verdict = f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
-    ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict, _delivery(ledger, run, applied)]
+    ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict]
+    ending += [_delivery(ledger, run, applied)] * delivers
     parts = [
         machine(run.profile.device),
         table(["site", "share", "limit", "change", "alone", "verdict"], rows, right=(1, 4)) if rows else "",

@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -102,12 +102,15 @@ class Confirmation:
     profile: Profile
     bundle: Sources
     waits_for_host: bool = False
+    # What the other side has in place of the base's own files.
+    rival: Sources = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         profile = self.profile
         self._clock = profile.clock
         self._sides = [
-            sources | mark_sources(Codebase(self.base, sources), self._clock.marks) for sources in ({}, self.bundle)
+            sources | mark_sources(Codebase(self.base, sources), self._clock.marks)
+            for sources in (self.rival, self.bundle)
         ]
         both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
         # A script that prints its own timings would count the time that it spent waiting for its turn.

@@ -1,0 +1,1 @@
+"""`kernelhone chat`: a conversation that drives ordinary runs."""

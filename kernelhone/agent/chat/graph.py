@@ -1,0 +1,122 @@
+"""One turn of a chat, as a graph. It stops at an interrupt before anything is written to the user's files."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import END, START, StateGraph
+from langgraph.types import Command, interrupt
+
+from kernelhone.agent.chat.actions import Actions
+from kernelhone.agent.chat.assistant import Assistant
+from kernelhone.agent.chat.intents import Action, constraints_in, read_line
+from kernelhone.agent.journey import tracing
+from kernelhone.conversations import Message
+from kernelhone.errors import InputError, ModelError, SandboxError
+
+MAX_REPLIES = 6
+_WRITES = ("apply", "undo")
+
+
+class State(TypedDict, total=False):
+    """`replies` counts the model's in this turn. While it is `listening`, it hears each result and goes on."""
+
+    line: str
+    action: dict[str, Any] | None
+    listening: bool
+    replies: int
+
+
+@dataclass
+class Turn:
+    actions: Actions
+    assistant: Assistant | None
+
+    def hear(self, state: State) -> State:
+        line = state["line"]
+        if not line.startswith("/"):
+            self.actions.constrain(constraints_in(line))
+        action = read_line(line, self.assistant is not None)
+        self._note(Message(role="user", text=line))
+        return {"action": action and action.model_dump(), "listening": action is None, "replies": 0}
+
+    def think(self, state: State) -> State:
+        assert self.assistant
+        if state["replies"] >= MAX_REPLIES:
+            raise InputError(f"the model has replied {MAX_REPLIES} times without coming to an end")
+        action = self.assistant.reply()
+        return {"action": action and action.model_dump(), "listening": bool(action), "replies": state["replies"] + 1}
+
+    def act(self, state: State) -> State:
+        action = Action.model_validate(state["action"])
+        try:
+            self._result(action, self.actions.do(action))
+        except ModelError:
+            raise
+        except (InputError, SandboxError) as error:
+            if not state["listening"]:
+                raise InputError(str(error)) from None
+            self.actions.screen.show(f"error: {error}")
+            self._result(action, f"It failed: {error}")
+            return {"action": None}
+        if action.do not in ("optimize", "resume"):
+            return {"action": None}
+        # The verdict is the judge's to state, and the model adds nothing to it.
+        return {"action": {"do": "apply"} if self.actions.memory.chat.offered else None, "listening": False}
+
+    def write(self, state: State) -> State:
+        action = Action.model_validate(state["action"])
+        if (question := self.actions.question(action)) and not interrupt(question)["agreed"]:
+            self.actions.screen.show(told := "Nothing was written.")
+        else:
+            told = self.actions.write(action)
+        self._result(action, told)
+        return {"action": None, "listening": False}
+
+    def _result(self, action: Action, text: str) -> None:
+        self._note(
+            Message(role="user", text=f"[Result of {action.do}]\n{text}", stub=f"[An old result of {action.do}]")
+        )
+
+    def _note(self, message: Message) -> None:
+        self.actions.memory.chat.messages.append(message)
+        self.actions.memory.save()
+
+
+def _next(state: State) -> str:
+    if action := state["action"]:
+        return "write" if action["do"] in _WRITES else "act"
+    return "think" if state["listening"] else END
+
+
+class Talk:
+    def __init__(self, turn: Turn, checkpoints: SqliteSaver) -> None:
+        graph = StateGraph(State)
+        for step in (turn.hear, turn.think, turn.act, turn.write):
+            graph.add_node(step.__name__, step)
+            graph.add_conditional_edges(step.__name__, _next, ["think", "act", "write", END])
+        graph.add_edge(START, "hear")
+        self._graph, self._actions = graph.compile(checkpointer=checkpoints), turn.actions
+        self._config: Any = {"configurable": {"thread_id": turn.actions.memory.chat.id}}
+
+    def say(self, line: str) -> None:
+        self._invoke({"line": line})
+        self.ask_what_is_open()
+
+    def ask_what_is_open(self) -> None:
+        """A question outlives the process that asked it."""
+        while waiting := self._graph.get_state(self._config).interrupts:
+            self._invoke(Command(resume={"agreed": self._actions.screen.confirm(waiting[0].value)}))
+
+    def _invoke(self, given: Any) -> None:
+        with tracing(self._actions.settings.tracing):
+            self._graph.invoke(given, self._config, durability="sync")
+
+
+@contextlib.contextmanager
+def opened(turn: Turn) -> Iterator[Talk]:
+    turn.actions.memory.save()
+    with SqliteSaver.from_conn_string(str(turn.actions.memory.folder / "checkpoints.sqlite")) as checkpoints:
+        yield Talk(turn, checkpoints)

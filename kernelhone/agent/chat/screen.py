@@ -1,0 +1,16 @@
+"""What a chat needs of a terminal."""
+
+from typing import Protocol
+
+
+class Screen(Protocol):
+    def show(self, text: str) -> None: ...
+
+    def show_diff(self, diff: str) -> None: ...
+
+    def progress(self, line: str) -> None: ...
+
+    def stream(self, piece: str) -> None:
+        """More of the model's reply."""
+
+    def confirm(self, question: str) -> bool: ...

@@ -1,0 +1,67 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.errors import InputError
+
+
+def chat(
+    context: typer.Context,
+    command: options.Workload = None,
+    repo: options.Repo = Path(),
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the newest chat, or with the one whose id is given.")
+    ] = False,
+    budget: options.Budget = None,
+    policy: options.Policy = None,
+    max_error: options.MaxError = None,
+    metric: options.Metric = None,
+    metric_goal: options.MetricGoal = None,
+    step: options.Step = None,
+    test: options.Test = None,
+    skills: options.Skills = None,
+    model: options.Model = None,
+    context_tokens: options.ContextTokens = None,
+    token_limit: options.TokenLimit = None,
+    cost_limit: options.CostLimit = None,
+    input_price: options.Price = None,
+    output_price: options.Price = None,
+    isolation: options.Isolation = None,
+    network: options.Network = None,
+    readable: options.Readable = None,
+    writable: options.Writable = None,
+) -> None:
+    """Talk about a workload or a kernel file. It asks before it writes, and its slash commands need no model."""
+    from kernelhone.agent.chat import graph
+    from kernelhone.agent.chat.actions import Actions
+    from kernelhone.agent.chat.assistant import Assistant
+    from kernelhone.agent.chat.memory import Memory
+    from kernelhone.cli.terminal import Terminal
+    from kernelhone.publish.summary import spending
+
+    words, terminal = command or [], Terminal()
+    if resume and len(words) > 1:
+        raise InputError("--resume takes a chat's id, and no command")
+    memory = Memory.find(repo.resolve(), "".join(words) or None) if resume else Memory.create(repo.resolve(), words)
+    actions = Actions(memory, memory.adopt(options.settings_flags(context)), terminal)
+    assistant = Assistant(actions) if actions.settings.model else None
+    with memory.locked(), graph.opened(graph.Turn(actions, assistant)) as talk:
+        who = f"The model is {actions.settings.model}, at {assistant.host}." if assistant else "No model is configured."
+        terminal.show(f"Chat {memory.chat.id} on `{shlex.join(memory.chat.command)}`. {who} /help lists the commands.")
+        for each in [each for each in memory.chat.messages if not each.stub][-4:]:
+            terminal.progress("> " * (each.role == "user") + each.text)
+
+        def say(line: str) -> None:
+            before = actions.spent()
+            try:
+                talk.say(line)
+            finally:
+                memory.save()
+                if (spent := actions.spent()) != before:
+                    terminal.progress(f"So far: {spending(spent, actions.settings)}.")
+
+        terminal.converse(memory.folder.parent / "history", talk.ask_what_is_open, say)
+    terminal.show(f"Go on with: kernelhone chat --resume {memory.chat.id}")

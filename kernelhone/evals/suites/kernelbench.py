@@ -1,0 +1,118 @@
+"""`kernelhone eval kernelbench`: optimizes each problem in a folder as a user would, and scores the results."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from kernelhone.agent import runs
+from kernelhone.agent.context import Context
+from kernelhone.errors import InputError, ModelError
+from kernelhone.evals.judge.end_to_end import Confirmation
+from kernelhone.evidence import Model
+from kernelhone.kernels import problems
+from kernelhone.publish.layout import machine, table
+from kernelhone.records import Interval, Verdict
+
+THRESHOLDS = (1.0, 1.5, 2.0)
+
+
+class Entry(Model):
+    """`is_correct` says that some candidate with a kernel of its own passed the correctness gate."""
+
+    problem: str
+    verdict: Verdict | None = None
+    reason: str = ""
+    is_correct: bool = False
+    written_by: list[str] = []
+    eager: Interval | None = None
+    compiled: Interval | None = None
+    model_new: Path | None = None
+
+
+class Score(Model):
+    machine: str = ""
+    is_timed: bool = False
+    entries: list[Entry] = []
+
+    def fast_p(self, rival: str) -> dict[str, float | None]:
+        """The share of problems that are correct and, by the lower bound of the interval, over p times faster."""
+        lows = [speedup.low for each in self.entries if (speedup := getattr(each, rival))]
+        shares = {f"{p:g}": sum(low > p for low in lows) / len(self.entries) for p in THRESHOLDS}
+        correct = sum(each.is_correct for each in self.entries) / len(self.entries)
+        return {"0": correct} | {p: share if self.is_timed else None for p, share in shares.items()}
+
+
+def evaluate(folder: Path, flags: dict[str, Any], say: runs.Say) -> Score:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    score = Score()
+    for file in sorted(folder.rglob("[!.]*.py")):
+        name = str(file.relative_to(folder))
+        if any(part.startswith(".") for part in Path(name).parts):
+            continue
+        try:
+            if problems.is_problem(file.read_bytes(), name):
+                say(f"problem {name}")
+                score.entries.append(_solve(runs.Request("optimize", folder, [name], flags), score, say))
+        except ModelError:
+            raise
+        except (InputError, OSError) as error:
+            score.entries.append(Entry(problem=name, reason=" ".join(str(error).split())))
+    if not score.entries:
+        raise InputError(f"{folder} holds no KernelBench problem", "One defines Model, get_inputs and get_init_inputs.")
+    return score
+
+
+def _solve(request: runs.Request, score: Score, say: runs.Say) -> Entry:
+    with runs.begun(request, say) as way:
+        way.finish()
+        context = way.context
+        run, ledger, candidates = context.run, context.ledger, context.ledger.candidates()
+        score.machine, score.is_timed = machine(context.profile.device), context.profile.device.can_time
+        entry = Entry(
+            problem=request.command[0],
+            verdict=run.verdict,
+            reason=run.reason if candidates else run.passes[0].why,
+            is_correct=any(each.correct for each in candidates),
+            written_by=sorted({each.origin.proposer for each in candidates if each.correct}),
+            model_new=ledger.model_new if ledger.model_new.exists() else None,
+        )
+        if run.verdict == "accepted" and run.end_to_end:
+            entry.eager, entry.compiled = run.end_to_end.speedup, _against_torch_compile(context)
+        return entry
+
+
+def _against_torch_compile(context: Context) -> Interval | None:
+    context.say("timing it against torch.compile")
+    run, base = context.run.model_copy(update={"pairs": [], "end_to_end": None}), context.workspaces.base
+    rival = problems.under_torch_compile()
+    confirmation = Confirmation(context.backend, base, run, context.profile, context.ledger.bundle(), rival=rival)
+    # A tie is common here, and more pairs would not change the score.
+    ruling = confirmation.rule(lambda: -math.inf, lambda: None, context.say)
+    if not run.end_to_end:
+        context.say(f"  {ruling.reason}")
+    return run.end_to_end and run.end_to_end.speedup
+
+
+def render(score: Score) -> str:
+    rows = [
+        [
+            each.problem,
+            ", ".join(each.written_by),
+            each.verdict or "error",
+            str(each.eager or "–"),
+            str(each.compiled or "–"),
+        ]
+        for each in score.entries
+    ]
+    shares = [
+        [name, *("–" if share is None else f"{share:.0%}" for share in score.fast_p(rival).values())]
+        for name, rival in (("eager", "eager"), ("torch.compile", "compiled"))
+    ]
+    parts = [
+        score.machine,
+        table(["problem", "written by", "verdict", "against eager", "against torch.compile"], rows),
+        "\n".join(f"{each.problem}: {each.reason}" for each in score.entries if each.verdict != "accepted"),
+        table(["against", *(f"fast_{p}" for p in score.fast_p("eager"))], shares, right=(1, 2, 3, 4)),
+    ]
+    return "\n\n".join(filter(None, parts))
