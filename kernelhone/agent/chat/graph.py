@@ -40,14 +40,18 @@ class Turn:
             self.actions.constrain(constraints_in(line))
         action = read_line(line, self.assistant is not None)
         self._note(Message(role="user", text=line))
-        return {"action": action and action.model_dump(), "listening": action is None, "replies": 0}
+        return {"action": action.model_dump() if action else None, "listening": action is None, "replies": 0}
 
     def think(self, state: State) -> State:
         assert self.assistant
         if state["replies"] >= MAX_REPLIES:
             raise InputError(f"the model has replied {MAX_REPLIES} times without coming to an end")
         action = self.assistant.reply()
-        return {"action": action and action.model_dump(), "listening": bool(action), "replies": state["replies"] + 1}
+        return {
+            "action": action.model_dump() if action else None,
+            "listening": bool(action),
+            "replies": state["replies"] + 1,
+        }
 
     def act(self, state: State) -> State:
         action = Action.model_validate(state["action"])

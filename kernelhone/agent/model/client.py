@@ -115,14 +115,13 @@ class Client:
             cancel.check()
             if not isinstance(chunk, dict) or chunk.get("error") or chunk.get("object") == "error":
                 raise Failure(None, chunk)
-            choice = (chunk.get("choices") or [{}])[0]
+            choice, part, usage = _parts(chunk)
             if choice.get("error") or choice.get("finish_reason") == "error":
                 raise Failure(None, choice)
-            part = choice.get("delta") or choice.get("message") or {}
             reply.text += _text(part.get("content"))
             reasoning += _text(part.get("reasoning_content") or part.get("reasoning"))
             ending = choice.get("finish_reason") or ending or ("stop" if "message" in choice else None)
-            reply.usage = _counted(chunk["usage"]) if chunk.get("usage") else reply.usage
+            reply.usage = usage or reply.usage
             if show and part.get("content"):
                 show(redact(reply.text, [self._key]))
             # No tokenizer packs this many characters into the limit.
@@ -157,6 +156,16 @@ class Client:
         except Exception as error:
             # The body is not JSON, or broke off below the library.
             raise Failure(None, f"its answer is not a chat completion: {error}") from None
+
+
+def _parts(chunk: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Usage | None]:
+    """Its first choice, what that says, and its counts."""
+    try:
+        choice = (chunk.get("choices") or [{}])[0]
+        part = dict(choice.get("delta") or choice.get("message") or {})
+        return choice, part, _counted(chunk["usage"]) if chunk.get("usage") else None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise Failure(None, "its answer is not a chat completion") from None
 
 
 def _text(content: Any) -> str:

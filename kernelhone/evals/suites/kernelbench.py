@@ -89,9 +89,8 @@ def _against_torch_compile(context: Context) -> Interval | None:
     confirmation = Confirmation(context.backend, base, run, context.profile, context.ledger.bundle(), rival=rival)
     # A tie is common here, and more pairs would not change the score.
     ruling = confirmation.rule(lambda: -math.inf, lambda: None, context.say)
-    if not run.end_to_end:
-        context.say(f"  {ruling.reason}")
-    return run.end_to_end and run.end_to_end.speedup
+    context.say(f"  {run.end_to_end.speedup if run.end_to_end else ruling.reason}")
+    return run.end_to_end.speedup if run.end_to_end else None
 
 
 def render(score: Score) -> str:
