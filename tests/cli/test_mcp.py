@@ -1,0 +1,78 @@
+import asyncio
+
+import mcp
+import pytest
+
+from kernelhone.ledger import Ledger
+from tests.models import RECORD
+from tests.repos import ADD, command, environment, replaced
+
+pytestmark = pytest.mark.no_gpu
+
+
+async def converse(repo):
+    program, *words = command("mcp")
+    async with mcp.Client(
+        mcp.StdioServerParameters(command=program, args=words, cwd=repo, env=environment())
+    ) as client:
+        heard, checking = [], asyncio.Event()
+
+        async def hear(progress, total, message):
+            heard.append(message)
+            if message == "checking it":
+                checking.set()
+
+        async def call(name, fails=False, **arguments):
+            result = await client.call_tool(name, arguments, progress_callback=hear)
+            assert result.is_error == fails, result.content
+            return result.content[0].text
+
+        def submit(old, new, file="ops.py", **more):
+            return call(
+                "submit",
+                site="add",
+                title="an edit",
+                record=RECORD,
+                edits=[{"file": file, "old": old, "new": new}],
+                **more,
+            )
+
+        tools = {each.name: each for each in (await client.list_tools()).tools}
+        assert set(tools) == {"profile", "evidence", "skills", "ask", "submit", "verdict", "ledger"}
+        assert "falsifier" in tools["submit"].description
+        assert "Call `profile` first" in await call("evidence", fails=True, site="add")
+        assert "command not found" in await call("profile", fails=True, command=["no-such-program"])
+        assert "ops.py:add" in await call("profile", command=[program, "main.py"])
+        assert "running the workload" in heard
+        evidence = await call("evidence", site="add")
+        assert "def add_kernel" in evidence and "gpu-performance-evidence" in evidence
+        assert "does not name one site" in await call("evidence", fails=True, site="sub")
+        assert "Occupancy" in await call("skills", name="gpu-kernel-execution")
+        assert "tt.load" in await call("ask", site="add", ask={"code": "add_kernel", "stage": "ttir"})
+        assert "gate `scope`" in await submit("atol=1e-5", "atol=1", file="main.py")
+        assert "occurs 0 times" in await submit("x ** y", "x", fails=True)
+
+        endless = asyncio.create_task(
+            submit("    return out", "    import time; time.sleep(0 if out.numel() == 512 else 999)\n    return out")
+        )
+        await checking.wait()
+        endless.cancel()
+        assert "smallest failing input" in await submit("x + y", "x - y")
+        assert "It is correct" in await submit("x - y", "y + x", on=3)
+        assert "Verdict: unmeasured" in await call("verdict")
+        assert "gone to its verdict" in await submit("y + x", "x + y + 0", fails=True)
+        assert "## Candidate 4" in await call("ledger")
+
+
+def test_outside_agent_proposes_and_can_cancel(add_repo):
+    asyncio.run(converse(add_repo))
+    ledger = Ledger.find(add_repo, None)
+    assert [each.ruling.verdict for each in ledger.candidates()] == [
+        "rejected",
+        "inconclusive",
+        "rejected",
+        "unmeasured",
+    ]
+    assert ledger.candidates()[1].ruling.reason == "it was cancelled"
+    assert ledger.bundle() == {"ops.py": replaced(ADD, "x + y", "y + x").encode()}
+    assert ledger.run().isolated and not ledger.work.exists() and (add_repo / "ops.py").read_text() == ADD
