@@ -72,7 +72,7 @@ def test_model_explains_and_fuses_under_the_users_constraint(tmp_path, server):
         terminal.say("y")
     first, second = Ledger.find(repo, None).candidates()
     assert (first.correct, first.ruling.gate, second.correct) == (False, "correctness", True)
-    assert "bit" in first.ruling.reason and "same_bits" in second.record.preserved_invariants
+    assert "policy `exact`" in first.ruling.reason and "same_bits" in second.record.preserved_invariants
     assert (repo / "ops.py").read_text() == replaced(ADD + layer, "add(x, y) + bias", "add(add(x, y), bias)")
 
 

@@ -22,7 +22,7 @@ async def converse(repo):
             if message == "checking it":
                 checking.set()
 
-        async def call(name, fails=False, **arguments):
+        async def call(name, /, fails=False, **arguments):
             result = await client.call_tool(name, arguments, progress_callback=hear)
             assert result.is_error == fails, result.content
             return result.content[0].text
