@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.folding import fold, unfold
 from kernelhone.agent import runs
 from kernelhone.agent.model.allowance import allow
 from kernelhone.cli.output import progress
@@ -33,10 +34,13 @@ SITES = {
 }
 
 
-def record(replies: Path, names: list[str], folder: Path) -> Path:
+def record(replies: Path, names: list[str], repo: Path, folder: Path) -> Path:
+    """A new reply's file is folded in place."""
     for name in names:
-        files = sorted(replies.glob(f"{name}-*.md"))
-        said = [Message(role="assistant", text=each.read_text(encoding="utf-8")) for each in files]
+        source, said = (repo / SITES[name].partition(":")[0]).read_text(encoding="utf-8"), []
+        for file in sorted(replies.glob(f"{name}-*.md")):
+            said.append(Message(role="assistant", text=unfold(file.read_text(encoding="utf-8"), source)))
+            file.write_text(fold(said[-1].text, source), encoding="utf-8")
         save(folder / f"{name}.json", Conversation(site=SITES[name], line=1, messages=said))
     return folder
 
@@ -65,7 +69,7 @@ def main() -> None:
     for package in {SITES[name].partition("/")[0] for name in given.only}:
         copy_package(package, repo)
     flags = {
-        "replay": record(given.replies, given.only, work / "recording"),
+        "replay": record(given.replies, given.only, repo, work / "recording"),
         "site": [SITES[name] for name in given.only],
         "model_skills": not given.no_skills,
         "rules": False,

@@ -51,8 +51,12 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
     """A new run, before its first step. Bad input leaves no trace of it."""
     place = single.place(request.folder.resolve(), request.command)
     repo = checkout.find_repo(place.folder)
-    flags = request.flags | ({"site": [problems.SITE]} if place.is_problem else {})
-    settings = load_settings(single.root(request.folder.resolve()), flags)
+    # A repository's settings describe its own workload, which a problem is not.
+    settings = (
+        load_settings(repo, request.flags | problems.SETTINGS)
+        if place.is_problem
+        else load_settings(single.root(request.folder.resolve()), request.flags)
+    )
     _check(settings, request, place)
     patch = patches.read_patch(request.patch) if request.patch else None
     asks_model = request.kind == "optimize" and settings.uses_model and not request.receives

@@ -5,12 +5,14 @@ import re
 from kernelhone.conversations import Message
 from kernelhone.errors import ModelError
 
-_MESSAGE_TOKENS = 8
+# A chat template wraps each message, and may add a system message of its own.
+_MESSAGE_TOKENS = 32
+_PIECE = re.compile(rb"[a-z]{1,6}|[A-Z]{1,2}|\n|  +|[^ ]")
 
 
 def most(text: str) -> int:
-    """More than common tokenizers need. Some spend a token on each digit."""
-    return len(text.encode()) // 3 + len(re.findall(r"\d", text)) * 2 // 3 + _MESSAGE_TOKENS
+    """More than common tokenizers need. Some spend a token on each digit and each sign."""
+    return len(_PIECE.findall(text.encode())) + _MESSAGE_TOKENS
 
 
 def least(text: str) -> int:

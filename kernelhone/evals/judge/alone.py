@@ -4,8 +4,10 @@ import statistics
 
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker
+from kernelhone.evals.judge.conditions import differ
 from kernelhone.evals.judge.statistics import ratio_interval
 from kernelhone.evidence import Probe, Site
+from kernelhone.kernels.generated import describe
 from kernelhone.kernels.lab import call_of
 from kernelhone.kernels.probes import spread
 from kernelhone.kernels.stopwatch import Contender, race
@@ -102,6 +104,17 @@ def _wins(speedup: Interval) -> bool:
     return speedup.low > 1 and speedup.ratio >= MIN_GAIN
 
 
+def runs_the_same(case: Case, probe: Probe) -> bool:
+    """Both sides launch the same code with the same arguments, among the same tensor operations."""
+    site = next(site for site in case.sites if any(each.id == probe.capture for each in site.captures))
+    call, sides = call_of(site, probe), (case.incumbent, case.challenger)
+    compiled = [side.compiler.compile([(call, None)], describe=True)[0] for side in sides]
+    old, new = ([describe(launch, case.profile.device) for launch in each.launches] for each in compiled)
+    if any(each.fault for each in compiled) or differ(old, new):
+        return False
+    return case.incumbent.runner.operations(call) == case.challenger.runner.operations(call)
+
+
 def _other_shapes(case: Case) -> Ruling | None:
     candidate = case.candidate
     for site in case.sites:
@@ -116,6 +129,10 @@ def _other_shapes(case: Case) -> Ruling | None:
     ]
     for timing in filter(loses, candidate.timings):
         loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
+        if runs_the_same(case, timing.probe):
+            # No narrower guard could help.
+            candidate.warnings.append(f"{loss}, where its launches and tensor operations are the baseline's")
+            continue
         # A record states a guard, which its proposer can narrow. The author of a bare diff is told.
         if candidate.record or timing.probe.sizes in case.settings.shapes:
             candidate.reopen_when = "its guard leaves out the shapes on which it loses"

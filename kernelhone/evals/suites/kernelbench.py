@@ -39,7 +39,9 @@ class Score(Model):
         lows = [speedup.low for each in self.entries if (speedup := getattr(each, rival))]
         shares = {f"{p:g}": sum(low > p for low in lows) / len(self.entries) for p in THRESHOLDS}
         correct = sum(each.is_correct for each in self.entries) / len(self.entries)
-        return {"0": correct} | {p: share if self.is_timed else None for p, share in shares.items()}
+        # A win that could not be timed against this rival is no loss, and leaves the share unknown.
+        known = self.is_timed and all(getattr(each, rival) for each in self.entries if each.eager)
+        return {"0": correct} | {p: share if known else None for p, share in shares.items()}
 
 
 def evaluate(folder: Path, flags: dict[str, Any], say: runs.Say) -> Score:
@@ -78,19 +80,22 @@ def _solve(request: runs.Request, score: Score, say: runs.Say) -> Entry:
             model_new=ledger.model_new if ledger.model_new.exists() else None,
         )
         if run.verdict == "accepted" and run.end_to_end:
-            entry.eager, entry.compiled = run.end_to_end.speedup, _against_torch_compile(context)
+            entry.eager = run.end_to_end.speedup
+            if isinstance(outcome := _against_torch_compile(context), Interval):
+                entry.compiled = outcome
+            else:
+                entry.reason = f"it could not be timed against torch.compile: {outcome}"
         return entry
 
 
-def _against_torch_compile(context: Context) -> Interval | None:
+def _against_torch_compile(context: Context) -> Interval | str:
     context.say("timing it against torch.compile")
     run, base = context.run.model_copy(update={"pairs": [], "end_to_end": None}), context.workspaces.base
     rival = problems.under_torch_compile()
     confirmation = Confirmation(context.backend, base, run, context.profile, context.ledger.bundle(), rival=rival)
     # A tie is common here, and more pairs would not change the score.
     ruling = confirmation.rule(lambda: -math.inf, lambda: None, context.say)
-    context.say(f"  {run.end_to_end.speedup if run.end_to_end else ruling.reason}")
-    return run.end_to_end.speedup if run.end_to_end else None
+    return run.end_to_end.speedup if run.end_to_end else ruling.reason
 
 
 def render(score: Score) -> str:
@@ -111,7 +116,7 @@ def render(score: Score) -> str:
     parts = [
         score.machine,
         table(["problem", "written by", "verdict", "against eager", "against torch.compile"], rows),
-        "\n".join(f"{each.problem}: {each.reason}" for each in score.entries if each.verdict != "accepted"),
+        "\n".join(f"{each.problem}: {each.reason}" for each in score.entries if not each.compiled),
         table(["against", *(f"fast_{p}" for p in score.fast_p("eager"))], shares, right=(1, 2, 3, 4)),
     ]
     return "\n\n".join(filter(None, parts))

@@ -13,7 +13,7 @@ from kernelhone.ledger import Sources
 FILES = Path(__file__).parent
 MODULE = "model_new.py"
 DRIVER = "run_problem.py"
-SITE = f"{MODULE}:ModelNew.forward"
+SETTINGS = {"site": [f"{MODULE}:ModelNew.forward"], "step": f"{DRIVER}:step"}
 _PARTS = ("Model", "get_inputs", "get_init_inputs")
 
 

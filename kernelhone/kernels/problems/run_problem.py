@@ -8,7 +8,7 @@ import triton  # noqa: F401 (kernelhone watches a process from this import on)
 
 COMPILED = False
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS = 60 if DEVICE == "cuda" else 1
+STEPS = 60 if DEVICE == "cuda" else 4
 
 
 def load() -> tuple[Any, list[Any]]:
@@ -21,12 +21,17 @@ def load() -> tuple[Any, list[Any]]:
     return problem.ModelNew(*placed(problem.get_init_inputs())).to(DEVICE), placed(problem.get_inputs())
 
 
+def step(model: Any, inputs: list[Any]) -> None:
+    """What is timed. It lies outside the module, where torch.compile cannot take it in."""
+    model(*inputs)
+
+
 def main() -> None:
     model, inputs = load()
     model = torch.compile(model) if COMPILED else model
     with torch.no_grad():
         for _ in range(STEPS):
-            model(*inputs)
+            step(model, inputs)
 
 
 if __name__ == "__main__":
