@@ -1,5 +1,7 @@
 """The `kernelhone` command. Commands import the rest of the package only when they run, so `--help` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 from types import FrameType
@@ -41,6 +43,9 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
+    # At its usual pace, the collector adds a second to importing LangGraph and to leaving.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, or in the background of a script, a signal is ignored on purpose.
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -340,8 +340,22 @@ def bridge_interpreter() -> None:
     _bridge_scalars(interpreter)
     _bridge_narrow_floats(interpreter)
     _bridge_libdevice(interpreter)
+    _remember_builtins(interpreter)
     for name in ("do_bench", "do_bench_cudagraph"):
         setattr(triton.testing, name, _bench_once)
+
+
+def _remember_builtins(interpreter: Any) -> None:
+    """It searches the whole language for builtins at each launch, and at each call of a helper such as `tl.sum`."""
+    names: dict[Any, list[str]] = {}
+
+    @_wrap(interpreter, "_patch_builtin")
+    def _(patch: Any, package: Any, *rest: Any) -> None:
+        if package not in names:
+            names[package] = [name for name, _ in inspect.getmembers(package, triton.language.core.is_builtin)]
+        for name in names[package]:
+            if triton.language.core.is_builtin(member := getattr(package, name)):
+                interpreter._patch_attr(package, name, member, *rest)
 
 
 def watch_accesses(note: Callable[[str, tuple[int, ...], Any, Any], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -23,9 +24,14 @@ def main() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     compiles = job.JOB["offline"] or not job.JOB["interpreted"]
     os.environ["TRITON_INTERPRET"] = "0" if compiles else "1"
-    # Hollow tensors need torch._dynamo.
-    for name in ["torch", *["torch._dynamo"] * compiles, *job.JOB["preload"], f"{__package__}.service"]:
+    # Hollow tensors need torch._dynamo, and autograd imports a slow part of it at its first backward.
+    late = "torch._dynamo" if compiles else "torch.fx.experimental.symbolic_shapes"
+    # Nothing that these make is garbage, and looking for some takes a quarter of the time.
+    gc.disable()
+    for name in ["torch", late, *job.JOB["preload"], f"{__package__}.service"]:
         importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     if compiles:
         importlib.import_module(f"{__package__}.internals").warm_up_compiler()
     warnings.filterwarnings("ignore", message=".*fork.*", category=DeprecationWarning)
