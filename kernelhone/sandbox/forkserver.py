@@ -1,8 +1,11 @@
 """Forks workers from a process of the workload's own Python, which pays for importing torch once."""
 
+import contextlib
 import json
 import os
+import selectors
 import socket
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,26 +17,35 @@ _START_S = 300
 
 
 class ForkServer:
-    def __init__(self, start: Callable[[int], Process]) -> None:
-        """`start` gets the descriptor that the server is to take orders on."""
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._control.settimeout(_START_S)
-        with theirs:
-            self._process = start(theirs.fileno())
+    """Triton reads TRITON_INTERPRET on import. So where it `interprets`, the server splits in two before that."""
+
+    def __init__(self, start: Callable[[tuple[int, ...]], Process], interprets: bool) -> None:
+        """`start` gets the descriptors that the server is to take orders on. A second is for offline workers."""
+        pairs = [socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(1 + interprets)]
+        self._controls = [ours for ours, _ in pairs]
+        with contextlib.ExitStack() as stack:
+            self._process = start(tuple(stack.enter_context(theirs).fileno() for _, theirs in pairs))
+        for control in self._controls:
+            control.settimeout(_START_S)
         # A candidate writes its results here and the baseline reads them. It vanishes with the last process.
         self._exchange = os.memfd_create("kernelhone-results")
+        self._ordering = threading.Lock()
 
     @property
     def alive(self) -> bool:
-        return self._process.status is None
+        """Between orders, a control has something to read only if its other end is gone."""
+        with selectors.PollSelector() as selector:
+            for control in self._controls:
+                selector.register(control, selectors.EVENT_READ)
+            with self._ordering:
+                return self._process.status is None and not selector.select(0)
 
-    def fork(self, order: dict[str, Any], log: Path) -> tuple[int, socket.socket]:
-        ours, theirs = socket.socketpair()
+    def fork(self, order: dict[str, Any], log: Path, offline: bool) -> tuple[int, socket.socket]:
+        (ours, theirs), control = socket.socketpair(), self._controls[offline]
         try:
-            with theirs, log.open("ab") as output:
-                descriptors = [theirs.fileno(), self._exchange, output.fileno()]
-                socket.send_fds(self._control, [b"fork"], descriptors)
-            pid = int(self._control.recv(32))
+            with theirs, log.open("ab") as output, self._ordering:
+                socket.send_fds(control, [b"fork"], [theirs.fileno(), self._exchange, output.fileno()])
+                pid = int(control.recv(32))
             ours.sendall(json.dumps(order).encode() + b"\n")
             return pid, ours
         except (OSError, ValueError) as error:
@@ -42,5 +54,6 @@ class ForkServer:
 
     def close(self) -> None:
         self._process.kill()
-        self._control.close()
+        for control in self._controls:
+            control.close()
         os.close(self._exchange)

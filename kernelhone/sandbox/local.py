@@ -1,7 +1,6 @@
 """The back end that runs everything on this machine."""
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -39,13 +38,12 @@ class LocalBackend:
         sizes = ((settings.memory_limit_gb or 0) * 2**30 or 0.8 * psutil.virtual_memory().total, settings.process_limit)
         self._workload_limits = Limits(settings.workload_timeout, "workload_timeout", *sizes)
         self._worker_limits = Limits(settings.worker_timeout, "worker_timeout", *sizes)
-        # Triton reads TRITON_INTERPRET on import, so workers that interpret and that compile need a parent each.
-        self._servers: dict[bool, ForkServer] = {}
+        self._server: ForkServer | None = None
         self._cells = Cells(ledger, run, workspaces)
 
     def close(self) -> None:
-        for server in self._servers.values():
-            server.close()
+        if self._server:
+            self._server.close()
         self._cells.close()
 
     def trace(self, eager: bool = False) -> Outcome:
@@ -66,16 +64,17 @@ class LocalBackend:
     def prepare(self, interpreter: Interpreter) -> None:
         self._cells.learn(interpreter)
 
-        def start(offline: bool, control: int) -> Process:
-            job = {"mode": "serve", "control": control, "workspace": str(self._workspaces.base), "offline": offline}
+        def start(controls: tuple[int, ...]) -> Process:
+            job = {"mode": "serve", "controls": controls, "workspace": str(self._workspaces.base)}
             job |= interpreter.model_dump(include={"interpreted", "preload"})
             command, scratch = self._serving(interpreter, "main"), self._workspaces.folder()
             environment = self._cells.environment(job, command.variables)
-            return Process(command.words, scratch, environment, scratch / "log", (control,))
+            return Process(command.words, scratch, environment, scratch / "log", controls)
 
-        for offline in {False, interpreter.interpreted}:
-            if offline not in self._servers or not self._servers[offline].alive:
-                self._servers[offline] = ForkServer(functools.partial(start, offline))
+        if self._server and not self._server.alive:
+            self._server.close()
+            self._server = None
+        self._server = self._server or ForkServer(start, interpreter.interpreted)
 
     def _serving(self, interpreter: Interpreter, entry: str) -> Command:
         def placed(text: str) -> str:
@@ -91,7 +90,8 @@ class LocalBackend:
             self.prepare(interpreter)
             cell = self._cells.open(sources)
             order = _order(interpreter, roots, cell) | {"policy": cell.policy, "variables": cell.variables}
-            pid, channel = self._servers[offline].fork(order, cell.log)
+            assert self._server
+            pid, channel = self._server.fork(order, cell.log, offline)
             return Connection(pid, channel, cell.log, lambda: self._clear(cell))
 
         return Worker(connect, self._worker_limits)

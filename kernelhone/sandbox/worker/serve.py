@@ -19,22 +19,27 @@ from . import confinement, job
 
 
 def main() -> None:
-    control = socket.socket(fileno=job.JOB["control"])
     # Otherwise a library that asks whether CUDA is available would start it, and no child could use it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    warnings.filterwarnings("ignore", message=".*fork.*", category=DeprecationWarning)
+    # Nothing that these imports make is garbage, and looking for some takes a quarter of their time.
+    gc.disable()
+    # Autograd would import this, slowly, at each worker's first backward.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    controls = [socket.socket(fileno=each) for each in job.JOB["controls"]]
+    job.JOB["offline"] = len(controls) == 2 and os.fork() == 0
+    control = controls.pop(job.JOB["offline"])
+    for other in controls:
+        other.close()
     compiles = job.JOB["offline"] or not job.JOB["interpreted"]
     os.environ["TRITON_INTERPRET"] = "0" if compiles else "1"
-    # Hollow tensors need torch._dynamo, and autograd imports a slow part of it at its first backward.
-    late = "torch._dynamo" if compiles else "torch.fx.experimental.symbolic_shapes"
-    # Nothing that these make is garbage, and looking for some takes a quarter of the time.
-    gc.disable()
-    for name in ["torch", late, *job.JOB["preload"], f"{__package__}.service"]:
+    # Hollow tensors need torch._dynamo.
+    for name in [*["torch._dynamo"] * compiles, *job.JOB["preload"], f"{__package__}.service"]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
     if compiles:
         importlib.import_module(f"{__package__}.internals").warm_up_compiler()
-    warnings.filterwarnings("ignore", message=".*fork.*", category=DeprecationWarning)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         message, descriptors, _, _ = socket.recv_fds(control, 16, 3)
