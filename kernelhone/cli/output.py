@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
     from kernelhone.ledger import Ledger
 
 
+def plain(text: str) -> str:
+    """A model's or a file's escape codes must not reach the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """Each line stays, with its time. In a terminal, a spinner shows that the latest is still going."""
@@ -20,7 +26,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     def say(message: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
-        console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), message))
+        console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), plain(message)))
 
     with console.status("") if console.is_terminal else contextlib.nullcontext():
         yield say
@@ -39,7 +45,7 @@ def show(ledger: "Ledger", as_json: bool, apply: bool = False) -> None:
         print(
             json.dumps(document(ledger) | {"applied": applied}, indent=1)
             if as_json
-            else render_summary(ledger, applied)
+            else plain(render_summary(ledger, applied))
         )
     if apply and not applied:
         Console(stderr=True).print("Nothing was applied: only an accepted change is.")

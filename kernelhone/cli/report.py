@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from kernelhone.cli import options
-from kernelhone.cli.output import show
+from kernelhone.cli.output import plain, show
 
 
 def report(run: options.RunId = None, repo: options.Repo = Path(), json: options.Json = False) -> None:
@@ -13,4 +13,4 @@ def report(run: options.RunId = None, repo: options.Repo = Path(), json: options
     if json:
         show(ledger, as_json=True)
     else:
-        print(render_report(ledger))
+        print(plain(render_report(ledger)))

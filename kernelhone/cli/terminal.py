@@ -9,15 +9,11 @@ from rich.console import Console
 from rich.text import Text
 
 from kernelhone.agent.chat.intents import COMMANDS
+from kernelhone.cli.output import plain
 from kernelhone.errors import InputError
 
 _DIFF_STYLES = {"+++": "bold", "---": "bold", "diff": "bold", "@@": "cyan", "+": "green", "-": "red"}
 _HISTORY_LINES = 1000
-
-
-def _plain(text: str) -> str:
-    """A model's or a file's escape codes must not reach the terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else "" for each in text)
 
 
 class Terminal:
@@ -25,22 +21,22 @@ class Terminal:
         self._console = Console(highlight=False, soft_wrap=True)
 
     def show(self, text: str) -> None:
-        self._console.print(Text(_plain(text)))
+        self._console.print(Text(plain(text)))
 
     def show_diff(self, diff: str) -> None:
-        for line in _plain(diff).splitlines():
+        for line in plain(diff).splitlines():
             style = next((style for start, style in _DIFF_STYLES.items() if line.startswith(start)), "")
             self._console.print(Text(line, style))
 
     def progress(self, line: str) -> None:
-        self._console.print(Text(_plain(line), "dim"))
+        self._console.print(Text(plain(line), "dim"))
 
     def stream(self, piece: str) -> None:
-        print(_plain(piece), end="", flush=True)
+        print(plain(piece), end="", flush=True)
 
     def confirm(self, question: str) -> bool:
         try:
-            return input(f"{_plain(question)} [y/N] ").strip().lower() in ("y", "yes")
+            return input(f"{plain(question)} [y/N] ").strip().lower() in ("y", "yes")
         except KeyboardInterrupt:
             print()
             return False

@@ -3,6 +3,7 @@
 import os
 import shlex
 import statistics
+import textwrap
 from pathlib import Path
 
 import jinja2
@@ -62,7 +63,10 @@ def _model(ledger: Ledger, run: Run) -> list[str]:
         return []
     refused = sum(len(each.refusals) for each in conversations)
     use = "its replies were replayed" if run.settings.replay else spending(ledger.usage(), run.settings)
-    return [f"Model: {use}." + f" Replies refused before anything ran: {refused}." * bool(refused)]
+    endings = dict.fromkeys(textwrap.shorten(each.closed, 110) for each in conversations if each.closed)
+    return [f"Model: {use}." + f" Replies refused before anything ran: {refused}." * bool(refused)] + [
+        f"  A line of attack ended: {each.rstrip('.')}." for each in endings
+    ]
 
 
 def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:

@@ -42,7 +42,12 @@ def test_slash_commands_need_no_model_and_writing_needs_consent(tmp_path):
         write(tmp_path, {"my kernel.py": applied + "# mine\n"})
         terminal.say("undo that", ASKS)
         assert "has been edited since" in terminal.say("y")
-        write(tmp_path, {"my kernel.py": applied})
+        terminal.leave()
+    write(tmp_path, {"my kernel.py": applied})
+
+    with chat(tmp_path, "--resume") as terminal:
+        assert "undo that" in terminal.until()
+        assert (tmp_path / "my kernel.py").read_text() == applied
         terminal.say("Undo that.", ASKS)
         assert "Undone" in terminal.say("y")
         assert "--resume" in terminal.leave()

@@ -76,7 +76,7 @@ class Actions:
             checkout.apply(*single.destination(ledger, ledger.run()))
             chat.offered, chat.applied, told = None, [*chat.applied, ledger.run_id], "Applied. /undo takes it back."
         self.memory.save()
-        return self._shown(told)
+        return told
 
     def _unmet(self, ledger: Ledger) -> str:
         wanted, had = self.memory.chat.constraints, ledger.run().wish

@@ -72,10 +72,14 @@ class Turn:
 
     def write(self, state: State) -> State:
         action = Action.model_validate(state["action"])
-        if (question := self.actions.question(action)) and not interrupt(question)["agreed"]:
-            self.actions.screen.show(told := "Nothing was written.")
-        else:
-            told = self.actions.write(action)
+        try:
+            question = self.actions.question(action)
+            agreed = not question or interrupt(question)["agreed"]
+            told = self.actions.write(action) if agreed else "Nothing was written."
+        except (InputError, OSError) as error:
+            # A step that failed would be run again on resuming, with the consent that was given for this one.
+            told = f"error: {error}"
+        self.actions.screen.show(told)
         self._result(action, told)
         return {"action": None, "listening": False}
 

@@ -17,6 +17,8 @@ from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
 TURNS = 8
 MIN_GAIN = 1.01
 MAX_STOLEN_SHARE = 0.05
+# Two processes may differ on the same short call. A larger loss points to an operation that has grown.
+_MAX_UNCHANGED_LOSS = 1.15
 _Pair = tuple[Contender, Contender]
 
 
@@ -129,9 +131,9 @@ def _other_shapes(case: Case) -> Ruling | None:
     ]
     for timing in filter(loses, candidate.timings):
         loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
-        if runs_the_same(case, timing.probe):
+        if timing.candidate_us < timing.baseline_us * _MAX_UNCHANGED_LOSS and runs_the_same(case, timing.probe):
             # No narrower guard could help.
-            candidate.warnings.append(f"{loss}, where its launches and tensor operations are the baseline's")
+            candidate.warnings.append(f"{loss}, where its launches and tensor operations are unchanged")
             continue
         # A record states a guard, which its proposer can narrow. The author of a bare diff is told.
         if candidate.record or timing.probe.sizes in case.settings.shapes:

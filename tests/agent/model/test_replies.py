@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.folding import fold, unfold
 from kernelhone.agent.model import tokens
 from kernelhone.agent.model.allowance import SpentError, allow
 from kernelhone.agent.model.replies import Offer, read_reply
@@ -61,3 +62,12 @@ def test_reply_is_no_longer_than_the_money_allows():
 def test_cached_tokens_cost_their_own_price():
     usage = Usage(prompt_tokens=3_000_000, cached_tokens=1_000_000, reply_tokens=1_000_000)
     assert usage.cost(Settings(input_price=2, cached_price=0.5, output_price=10)) == 14.5
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b", "c", "", "d e"]), max_size=30),
+    st.lists(st.sampled_from(["a", "b", "c", ""]), min_size=1, max_size=30),
+)
+def test_stored_reply_unfolds_to_what_was_written(reply, source):
+    quoted, source = "\n".join([*reply, "x", "y", "z"]), "\n".join([*source, "x", "y", "z"])
+    assert "y" not in fold(quoted, source) and unfold(fold(quoted, source), source) == quoted
