@@ -67,6 +67,8 @@ class SiteFinder:
 
     def without_launches(self, launches: list[TracedLaunch]) -> list[Symbol]:
         """Named functions that run only PyTorch's operations so far."""
+        if not self.named:
+            return []
         reached = self._code.reach([each for launch in launches for each in (launch.kernel, self.place(launch)[0])])
         callers = self.callers(launches)
         return [

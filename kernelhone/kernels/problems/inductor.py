@@ -1,7 +1,6 @@
 """Turns the module that Inductor generates into plain Triton kernels and a host function that launches them."""
 
 import ast
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,9 +87,7 @@ class _Host(ast.NodeTransformer):
         return node.body
 
     def visit_Assign(self, node: ast.Assign) -> Any:
-        if isinstance(node.value, ast.Call) and last_name(node.value.func) == "copy_if_misaligned":
-            return None
-        dropped = isinstance(node.value, ast.Call) and last_name(node.value.func) in _DROPPED
+        dropped = isinstance(node.value, ast.Call) and last_name(node.value.func) in (*_DROPPED, "copy_if_misaligned")
         return None if dropped else self.generic_visit(node)
 
     def visit_Expr(self, node: ast.Expr) -> Any:
@@ -122,7 +119,7 @@ def standalone(generated: str) -> str:
                 kernels[name] = _kernel(name, text)
     if not kernels:
         raise DraftError("Inductor generates no Triton for it: all its work is in libraries")
-    call = copy.deepcopy(next(each for each in ast.walk(tree) if isinstance(each, Function) and each.name == "call"))
+    call = next(each for each in ast.walk(tree) if isinstance(each, Function) and each.name == "call")
     call.name, call.args.args = HOST, call.args.args[-1:]
     host = ast.unparse(ast.fix_missing_locations(_Host(kernels).visit(call)))
     functions = {each.name: ast.unparse(each) for kernel in kernels.values() for each in kernel.functions}
