@@ -40,6 +40,13 @@ class Pass(Model):
     why: str
 
 
+class Screening(Model):
+    """What the tuner wrote, compiled and pruned or timed, and how long that took."""
+
+    configurations: int = 0
+    spent_s: float = 0
+
+
 class Run(Model):
     format_version: int = FORMAT_VERSION
     id: str
@@ -62,6 +69,7 @@ class Run(Model):
     profile: Profile | None = None
     skills: list[SkillLoad] = []
     passes: list[Pass] = []
+    screening: Screening = Screening()
     pairs: list[tuple[float, float]] = []
     end_to_end: EndToEnd | None = None
     base: dict[str, str] = {}
