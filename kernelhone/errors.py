@@ -39,3 +39,7 @@ class UncheckableError(CodeError):
 
 class WorkerLostError(SandboxError):
     """The process crashed, hung, passed its memory limit or left its CUDA context unusable."""
+
+
+class DeclinedError(Exception):
+    """A built-in rewrite's preconditions do not hold here."""

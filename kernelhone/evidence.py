@@ -60,6 +60,8 @@ class Device(Model):
     l2_bytes: int
     memory_bytes: int
     ceilings: Ceilings | None
+    # The major number of an NVIDIA GPU's compute capability.
+    generation: int | None = None
 
     @property
     def can_time(self) -> bool:
@@ -136,6 +138,8 @@ class Launch(Model):
     grid: list[int]
     scalars: dict[str, int]
     tensors: dict[str, TensorSpec]
+    # Its other plain arguments, and the module's constants that the kernel reads.
+    constants: dict[str, Scalar | str | None] = {}
     compiled: Compiled | None = None
 
     @property
@@ -185,6 +189,8 @@ class Probe(Model):
     arguments: dict[str, Scalar] = {}
     widened: bool = False
     autotune_config: int | None = None
+    # The repository's code is told that the GPU is of this generation.
+    generation: int | None = None
 
     @property
     def is_captured_shape(self) -> bool:
@@ -199,6 +205,7 @@ class Probe(Model):
         parts += [f"tensor {self.stale} refilled since the last call"] * (self.stale is not None)
         parts += [f"{name}={value}" for name, value in self.arguments.items()]
         parts += [f"autotune config {self.autotune_config}"] * (self.autotune_config is not None)
+        parts += [f"a GPU said to be of generation {self.generation}"] * (self.generation is not None)
         return ", ".join(parts)
 
 

@@ -3,7 +3,7 @@
 import sys
 
 from kernelhone.evals.suites import court
-from kernelhone.kernels.moves import Subject
+from kernelhone.kernels.subject import Subject
 from kernelhone.settings import Settings
 from tests.repos import make_repo, replaced
 

@@ -10,7 +10,7 @@ from kernelhone.evals.judge.statistics import LOOKS
 from kernelhone.evidence import Profile
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
-from kernelhone.kernels.moves import Subject
+from kernelhone.kernels.subject import Subject
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Candidate
 from kernelhone.sandbox.backend import Backend
@@ -45,7 +45,7 @@ class Context:
     def subject(self, site_id: str) -> Subject:
         bundle, site, device = self.ledger.bundle(), self.profile.site(site_id), self.profile.device
         launches = self.lab.incumbent(bundle).launches(site, device)
-        return Subject(Codebase(self.workspaces.base, bundle), site, device, launches)
+        return Subject(Codebase(self.workspaces.base, bundle), site, device, launches, self.run.settings.policy)
 
     def brief(self, site_id: str, skill_names: list[str]) -> Brief:
         return Brief(
@@ -60,6 +60,7 @@ class Context:
             settings=self.run.settings,
             lab=self.lab,
             incumbent=self.lab.incumbent(self.ledger.bundle()),
+            screening=self.run.screening,
             out_of_time=self.search_is_over,
             say=self.say,
         )

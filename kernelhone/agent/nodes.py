@@ -127,7 +127,8 @@ def tune(context: Context, number: int) -> None:
         return
     context.say("  tuning it")
     case = context.case(candidate)
-    tuned, candidate.tuning = Tuning(case, context.search_is_over).tune(ledger.sources(candidate.draft))
+    tuning = Tuning(case, context.search_is_over, context.run.screening)
+    tuned, candidate.tuning = tuning.tune(ledger.sources(candidate.draft))
     sources = {file: text for file, text in (case.edited | tuned).items() if text != case.before.content(file)}
     if sources and sources != case.edited:
         # The judge has not seen these files, so it starts again.

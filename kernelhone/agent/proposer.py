@@ -6,8 +6,8 @@ from typing import Protocol
 
 from kernelhone.evidence import Profile
 from kernelhone.kernels.lab import Lab, Version
-from kernelhone.kernels.moves import Subject
-from kernelhone.ledger import Ledger, Pass, Sources
+from kernelhone.kernels.subject import Subject
+from kernelhone.ledger import Ledger, Pass, Screening, Sources
 from kernelhone.records import Candidate, Origin, Record, Wish
 from kernelhone.settings import Settings
 from kernelhone.skills.loader import Skill
@@ -28,6 +28,7 @@ class Brief:
     settings: Settings
     lab: Lab
     incumbent: Version
+    screening: Screening
     out_of_time: Callable[[], bool]
     say: Callable[[str], None]
 

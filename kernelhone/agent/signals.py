@@ -2,7 +2,7 @@
 
 from kernelhone.evidence import Profile
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.moves import Subject
+from kernelhone.kernels.subject import Subject
 from kernelhone.records import Candidate
 from kernelhone.skills.triggers import Signals
 

@@ -13,10 +13,13 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.knobs import Knobs
 from kernelhone.kernels.lab import Version
-from kernelhone.kernels.moves import Subject, Tunable
+from kernelhone.kernels.moves import Tunable
 from kernelhone.kernels.rewrites import launch_options
-from kernelhone.kernels.tuner import Tuner
-from kernelhone.ledger import Sources
+from kernelhone.kernels.subject import Subject
+from kernelhone.kernels.tuning.guarding import Guarding
+from kernelhone.kernels.tuning.screen import SAME_SPEED, Screen, Trial
+from kernelhone.kernels.tuning.search import Search
+from kernelhone.ledger import Screening, Sources
 
 _MAX_CHECKED = 4
 _MAX_LAUNCHES = 3
@@ -28,6 +31,7 @@ class Tuning:
 
     case: Case
     out_of_time: Callable[[], bool]
+    tally: Screening
 
     def tune(self, draft: Sources) -> tuple[Sources, str]:
         """The files that tuning changes, and what it did."""
@@ -55,16 +59,18 @@ class Tuning:
         site = self.case.profile.site(str(self.case.candidate.site))
         return not any(Checker(self.case).check(site, Probe(capture=each.id), run) for each in site.captures)
 
-    def _tuner(self, version: Version, tunable: Tunable) -> Tuner:
-        return Tuner(self.case.lab, version, tunable, self.case.settings.shapes, lambda _: False, [], self.out_of_time)
+    def _search(self, version: Version, tunable: Tunable) -> list[Trial[Tunable]]:
+        screen = Screen(self.case.lab, version.runner, tunable.subject, self.tally)
+        return Search[Tunable](screen, self.out_of_time).run([tunable])
 
     def _choose(self, version: Version, knobs: Knobs) -> tuple[Sources, str]:
-        wrong = ""
-        for tuned in self._tuner(version, knobs).ranking()[:_MAX_CHECKED]:
+        wrong, trials = "", self._search(version, knobs)
+        gaining = [each for each in trials if each.unguarded_speedup > SAME_SPEED]
+        for tuned in sorted(gaining, key=lambda each: -each.unguarded_speedup)[:_MAX_CHECKED]:
             edited = knobs.edit(tuned.choice, Guard())
             chosen = ", ".join(f"{name} = {value}" for name, value in tuned.choice.items())
             if self._is_right(version, edited):
-                return edited, f"the best of {tuned.screened} variants has {chosen}{wrong}"
+                return edited, f"the best of {len(trials)} variants has {chosen}{wrong}"
             wrong = f"; it is wrong with {chosen}"
         return {}, f"each marker keeps its first number{wrong}"
 
@@ -80,7 +86,8 @@ class Tuning:
         for key in keys:
             with self._opened(edited) as (version, subject):
                 move = next((each for each in launch_options.find(subject) if each.key == key), None)
-                if move is None or isinstance(tuned := self._tuner(version, move).tune(), str):
+                guarding = Guarding(self.case.lab, version.runner, self.case.settings.shapes, [])
+                if move is None or isinstance(tuned := guarding.settle(self._search(version, move)), str):
                     continue
                 if self._is_right(version, change := move.edit(tuned.choice, tuned.guard)):
                     edited |= change

@@ -6,33 +6,42 @@ The analysis reads `ast` nodes, so an edit names its place by one; it is matched
 import ast
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import libcst as cst
-from libcst import matchers
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.formatting import DoubleQuotes, inserted, wrap_long_lines
 from kernelhone.kernels.source import SourceFile
 
 _Position = tuple[int, int]
-_LEAST_WIDTH = 88
-_CALL_STATEMENT = matchers.Expr(matchers.Call())
+_Nodes = dict[int, list[cst.CSTNode]]
+_APART = [cst.EmptyLine(indent=False)] * 2
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange], list[str]]:
+def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange], _Nodes, list[str]]:
     wrapper = MetadataWrapper(cst.parse_module(content), unsafe_skip_copy=True)
     lines = wrapper.module.code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return wrapper.module, wrapper.resolve(PositionProvider), lines
+    positions, by_line = wrapper.resolve(PositionProvider), defaultdict(list)
+    for node, span in positions.items():
+        by_line[span.start.line].append(node)
+    return wrapper.module, positions, by_line, lines
 
 
 class Edits:
     def __init__(self, source: SourceFile) -> None:
-        self._module, self._positions, self._lines = _parse(source.content)
+        self._module, self._positions, self._by_line, self._lines = _parse(source.content)
         self._indent = self._module.default_indent
         self._changes: dict[cst.CSTNode, list[Callable[[Any], Any]]] = defaultdict(list)
-        self._before: dict[cst.CSTNode, list[str]] = defaultdict(list)
+        self._before: dict[cst.CSTNode, list[cst.BaseStatement]] = defaultdict(list)
+        self._after: dict[cst.CSTNode, list[cst.BaseStatement]] = defaultdict(list)
+        self._quotes_double = source.content.count(b"'") <= source.content.count(b'"')
+
+    def __bool__(self) -> bool:
+        return bool(self._changes or self._before or self._after)
 
     def text(self, node: ast.expr) -> str:
         """The expression as its author wrote it."""
@@ -44,32 +53,97 @@ class Edits:
         return f"({self.text(node)})" if loose else self.text(node)
 
     def replace(self, node: ast.expr, code: str) -> None:
-        self._changes[self._expression(node)].append(lambda _: cst.parse_expression(code))
+        self._changes[self._expression(node)].append(lambda _: self._styled(cst.parse_expression(code)))
 
     def insert_before(self, statement: ast.stmt, code: str) -> None:
         """`code` is indented with four spaces, and takes the file's own indentation."""
-        self._before[self._find(statement, cst.BaseStatement)].append(code)
+        self._before[self._statement(statement)] += self._statements(code)
+
+    def insert_after(self, statement: ast.stmt, code: str) -> None:
+        self._after[self._statement(statement)] += self._statements(code)
+
+    def remove(self, statement: ast.stmt) -> None:
+        self._changes[self._statement(statement)].append(lambda _: cst.RemoveFromParent())
+
+    def replace_statement(self, statement: ast.stmt, code: str) -> None:
+        """By one other, which keeps its comments."""
+        (new,) = self._statements(code)
+        self._changes[self._statement(statement)].append(lambda node: node.with_changes(body=new.body))
+
+    def move_before(self, statement: ast.stmt, target: ast.stmt) -> None:
+        self._before[self._statement(target)].append(self._statement(statement))
+        self.remove(statement)
+
+    def dedent(self, branch: ast.If) -> None:
+        """The branch gives way to its body, with any edits in it."""
+        self._changes[self._statement(branch)].append(lambda node: cst.FlattenSentinel(node.body.body))
+
+    def branch(self, statement: ast.stmt, test: str, other: "Edits") -> None:
+        """Where the test holds, the statement runs as the other edits leave it."""
+        new, condition = other.edited(statement), self._styled(cst.parse_expression(test))
+
+        def choose(old: Any) -> cst.If:
+            arms = [cst.IndentedBlock([each.with_changes(leading_lines=())]) for each in (new, old)]
+            return cst.If(condition, arms[0], cst.Else(arms[1]), leading_lines=old.leading_lines)
+
+        self._changes[self._statement(statement)].append(choose)
+
+    def edited(self, statement: ast.stmt) -> Any:
+        return self._statement(statement).visit(_Apply(self))
+
+    def define(self, function: "str | cst.FunctionDef", beside: ast.stmt, before: bool = False) -> None:
+        """A function at the top level of the module."""
+        node = self._statements(function)[0] if isinstance(function, str) else function
+        (self._before if before else self._after)[self._statement(beside)].append(
+            node.with_changes(leading_lines=_APART)
+        )
+
+    def rename(self, function: ast.FunctionDef, name: str) -> None:
+        self._changes[self._statement(function)].append(lambda node: node.with_changes(name=cst.Name(name)))
+
+    def replace_body(self, function: ast.FunctionDef, code: str) -> None:
+        simple = (each for each in ast.walk(function) if isinstance(each, ast.stmt) and not hasattr(each, "body"))
+        found = {
+            ast.unparse(each): self._find(each, cst.SimpleStatementLine, cst.BaseSmallStatement) for each in simple
+        }
+        written = {
+            text: node
+            for text, node in found.items()
+            if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1
+        }
+        body = self._styled(cst.parse_module(code + "\n").visit(_Restore(written))).body
+        self._changes[self._statement(function)].append(lambda node: node.with_changes(body=cst.IndentedBlock(body)))
+
+    def annotate(self, function: ast.FunctionDef, parameter: str, code: str) -> None:
+        def change(node: Any) -> Any:
+            old = next(each for each in node.params.params if each.name.value == parameter)
+            equal = cst.AssignEqual() if old.default else old.equal
+            return node.deep_replace(
+                old, old.with_changes(annotation=cst.Annotation(cst.parse_expression(code)), equal=equal)
+            )
+
+        self._changes[self._statement(function)].append(change)
 
     def add_argument(self, call: ast.Call, name: str, code: str) -> None:
-        template = cst.ensure_type(cst.parse_expression(f"f({name}={code})"), cst.Call).args[0]
+        template = self._styled(cst.parse_expression(f"f({name}={code})")).args[0]
 
         def add(node: cst.Call) -> cst.Call:
             place = next((index for index, each in enumerate(node.args) if each.star == "**"), len(node.args))
-            return node.with_changes(args=_inserted(node.args, place, template, self._indent))
+            return node.with_changes(args=inserted(node.args, place, template, self._indent))
 
         self._changes[self._expression(call)].append(add)
 
     def add_parameter(self, function: ast.FunctionDef, code: str) -> None:
-        template = cst.ensure_type(cst.parse_statement(f"def f({code}): pass"), cst.FunctionDef).params.params[0]
-        self._changes[self._find(function, cst.FunctionDef)].append(
+        template = self._statements(f"def f({code}): pass")[0].params.params[0]
+        self._changes[self._statement(function)].append(
             lambda node: node.with_deep_changes(
-                node.params, params=_inserted(node.params.params, None, template, self._indent)
+                node.params, params=inserted(node.params.params, None, template, self._indent)
             )
         )
 
     def add_element(self, sequence: ast.List | ast.Tuple, code: str) -> None:
         def add(node: cst.List | cst.Tuple) -> Any:
-            elements = _inserted(node.elements, None, cst.Element(cst.parse_expression(code)), self._indent)
+            elements = inserted(node.elements, None, cst.Element(cst.parse_expression(code)), self._indent)
             if isinstance(node, cst.Tuple) and len(elements) == 2 and "\n" not in self._module.code_for_node(node):
                 elements[-1] = elements[-1].with_changes(comma=cst.MaybeSentinel.DEFAULT)
             return node.with_changes(elements=elements)
@@ -77,14 +151,30 @@ class Edits:
         self._changes[self._expression(sequence)].append(add)
 
     def apply(self) -> bytes:
-        edited = self._module.visit(_Apply(self._changes, self._before, self._positions))
-        return _wrap_long_calls(edited, self._lines).bytes
+        return wrap_long_lines(self._module.visit(_Apply(self)), self._module, self._lines).bytes
+
+    def _styled(self, node: cst.CSTNode) -> Any:
+        return node.visit(DoubleQuotes()) if self._quotes_double else node
+
+    def _statements(self, code: str) -> list[Any]:
+        return list(self._styled(cst.parse_module(code + "\n")).body)
+
+    def _statement(self, node: ast.stmt) -> Any:
+        found = self._find(node, cst.BaseStatement, cst.BaseSmallStatement)
+        shares_a_line = isinstance(found, cst.SimpleStatementLine) and len(found.body) > 1
+        if (
+            shares_a_line
+            or isinstance(found, cst.BaseSmallStatement)
+            or hasattr(node, "body") == isinstance(found, cst.SimpleStatementLine)
+        ):
+            raise DeclinedError(f"line {node.lineno} holds more than one statement")
+        return found
 
     def _expression(self, node: ast.expr) -> cst.BaseExpression:
         found: cst.BaseExpression = self._find(node, cst.BaseExpression)
         return found
 
-    def _find(self, node: ast.expr | ast.stmt, kind: Any) -> Any:
+    def _find(self, node: ast.expr | ast.stmt, *kinds: Any) -> Any:
         """The widest LibCST node inside the span: the two libraries differ over whether parentheses belong to it."""
         start, end = (
             self._place(node.lineno, node.col_offset),
@@ -92,11 +182,12 @@ class Edits:
         )
         spans = [
             (((span.start.line, span.start.column), (-span.end.line, -span.end.column)), each)
-            for each, span in self._positions.items()
-            if span.start.line >= node.lineno and span.end.line <= end[0] and isinstance(each, kind)
+            for line in range(node.lineno, end[0] + 1)
+            for each in self._by_line[line]
+            if isinstance(each, kinds) and (span := self._positions[each]).end.line <= end[0]
         ]
         if isinstance(node, ast.stmt):
-            return min(spans, key=lambda entry: entry[0])[1]
+            return min(spans, key=lambda entry: (entry[0], isinstance(entry[1], cst.BaseSmallStatement)))[1]
         inside = [(key, each) for key, each in spans if key[0] >= start and (-key[1][0], -key[1][1]) <= end]
         named = [entry for entry in inside if type(entry[1]).__name__ == type(node).__name__]
         return min(named or inside, key=lambda entry: entry[0])[1]
@@ -105,78 +196,34 @@ class Edits:
         return line, len(self._lines[line - 1].encode()[:byte_column].decode())
 
 
-def _inserted(items: Sequence[Any], place: int | None, new: Any, indent: str) -> list[Any]:
-    """Separated from its neighbours as they are from each other: on one line, or one to a line."""
-    place = len(items) if place is None else place
-    separator = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
-    if len(items) > 1 and isinstance(model := items[max(0, min(place, len(items) - 1) - 1)].comma, cst.Comma):
-        separator = _without_comment(model)
-    if place < len(items) or not items:
-        return [*items[:place], new.with_changes(comma=separator) if items else new, *items[place:]]
-    last = items[-1]
-    gap = next((name for name in ("whitespace_after_arg", "whitespace_after_param") if hasattr(last, name)), None)
-    if gap:
-        new, last = new.with_changes(**{gap: getattr(last, gap)}), last.with_changes(**{gap: cst.SimpleWhitespace("")})
-    if isinstance(last.comma, cst.Comma):
-        new, ending = new.with_changes(comma=_without_comment(last.comma)), last.comma.whitespace_after
-        if isinstance(ending, cst.ParenthesizedWhitespace):
-            # The last item's comment stays on its line.
-            wrapped = separator.whitespace_after
-            if not isinstance(wrapped, cst.ParenthesizedWhitespace):
-                # Several items share a line. The closing bracket's indent is not theirs.
-                wrapped = ending.with_changes(last_line=cst.SimpleWhitespace(ending.last_line.value + indent))
-            separator = separator.with_changes(
-                whitespace_after=wrapped.with_changes(first_line=ending.first_line, empty_lines=ending.empty_lines)
-            )
-    return [*items[:-1], last.with_changes(comma=separator), new]
-
-
-def _without_comment(comma: cst.Comma) -> cst.Comma:
-    if not isinstance(space := comma.whitespace_after, cst.ParenthesizedWhitespace):
-        return comma
-    return comma.with_changes(whitespace_after=space.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=()))
-
-
-def _wrap_long_calls(module: cst.Module, original: list[str]) -> cst.Module:
-    """A call that an edit made longer than any line of the file is wrapped, as a formatter would wrap it."""
-    width = max(_LEAST_WIDTH, *map(len, original))
-    long_lines = {line.strip(): line for line in module.code.splitlines() if len(line) > width}
-    for node in matchers.findall(module, _CALL_STATEMENT) if long_lines else []:
-        call = cst.ensure_type(cst.ensure_type(node, cst.Expr).value, cst.Call)
-        if call.args and (line := long_lines.get(module.code_for_node(call))):
-            opened = cst.ParenthesizedWhitespace(indent=True, last_line=cst.SimpleWhitespace(module.default_indent))
-            closed, (*rest, last) = cst.ParenthesizedWhitespace(indent=True), call.args
-            if len(line) - len(module.code_for_node(call.func)) - 2 + len(module.default_indent) <= width:
-                last = last.with_changes(whitespace_after_arg=closed)
-            else:
-                rest = [each.with_changes(comma=cst.Comma(whitespace_after=opened)) for each in rest]
-                last = last.with_changes(comma=cst.Comma(whitespace_after=closed))
-            wrapped = call.with_changes(whitespace_before_args=opened, args=[*rest, last])
-            return _wrap_long_calls(cst.ensure_type(module.deep_replace(call, wrapped), cst.Module), original)
-    return module
-
-
 class _Apply(cst.CSTTransformer):
-    def __init__(
-        self,
-        changes: Mapping[cst.CSTNode, list[Callable[[Any], Any]]],
-        before: Mapping[cst.CSTNode, list[str]],
-        positions: Mapping[cst.CSTNode, CodeRange],
-    ) -> None:
+    def __init__(self, edits: "Edits") -> None:
         super().__init__()
-        self._changes, self._before, self._positions = changes, before, positions
-        self._lines = [positions[node].start.line for node in [*changes, *before]]
+        self._changes, self._before, self._after = edits._changes, edits._before, edits._after
+        self._positions = edits._positions
+        self._lines = [self._positions[node].start.line for node in [*self._changes, *self._before, *self._after]]
 
     def on_visit(self, node: cst.CSTNode) -> bool:
-        if not isinstance(node, cst.FunctionDef | cst.ClassDef):
+        if not isinstance(node, cst.BaseStatement):
             return True
-        first = self._positions[node.decorators[0] if node.decorators else node].start.line
+        first = self._positions[next(iter(getattr(node, "decorators", ())), node)].start.line
         return any(first <= line <= self._positions[node].end.line for line in self._lines)
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         for change in self._changes.get(original_node, []):
             updated_node = change(updated_node)
-        if original_node not in self._before:
+        if original_node not in self._before and original_node not in self._after:
             return updated_node
-        statements = [each for code in self._before[original_node] for each in cst.parse_module(code + "\n").body]
-        return cst.FlattenSentinel([*statements, updated_node])
+        kept = [] if updated_node is cst.RemovalSentinel.REMOVE else [updated_node]
+        return cst.FlattenSentinel([*self._before.get(original_node, []), *kept, *self._after.get(original_node, [])])
+
+
+class _Restore(cst.CSTTransformer):
+    """Puts back, with their comments and layout, the statements that a new body has not changed."""
+
+    def __init__(self, written: dict[str, cst.SimpleStatementLine]) -> None:
+        super().__init__()
+        self._written = written
+
+    def leave_SimpleStatementLine(self, original_node: Any, updated_node: Any) -> Any:
+        return self._written.get(cst.Module([]).code_for_node(updated_node.body[0]), updated_node)

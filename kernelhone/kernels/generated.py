@@ -59,7 +59,7 @@ def _vector_bytes(assembly: str) -> int:
     return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses), default=0)
 
 
-def _code_digest(assembly: str) -> str:
+def code_digest(assembly: str) -> str:
     """Of the instructions alone: comments, labels and line tables change when a comment moves."""
     code = re.split(r"\n\s*\.(?:section\s+\.debug|file\s)", assembly)[0]
     lines = (re.sub(r"//.*", "", line).strip() for line in code.splitlines())
@@ -81,7 +81,7 @@ def describe(found: CompiledLaunch, device: Device) -> Launch:
         resident_programs=resident,
         occupancy=programs_per_sm * artifact.num_warps * device.warp_size / device.threads_per_sm,
         vector_bytes=_vector_bytes(artifact.assembly),
-        code_sha256=_code_digest(artifact.assembly),
+        code_sha256=code_digest(artifact.assembly),
         **{name: len(re.findall(pattern, artifact.assembly)) for name, pattern in _INSTRUCTIONS.items()},
         **dataclasses.asdict(count_work(artifact.ttir, launch)),
     )

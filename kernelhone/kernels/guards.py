@@ -14,16 +14,20 @@ class Point:
 
 @dataclass(frozen=True)
 class Guard:
+    """`bounds` were measured. `conditions` are host code that must hold for the change to be valid, or to apply."""
+
     bounds: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)
+    conditions: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.bounds)
+        return bool(self.bounds or self.conditions)
 
     def __str__(self) -> str:
-        return " and ".join(
+        ranges = [
             f"{term} <= {high}" if low is None else f"{term} >= {low}" if high is None else f"{low} <= {term} <= {high}"
             for term, (low, high) in self.bounds.items()
-        )
+        ]
+        return " and ".join([*ranges, *self.conditions])
 
     def admits(self, terms: dict[str, int]) -> bool:
         return all(

@@ -3,10 +3,13 @@
 import ast
 import functools
 
-from kernelhone.evidence import Launch
+from kernelhone.evidence import Launch, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
+from kernelhone.kernels.trees import conjuncts, walk
+
+_SIZE_CALLS = ("size", "stride", "numel", "dim", "element_size", "len", "min", "max", "int", "cdiv", "next_power_of_2")
 
 
 def _path(block: list[ast.stmt], node: ast.AST) -> list[tuple[ast.stmt, list[ast.stmt]]]:
@@ -91,6 +94,33 @@ class Host:
                 return function
         return expression
 
+    @functools.cached_property
+    def established(self) -> set[str]:
+        """The tests that have held on the way to the launch."""
+        branches = [each for each in self.path if isinstance(each, ast.If) and self.call in walk(each.body)]
+        tests = [(test, each) for each in branches for test in conjuncts(each.test)]
+        return {ast.unparse(test) for test, branch in tests if self.available(test, branch)}
+
+    @property
+    def grid(self) -> ast.Tuple | None:
+        """The grid's sizes where they are written, be that in a function of the launch's arguments."""
+        match self.value(self.subscript):
+            case ast.Tuple() as sizes:
+                return sizes
+            case ast.Lambda(_, ast.Tuple() as sizes) | ast.FunctionDef(body=[ast.Return(ast.Tuple() as sizes)]):
+                return sizes
+        return None
+
+    @functools.cached_property
+    def other_users(self) -> set[Symbol]:
+        """What else launches or calls the kernel."""
+        ours = Symbol(file=self.file, name=self.code[self.file].symbol_at(self.call.lineno))
+        users = self.code.users(self.kernel.symbol)
+        named = [each for each in ast.walk(self.function) if last_name(each) == self.kernel.symbol.name]
+        return {
+            each for each in users if each.name not in self.code[each.file].imports and (each != ours or len(named) > 1)
+        }
+
     def is_parameter(self, name: str) -> bool:
         return any(isinstance(each, ast.arg) and each.arg == name for each in ast.walk(self.function.args))
 
@@ -136,6 +166,11 @@ class Host:
     def available(self, expression: ast.expr, at: ast.stmt) -> bool:
         """The expression has, at that statement, the value that it has at the launch."""
         return all(self.definition(name) is self.definition(name, at) for name in loads(expression))
+
+    def can_repeat(self, expression: ast.expr) -> bool:
+        """It only reads sizes, and has at the launch the value that it had where it is written."""
+        written = next((each for each in reversed(self.path) if expression in ast.walk(each)), self.statement)
+        return all(last_name(call) in _SIZE_CALLS for call in calls(expression)) and self.available(expression, written)
 
     def guard_terms(self, launch: Launch, at: ast.stmt, changed: set[str]) -> dict[str, int]:
         """Sizes that host code can test at that statement, with their values in this launch, the plainest first."""

@@ -4,41 +4,10 @@ import ast
 import functools
 
 from kernelhone.evidence import Symbol
+from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.source import calls, is_kernel, last_name, loads, parameters, stores
-
-# Operations in which one lane's result depends on another's.
-_ACROSS_LANES = frozenset(
-    [
-        "sum",
-        "xor_sum",
-        "max",
-        "min",
-        "argmax",
-        "argmin",
-        "reduce",
-        "cumsum",
-        "cumprod",
-        "associative_scan",
-        "sort",
-        "topk",
-        "flip",
-        "softmax",
-        "histogram",
-        "dot",
-        "dot_scaled",
-        "gather",
-        "reshape",
-        "view",
-        "ravel",
-        "trans",
-        "permute",
-        "split",
-        "join",
-        "interleave",
-        "cat",
-    ]
-)
+from kernelhone.kernels.trees import changed
 
 
 class Kernel:
@@ -54,21 +23,44 @@ class Kernel:
         node = code[symbol.file].kernel(symbol.name)
         return cls(code, symbol, node) if node else None
 
+    def with_body(self, body: list[ast.stmt]) -> "Kernel":
+        return Kernel(self._code, self.symbol, changed(self.node, body=body))
+
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        return {*self.parameters, *stores(self.body)}
+
+    @functools.cached_property
+    def helpers(self) -> dict[str, "Kernel"]:
+        """The repository's Triton functions that it names, at any depth."""
+        reached = {
+            each.name: Kernel(self._code, each, node)
+            for each in self._code.reach([self.symbol]) - {self.symbol}
+            if isinstance(node := self._code[each.file].definition(each.name), ast.FunctionDef) and is_kernel(node)
+        }
+        found: dict[str, Kernel] = {}
+        while more := {
+            name: reached[name]
+            for each in [self, *found.values()]
+            for name in map(last_name, ast.walk(each.body))
+            if name in reached and name not in found
+        }:
+            found |= more
+        return found
+
     @functools.cached_property
     def operations(self) -> set[str]:
         """The names of all that it calls, through its helpers too. Python's scalar `min` and `max` are left out."""
-        helpers = (self._code[each.file].definition(each.name) for each in self._code.reach([self.symbol]))
-        bodies = [self.body, *(ast.Module(each.body, []) for each in helpers if each and is_kernel(each))]
-        found = [call for body in bodies for call in calls(body)]
+        found = [call for each in [self, *self.helpers.values()] for call in calls(each.body)]
         return {last_name(call) for call in found if ast.unparse(call.func) not in ("min", "max")}
 
     @property
     def crosses_lanes(self) -> bool:
-        return bool(self.operations & _ACROSS_LANES)
+        return bool(self.operations & ACROSS_LANES)
 
     @property
     def has_dot(self) -> bool:
-        return bool(self.operations & {"dot", "dot_scaled"})
+        return bool(self.operations & PRODUCTS)
 
     @property
     def has_atomics(self) -> bool:
@@ -81,7 +73,8 @@ class Kernel:
     @property
     def language(self) -> str:
         """The file's own name for `triton.language`, with its dot."""
-        return next((ast.unparse(call.func).removesuffix("load") for call in calls(self.body, "load")), "tl.")
+        found = calls(self.body, "arange", "program_id", "load")
+        return next((ast.unparse(call.func).removesuffix(last_name(call)) for call in found), "tl.")
 
     def derived_from(self, *seeds: ast.AST) -> set[str]:
         """The variables whose value depends on one of the expressions."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from kernelhone.errors import DraftError
 from kernelhone.evidence import Launch
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.moves import Choice, Subject
+from kernelhone.kernels.moves import Choice
 from kernelhone.kernels.source import Function, calls, parse, span
+from kernelhone.kernels.subject import Subject
 from kernelhone.ledger import Sources
 
 MARKER = "tune"
@@ -84,6 +85,9 @@ def settled(draft: Sources, choice: Choice | None = None) -> Sources:
 
 class Knobs:
     """A draft's markers, as the tuner's axes. `subject` is the draft with each marker at its first number."""
+
+    # A marker may steer tensor operations alone.
+    edits_only_the_host = True
 
     def __init__(self, subject: Subject, draft: Sources) -> None:
         self.subject, self._draft = subject, draft

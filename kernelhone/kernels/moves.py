@@ -1,50 +1,39 @@
 """A move is one rewrite at one place, with the numbers that the tuner may still choose."""
 
 import ast
+import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Protocol
 
-from kernelhone.evidence import Compiled, Device, Launch, Site
-from kernelhone.kernels.codebase import Codebase
-from kernelhone.kernels.edits import Edits
+from kernelhone.errors import DeclinedError
+from kernelhone.evidence import Launch, Model
+from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.change import Change, generation_test
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.host import Host
-from kernelhone.kernels.overrides import Overrides
+from kernelhone.kernels.overrides import anchor
+from kernelhone.kernels.subject import Place, Subject
 from kernelhone.ledger import Sources
 from kernelhone.records import Condition
 
 Choice = dict[str, int]
+WARPS = [1, 2, 4, 8, 16, 32]
+VECTOR_BYTES = 16
 _MAX_PER_THREAD = 64
 NO_NEW_SPILLS = Condition(metric="spill_bytes", relation=">", value=1, of_baseline=True)
 
 
-@dataclass
-class Place:
-    """One launch statement, with the heaviest captured launch that it made."""
+class Reasoning(Model):
+    """The fields of the record that are a rewrite's own."""
 
-    host: Host
-    launch: Launch
-    compiled: Compiled
-
-
-@dataclass
-class Subject:
-    """A site as it stands now, with every win so far. `launches` is by capture, the heaviest first."""
-
-    code: Codebase
-    site: Site
-    device: Device
-    launches: dict[str, list[Launch]]
-
-    def places(self) -> list[Place]:
-        found: list[Place] = []
-        for launch in (launch for launches in self.launches.values() for launch in launches):
-            known = any(place.host.covers(launch) for place in found)
-            if not known and launch.compiled and (host := Host.find(self.code, launch)):
-                found.append(Place(host, launch, launch.compiled))
-        return found
+    bad_relation: str
+    preconditions: list[str]
+    changed_relation: str
+    predicted_evidence: list[Condition]
+    new_cost: str
+    falsifier: Condition = NO_NEW_SPILLS
 
 
 class Tunable(Protocol):
@@ -54,6 +43,7 @@ class Tunable(Protocol):
     axes: dict[str, list[int]]
     guesses: list[Choice]
     current: Choice
+    edits_only_the_host: bool
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None: ...
 
@@ -63,21 +53,46 @@ class Tunable(Protocol):
 
 
 class Move(ABC):
-    """`axes` holds the values to try. The first of `guesses` not ruled out is proposed where nothing can be timed."""
+    """`axes` holds the values to try, and the search starts from `guesses`."""
 
     rewrite: str
-    axes: dict[str, list[int]]
-    guesses: list[Choice]
+    # Names the copy of the kernel that gets the edits, where other callers must keep the old code.
+    suffix = ""
+    # Its first guess is worth proposing where nothing can be timed.
+    is_evident = False
+    # Results keep their bits, so the policy `exact` allows it.
+    keeps_bits = True
+    # Its launches stay as they are.
+    edits_only_the_host = False
 
     def __init__(self, subject: Subject, place: Place) -> None:
-        self.subject, self.places = subject, [place]
+        self.subject, self.place, self.places = subject, place, [place]
         self.host, self.launch, self.compiled = place.host, place.launch, place.compiled
+        self.language = self.host.kernel.language
+        self.axes: dict[str, list[int]] = {}
+        self.guesses: list[Choice] = [{}]
         # The choice that leaves the code as it is, where there is one.
         self.current: Choice = {}
+        # Host code that must hold at the launch for the rewrite to be valid.
+        self.conditions: list[str] = []
 
     @property
     def key(self) -> str:
         return f"{self.rewrite} of {self.launch.kernel.name} in {self.host.function.name}"
+
+    def vary_warps(self, lanes: float | None = None) -> None:
+        """The best number of warps moves with the structure. A guess for so many lanes aims at 16 bytes a thread."""
+        if self.host.hides_options or self.host.kernel.autotune:
+            return
+        self.axes["num_warps"] = WARPS[1:4] if self.host.kernel.has_dot else WARPS
+        ideal = self.compiled.num_warps if lanes is None else lanes / self.warp_lanes
+        self.guesses = [each | {"num_warps": nearest(self.axes["num_warps"], ideal)} for each in self.guesses]
+
+    @property
+    def warp_lanes(self) -> int:
+        """The lanes that a warp moves with one access of the widest kind."""
+        largest = max(self.launch.tensors.values(), key=lambda tensor: tensor.stored_bytes, default=None)
+        return self.subject.device.warp_size * VECTOR_BYTES // (largest.item_bytes if largest else 4)
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         """What a guard could test in a call that made these launches. None if the call never reaches this move."""
@@ -86,41 +101,97 @@ class Move(ABC):
 
     def anchor(self) -> ast.stmt:
         """The earliest statement at which the guard is tested."""
-        return self.host.statement
+        return anchor(self.host, list(self.axes))
 
     def changed_variables(self) -> set[str]:
         return {given.id for name in self.axes if isinstance(given := self.host.arguments.get(name), ast.Name)}
 
+    def lanes(self, choice: Choice) -> float:
+        """Of its largest tile."""
+        sizes = [size for name, size in (self.launch.scalars | choice).items() if self.host.kernel.shapes_tiles(name)]
+        return math.prod(sorted(sizes)[-2:])
+
     def fits_registers(self, choice: Choice) -> bool:
         """A tile far beyond what threads can hold would spill, and can take minutes to compile."""
+        warp_size, most = self.subject.device.warp_size, _MAX_PER_THREAD * (2 if self.host.kernel.has_dot else 1)
+        now = Move.lanes(self, {}) / (self.compiled.num_warps * warp_size)
+        return self.lanes(choice) / (choice.get("num_warps", self.compiled.num_warps) * warp_size) <= max(now, most)
 
-        def per_thread(values: Choice) -> float:
-            blocks = [
-                size for name, size in (self.launch.scalars | values).items() if self.host.kernel.shapes_tiles(name)
-            ]
-            threads = values.get("num_warps", self.compiled.num_warps) * self.subject.device.warp_size
-            return math.prod(sorted(blocks)[-2:]) / threads
-
-        return per_thread(choice) <= max(per_thread({}), _MAX_PER_THREAD * (2 if self.host.kernel.has_dot else 1))
+    def full_guard(self, guard: Guard) -> Guard:
+        """With the move's own conditions, and the GPU's generation: what was timed on one says nothing of another."""
+        conditions = [*guard.conditions, *self.conditions]
+        if generation := self.subject.device.generation:
+            conditions.append(generation_test(generation))
+        return Guard(
+            guard.bounds, tuple(each for each in dict.fromkeys(conditions) if each not in self.host.established)
+        )
 
     def edit(self, choice: Choice, guard: Guard) -> Sources:
-        host_file, kernel_file = self.host.file, self.launch.kernel.file
-        edits = {file: Edits(self.subject.code[file]) for file in (host_file, kernel_file)}
-        overrides = Overrides(self.host, edits[host_file], guard)
-        self.change(choice, guard, overrides, edits[host_file], edits[kernel_file])
-        edited = {file: overrides.finish() if file == host_file else each.apply() for file, each in edits.items()}
-        return {file: content for file, content in edited.items() if content != self.subject.code.content(file)}
+        guard = self.full_guard(guard)
+        change = Change(self.host, guard, self.suffix if self.needs_a_copy(guard) else "")
+        self.change(choice, change)
+        self.set_warps(choice, change)
+        return change.finish(self.subject.device.generation)
+
+    def needs_a_copy(self, guard: Guard) -> bool:
+        """The judge could not check a caller that the site never runs."""
+        return bool(self.host.other_users - self.subject.reach)
+
+    def set_warps(self, choice: Choice, change: Change) -> None:
+        if self.new_warps(choice):
+            change.overrides.set("num_warps", str(choice["num_warps"]))
+
+    def new_warps(self, choice: Choice) -> bool:
+        return choice.get("num_warps", self.compiled.num_warps) != self.compiled.num_warps
+
+    def warps_title(self, choice: Choice) -> str:
+        return f", num_warps={choice['num_warps']}" if self.new_warps(choice) else ""
+
+    def given(self, parameter: str) -> str:
+        """The host's code for one of the kernel's arguments. Reading it again must have no effect."""
+        if (found := self.host.arguments.get(parameter)) is None or not self.host.can_repeat(found):
+            raise DeclinedError(f"the host does not spell out `{parameter}`")
+        return ast.unparse(found)
 
     @abstractmethod
-    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None: ...
+    def change(self, choice: Choice, change: Change) -> None: ...
 
     @abstractmethod
     def title(self, choice: Choice) -> str: ...
 
     @abstractmethod
-    def reasoning(self, choice: Choice) -> dict[str, Any]:
-        """The fields of the record that are this rewrite's own."""
+    def reasoning(self, choice: Choice) -> Reasoning: ...
 
     def expects(self, metric: Any, relation: Any, value: float = 1, of_baseline: bool = True) -> Condition:
-        kernel = self.launch.kernel.name
+        # A copy of the kernel has another name.
+        kernel = None if self.suffix and self.needs_a_copy(self.full_guard(Guard())) else self.launch.kernel.name
         return Condition(metric=metric, relation=relation, value=value, of_baseline=of_baseline, kernel=kernel)
+
+
+def nearest(values: list[int], ideal: float) -> int:
+    return min(values, key=lambda each: max(each / ideal, ideal / each))
+
+
+def viable(*makers: Callable[[], Move]) -> list[Move]:
+    """The moves that neither decline the place nor fail to write their first guess."""
+    moves = []
+    for make in makers:
+        with contextlib.suppress(DeclinedError):
+            move = make()
+            move.edit(move.guesses[0], Guard())
+            moves.append(move)
+    return moves
+
+
+def at_each_place(subject: Subject, kind: Callable[[Subject, Place], Move]) -> list[Move]:
+    return viable(*(functools.partial(kind, subject, place) for place in subject.places))
+
+
+def at_each_loop(subject: Subject, kind: Callable[[Subject, Place, Loop], Move]) -> list[Move]:
+    loops = [(place, loop) for place in subject.places for loop in place.flow.loops]
+    return viable(*(functools.partial(kind, subject, *each) for each in loops))
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise DeclinedError(otherwise)

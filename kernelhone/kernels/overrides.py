@@ -7,6 +7,7 @@ from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.source import calls, loads, parameters
+from kernelhone.kernels.trees import expression
 
 TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 
@@ -38,11 +39,18 @@ class Overrides:
         self._host, self._edits, self._guard = host, edits, guard
         self._assignments: dict[ast.stmt, list[str]] = defaultdict(list)
 
-    def set(self, name: str, new: str, needs_name: bool = False) -> str:
+    def set(self, name: str, new: str, needs_name: bool = False, default: str = "") -> str:
         """`{old}` in `new` stands for the present value. With `needs_name`, returns a variable holding the result."""
         host, edits = self._host, self._edits
         if (given := host.arguments.get(name)) is None:
-            edits.add_argument(host.call, name, self._guard.choose(new, str(TRITON_DEFAULTS.get(name, 1))))
+            edits.add_argument(host.call, name, self._guard.choose(new, default or self._default(name)))
+            return ""
+        if (
+            isinstance(given, ast.IfExp)
+            and self._is_guard(given.test)
+            and not (needs_name or grid_mentions(host, given))
+        ):
+            edits.replace(given.body, new.format(old=edits.operand(given.body)))
             return ""
         value, mentions = new.format(old=edits.operand(given)), grid_mentions(host, given)
         if isinstance(given, ast.Name):
@@ -69,11 +77,19 @@ class Overrides:
         assert first
         self._assignments[first].append(f"{variable} {operation}")
 
-    def finish(self) -> bytes:
+    def finish(self) -> None:
         for statement, lines in self._assignments.items():
             guarded = [f"if {self._guard}:", *(f"    {line}" for line in lines)]
             self._edits.insert_before(statement, "\n".join(guarded if self._guard else lines))
-        return self._edits.apply()
+
+    def _is_guard(self, test: ast.expr) -> bool:
+        """An earlier change stands under the same one."""
+        return bool(self._guard) and ast.unparse(test) == ast.unparse(expression(str(self._guard)))
+
+    def _default(self, name: str) -> str:
+        given = self._host.kernel.node.args
+        defaults = dict(zip((each.arg for each in reversed(given.args)), reversed(given.defaults), strict=False))
+        return ast.unparse(defaults[name]) if name in defaults else str(TRITON_DEFAULTS.get(name, 1))
 
     def _sole_value(self, given: ast.Name) -> ast.expr | None:
         """What is assigned to a variable or constant that only this launch depends on."""

@@ -3,15 +3,17 @@
 import statistics
 from dataclasses import dataclass, field
 
-from kernelhone.evidence import Launch
-from kernelhone.sandbox.messages import Call
+from kernelhone.sandbox.messages import Call, Times
 from kernelhone.sandbox.workers import Worker
 
+MAX_LOSS = 1.02
+# Differences below this are within the resolution of device events.
+RESOLUTION_US = 0.5
 _TURN_US = 5000
 _MAX_LEAD_US = 20_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     """Each list has one entry a turn, per call. `clock_us` is by the orchestrator's clock, overheads included."""
 
@@ -20,7 +22,11 @@ class Contender:
     device_us: list[float] = field(default_factory=list)
     host_us: list[float] = field(default_factory=list)
     clock_us: list[float] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
+    warm: Times | None = None
+
+    def warm_up(self, call: Call) -> Times:
+        self.warm = self.warm or self.worker.warm_up(call, self.variant)
+        return self.warm
 
     @property
     def median_us(self) -> float:
@@ -30,8 +36,7 @@ class Contender:
 def race(call: Call, contenders: list[Contender], turns: int) -> None:
     host_us = device_us = 0.0
     for contender in contenders:
-        warm = contender.worker.warm_up(call, contender.variant)
-        contender.launches = warm.launches
+        warm = contender.warm_up(call)
         host_us, device_us = max(host_us, statistics.median(warm.host_us)), max(device_us, min(warm.device_us))
     lead_us = min(_MAX_LEAD_US, 2 * host_us + 100)
     calls = max(4, min(25, int(_TURN_US / (lead_us + device_us))))

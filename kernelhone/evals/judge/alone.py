@@ -10,8 +10,7 @@ from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.generated import describe
 from kernelhone.kernels.lab import call_of
 from kernelhone.kernels.probes import spread
-from kernelhone.kernels.stopwatch import Contender, race
-from kernelhone.kernels.tuner import MAX_LOSS, RESOLUTION_US
+from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, race
 from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
 
 TURNS = 8

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelhone.evals.judge.case import Case
 from kernelhone.evidence import Site
-from kernelhone.kernels.source import Function, SourceFile, is_kernel, is_launch, last_name
+from kernelhone.kernels.source import Function, SourceFile, is_kernel, is_launch, last_name, loads
 from kernelhone.sandbox.messages import Stretch
 
 _FOLDED: dict[type, Callable[[int, int], int]] = {
@@ -20,6 +20,9 @@ _FOLDED: dict[type, Callable[[int, int], int]] = {
     ast.Pow: lambda a, b: int(a ** min(abs(b), 64)),
 }
 _ABOUT_THE_DEVICE = re.compile(r"cuda|hip\b|device|capability", re.IGNORECASE)
+_ABOUT_THE_GENERATION = re.compile(r"\.major\b|get_device_capability")
+# Of the target that is compiled for where there is no GPU.
+_OFFLINE_GENERATION = 9
 _MAX_THRESHOLDS = 8
 # Past this, a block as wide as the row is slow to compile.
 _MAX_OLD_THRESHOLD = 4096
@@ -103,7 +106,8 @@ def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | 
         elif isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum"):
             parts = node.args
         numbers = [_number(each, source) for each in parts] if parts and ast.dump(node) not in (known or ()) else []
-        for term in (part for part, number in zip(parts, numbers, strict=False) if number is None):
+        terms = (part for part, number in zip(parts, numbers, strict=False) if number is None)
+        for term in (each for each in terms if not _ABOUT_THE_GENERATION.search(ast.unparse(each))):
             stretch = _stretch(file, term, term, ast.unparse(term))
             yield from (Threshold(number, stretch, known is not None) for number in numbers if number and number > 1)
 
@@ -130,6 +134,18 @@ class Additions:
             if isinstance(node := code[symbol.file].definition(symbol.name), Function) and not is_kernel(node):
                 old += _thresholds(symbol.file, code[symbol.file], node, None)
         return self.thresholds + [each for each in old if 4 < each.number <= _MAX_OLD_THRESHOLD][:_MAX_THRESHOLDS]
+
+    @property
+    def other_generations(self) -> list[int]:
+        """Those that the code must be told of, for both arms of a new test of the GPU's generation to run."""
+        code, own = self._case.after, self._case.profile.device.generation
+        named = set().union(*(loads(ast.parse(each.condition)) for each in self.branches if each.condition != "except"))
+        called = {each for each in code.reach(self._case.candidate.symbols) if each.name in named}
+        texts = [each.condition for each in self.branches]
+        texts += [ast.unparse(node) for each in called for node in code[each.file].symbols.get(each.name, [])]
+        if not any(map(_ABOUT_THE_GENERATION.search, texts)):
+            return []
+        return [own - 1] if own else [_OFFLINE_GENERATION]
 
     @property
     def stretches(self) -> list[Stretch]:

@@ -33,6 +33,7 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
         block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
         probes += derived(capture, site.kind, small, block_sizes, 4 * _PROBE_BYTES[device.can_time])
         probes += edges.probes(case, additions, site, plain)
+        probes += [plain.model_copy(update={"generation": each}) for each in additions.other_generations]
         compiled = case.challenger.compiler.compile([(call_of(site, plain), None)])[0]
         if small and {each.kernel for each in launches[capture.id]} - {each.kernel for each in compiled.launches}:
             # A guard keeps the smaller call from a kernel that the workload's own call runs.

@@ -5,7 +5,8 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 
-from kernelhone.kernels.moves import Move, Subject
+from kernelhone.kernels.moves import Move
+from kernelhone.kernels.subject import Subject
 
 Finder = Callable[[Subject], list[Move]]
 

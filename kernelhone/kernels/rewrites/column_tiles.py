@@ -1,14 +1,14 @@
 """Splits the wide row of an elementwise kernel into column tiles, over a second grid axis."""
 
 import ast
-from typing import Any
 
-from kernelhone.kernels.edits import Edits
-from kernelhone.kernels.guards import Guard
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.change import Change
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.moves import Choice, Move, Place, Subject
-from kernelhone.kernels.overrides import Overrides, anchor
+from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
+from kernelhone.kernels.overrides import anchor
 from kernelhone.kernels.source import calls, loads
+from kernelhone.kernels.subject import Place, Subject
 
 NAME = "column-tiles"
 _TILES = [512, 1024, 2048, 4096]
@@ -43,36 +43,34 @@ def _width(node: ast.AST, offsets: str) -> str:
 
 
 class ColumnTiles(Move):
-    rewrite = NAME
+    rewrite, suffix, is_evident = NAME, "tiled", True
 
-    def __init__(self, subject: Subject, place: Place, layout: tuple[ast.Assign, str, str]) -> None:
+    def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
+        host, scalars, layout = self.host, self.launch.scalars, row_layout(self.host.kernel)
+        if not layout or not {*layout[1:]} <= host.arguments.keys() & scalars.keys():
+            raise DeclinedError("it is no elementwise kernel with a block for each row")
         self._offsets, self._block, self._width = layout
-        self._lanes, self._columns = self.launch.scalars[self._block], self.launch.scalars[self._width]
-        tiles = [tile for tile in _TILES if tile < self._lanes]
-        self.axes = {self._block: tiles}
-        if not self.host.hides_options:
-            self.axes["num_warps"] = [2, 4, 8]
-        self.guesses = [{name: values[1] for name, values in self.axes.items()}]
+        self._lanes, self._columns = scalars[self._block], scalars[self._width]
+        grid = host.value(host.subscript)
+        require(self._lanes >= self._columns > _TILES[1], "its rows are narrow")
+        require(isinstance(grid, ast.Tuple) and len(grid.elts) == 1, "its grid is not one written-out size")
+        self.axes = {self._block: [tile for tile in _TILES if tile < self._lanes]}
+        self.guesses = [{self._block: _TILES[1]}]
+        self.vary_warps(_TILES[1])
 
-    def anchor(self) -> ast.stmt:
-        return anchor(self.host, list(self.axes))
-
-    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
+    def change(self, choice: Choice, change: Change) -> None:
         arange = self._offsets.value
-        kernel.replace(arange, f"{self.host.kernel.language}program_id(1) * {self._block} + {kernel.text(arange)}")
-        block = overrides.set(self._block, f"min({{old}}, {choice[self._block]})", needs_name=True)
-        if choice.get("num_warps", self.compiled.num_warps) != self.compiled.num_warps:
-            overrides.set("num_warps", str(choice["num_warps"]))
+        start = f"{self.language}program_id(1) * {self._block}"
+        change.kernel.replace(arange, f"{start} + {change.kernel.text(arange)}")
+        block = change.overrides.set(self._block, f"min({{old}}, {choice[self._block]})", needs_name=True)
         width = self.host.arguments[self._width]
-        tiles = f"triton.cdiv({host.text(width)}, {block})"
-        if "triton" not in self.subject.code[self.host.file].imports:
-            tiles = f"({host.operand(width)} + {block} - 1) // {block}"
+        tiles = change.ceil_div(change.host.text(width), block)
         grid, made = self.host.value(self.host.subscript), self._grid_statement()
         if isinstance(grid, ast.Tuple) and self.host.available(width, made) and self._follows_anchor(made):
-            host.add_element(grid, tiles)
+            change.host.add_element(grid, tiles)
         else:
-            host.replace(self.host.subscript, f"(*{host.text(self.host.subscript)}, {tiles})")
+            change.host.replace(self.host.subscript, f"(*{change.host.text(self.host.subscript)}, {tiles})")
 
     def _grid_statement(self) -> ast.stmt:
         name = next(iter(loads(self.host.subscript))) if isinstance(self.host.subscript, ast.Name) else ""
@@ -83,37 +81,26 @@ class ColumnTiles(Move):
         return not self.host.shares_grid() and path.index(statement) >= path.index(anchor(self.host, [self._block]))
 
     def title(self, choice: Choice) -> str:
-        return f"tile the columns by {choice[self._block]}"
+        return f"tile the columns by {choice[self._block]}{self.warps_title(choice)}"
 
-    def reasoning(self, choice: Choice) -> dict[str, Any]:
+    def reasoning(self, choice: Choice) -> Reasoning:
         tile, idle = choice[self._block], 1 - self._columns / self._lanes
         padded = -(-self._columns // tile) * tile < self._lanes
-        return {
-            "bad_relation": (
+        return Reasoning(
+            bad_relation=(
                 f"One program holds a whole row: {self._lanes} lanes for {self._columns} columns, {idle:.0%} of them "
                 f"idle, with {self.compiled.resident_programs} programs to an SM."
             ),
-            "preconditions": [
+            preconditions=[
                 "No lane reads another's value, and every store is masked and per column",
                 f"Every caller's `{self._block}` covers its row",
             ],
-            "degrees_of_freedom": list(self.axes),
-            "changed_relation": f"Ownership: a program owns {tile} columns of a row, not the row.",
-            "predicted_evidence": [self.expects("programs", ">"), *[self.expects("requested_bytes", "<")] * padded],
-            "new_cost": f"{-(-self._columns // tile)} times the programs; no new launch or buffer.",
-            "falsifier": self.expects("programs", "<="),
-        }
+            changed_relation=f"Ownership: a program owns {tile} columns of a row, not the row.",
+            predicted_evidence=[self.expects("programs", ">"), *[self.expects("requested_bytes", "<")] * padded],
+            new_cost=f"{-(-self._columns // tile)} times the programs; no new launch or buffer.",
+            falsifier=self.expects("programs", "<="),
+        )
 
 
 def find(subject: Subject) -> list[Move]:
-    moves: list[Move] = []
-    for place in subject.places():
-        host, scalars = place.host, place.launch.scalars
-        layout = row_layout(host.kernel)
-        if not layout or not {*layout[1:]} <= host.arguments.keys() & scalars.keys():
-            continue
-        grid = host.value(host.subscript)
-        wide = scalars[layout[1]] >= scalars[layout[2]] > _TILES[1]
-        if wide and isinstance(grid, ast.Tuple) and len(grid.elts) == 1:
-            moves.append(ColumnTiles(subject, place, layout))
-    return moves
+    return at_each_place(subject, ColumnTiles)

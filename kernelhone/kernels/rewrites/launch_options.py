@@ -1,20 +1,19 @@
 """Tunes `num_warps`, `num_stages` and the block sizes that are really free."""
 
 import ast
-from typing import Any
 
-from kernelhone.kernels.edits import Edits
+from kernelhone.evidence import Launch
+from kernelhone.kernels.change import Change
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
-from kernelhone.kernels.moves import NO_NEW_SPILLS, Choice, Move, Place, Subject
-from kernelhone.kernels.overrides import Overrides, anchor, grid_mentions
+from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, nearest
+from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
+from kernelhone.kernels.subject import Place, Subject
 
 NAME = "launch-options"
-_WARPS = [1, 2, 4, 8, 16, 32]
 _OPTIONS = ("num_warps", "num_stages")
 _MIN_DOT_BLOCK = 16
-_BYTES_PER_THREAD = 16
 
 
 def is_free(host: Host, block: str) -> bool:
@@ -30,13 +29,13 @@ def is_free(host: Host, block: str) -> bool:
 
 
 class LaunchOptions(Move):
-    rewrite = NAME
+    rewrite, is_evident = NAME, True
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         kernel = self.host.kernel
         self.current = {"num_warps": self.compiled.num_warps}
-        self.axes = {"num_warps": _WARPS[1:4] if kernel.has_dot else _WARPS}
+        self.axes = {"num_warps": WARPS[1:4] if kernel.has_dot else WARPS}
         if kernel.has_dot and kernel.loops:
             self.current["num_stages"], self.axes["num_stages"] = self.compiled.num_stages, [2, 3, 4, 5]
         for block in kernel.constexprs:
@@ -54,34 +53,34 @@ class LaunchOptions(Move):
 
     def _guesses(self) -> list[Choice]:
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
-        item_bytes = max((tensor.item_bytes for tensor in self.launch.tensors.values()), default=4)
-        warp_lanes = self.subject.device.warp_size * _BYTES_PER_THREAD // item_bytes
+        warp_lanes = self.warp_lanes
         blocks = [name for name in self.axes if name not in _OPTIONS]
         tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
         ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if len(blocks) == len(tiles) == 1 else {}
         guesses = []
         for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
-            others = [(max(each / ideal, ideal / each), each) for each in self.axes[name] if each != self.current[name]]
-            guesses += [self.current | {name: min(others)[1]}] if others else []
+            others = [each for each in self.axes[name] if each != self.current[name]]
+            guesses += [self.current | {name: nearest(others, ideal)}] if others else []
         return guesses
 
     def changes(self, choice: Choice) -> Choice:
         return {name: value for name, value in choice.items() if value != self.current[name]}
 
-    def anchor(self) -> ast.stmt:
-        return anchor(self.host, list(self.axes))
+    def set_warps(self, choice: Choice, change: Change) -> None:
+        """They are set with the other options."""
 
-    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
+    def change(self, choice: Choice, change: Change) -> None:
         for name, value in self.changes(choice).items():
             # A block that follows a size stays small where that size is small.
             given = self.host.arguments.get(name)
             computed = given is not None and calls(self.host.value(given), "next_power_of_2")
-            overrides.set(name, f"min({{old}}, {value})" if computed and value < self.current[name] else str(value))
+            is_capped = computed and value < self.current[name]
+            change.overrides.set(name, f"min({{old}}, {value})" if is_capped else str(value))
 
     def title(self, choice: Choice) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.changes(choice).items())
 
-    def reasoning(self, choice: Choice) -> dict[str, Any]:
+    def reasoning(self, choice: Choice) -> Reasoning:
         changes = self.changes(choice)
         blocks = [name for name in changes if name not in _OPTIONS]
         predicted = [self.expects(name, "==", changes[name], of_baseline=False) for name in _OPTIONS if name in changes]
@@ -89,16 +88,14 @@ class LaunchOptions(Move):
         if len(in_grid) == 1:
             predicted.append(self.expects("programs", "<" if choice[in_grid[0]] > self.current[in_grid[0]] else ">"))
         held = ", ".join(f"{name}={value}" for name, value in self.current.items())
-        return {
-            "bad_relation": f"With {held}, the work per thread and the programs per SM do not suit this shape.",
-            "preconditions": [f"{name} only divides the work: the grid or a loop follows it" for name in blocks]
+        return Reasoning(
+            bad_relation=f"With {held}, the work per thread and the programs per SM do not suit this shape.",
+            preconditions=[f"{name} only divides the work: the grid or a loop follows it" for name in blocks]
             or ["The kernel's result does not depend on its number of warps, apart from the order of a reduction"],
-            "degrees_of_freedom": list(self.axes),
-            "changed_relation": f"Lanes to threads and programs: {self.title(choice)}.",
-            "predicted_evidence": predicted or [self.expects("registers", "!=")],
-            "new_cost": "Other registers and shared memory per program; no new launch or buffer.",
-            "falsifier": NO_NEW_SPILLS,
-        }
+            changed_relation=f"Lanes to threads and programs: {self.title(choice)}.",
+            predicted_evidence=predicted or [self.expects("registers", "!=")],
+            new_cost="Other registers and shared memory per program; no new launch or buffer.",
+        )
 
 
 class AutotuneConfig(LaunchOptions):
@@ -107,11 +104,14 @@ class AutotuneConfig(LaunchOptions):
     def _may_set(self, block: str) -> bool:
         return block not in self.host.arguments
 
-    def guard_terms(self, launches: list[Any]) -> dict[str, int] | None:
+    def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         return {} if any(launch.kernel == self.launch.kernel for launch in launches) else None
 
-    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
-        configs = _configs(self.host)
+    def full_guard(self, guard: Guard) -> Guard:
+        return guard
+
+    def change(self, choice: Choice, change: Change) -> None:
+        configs, kernel = _configs(self.host), change.kernel
         assert configs
         model = calls(configs, "Config")[0]
         assert isinstance(model.args[0], ast.Dict)
@@ -151,7 +151,7 @@ def _configs(host: Host) -> ast.List | None:
 
 def find(subject: Subject) -> list[Move]:
     moves: list[Move] = []
-    for place in subject.places():
+    for place in subject.places:
         if place.host.kernel.autotune:
             moves += [AutotuneConfig(subject, place)] if _configs(place.host) else []
         elif not place.host.hides_options:

@@ -2,15 +2,13 @@
 
 import ast
 import re
-from typing import Any
 
 from kernelhone.evidence import Launch, Symbol
-from kernelhone.kernels.edits import Edits
-from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.change import Change
 from kernelhone.kernels.host import Host
-from kernelhone.kernels.moves import Choice, Move, Place, Subject
-from kernelhone.kernels.overrides import Overrides
+from kernelhone.kernels.moves import Choice, Move, Reasoning
 from kernelhone.kernels.source import calls, stores
+from kernelhone.kernels.subject import Place, Subject
 
 NAME = "programs-per-sm"
 _SM_COUNT = re.compile(r"multi_?processor_count")
@@ -48,13 +46,15 @@ def sm_count_variable(host: Host) -> str | None:
 
 
 class ProgramsPerSm(Move):
-    rewrite = NAME
+    rewrite, is_evident = NAME, True
 
     def __init__(self, subject: Subject, places: list[Place], variable: str) -> None:
         super().__init__(subject, places[0])
         self.places, self._variable = places, variable
         self.axes = {"programs_per_sm": [2, 3, 4, 6, 8, 12, 16]}
         self.guesses = [{"programs_per_sm": min(4, max(2, self.compiled.resident_programs))}]
+        if len(places) == 1:
+            self.vary_warps()
 
     @property
     def key(self) -> str:
@@ -66,35 +66,35 @@ class ProgramsPerSm(Move):
                 return host.guard_terms(launch, host.first_use(self._variable) or host.statement, {self._variable})
         return None
 
-    def change(self, choice: Choice, guard: Guard, overrides: Overrides, host: Edits, kernel: Edits) -> None:
-        overrides.assign(self._variable, f"*= {choice['programs_per_sm']}  # several programs per SM hide load latency")
+    def change(self, choice: Choice, change: Change) -> None:
+        factor = choice["programs_per_sm"]
+        change.overrides.assign(self._variable, f"*= {factor}  # several programs per SM hide load latency")
 
     def title(self, choice: Choice) -> str:
-        return f"{choice['programs_per_sm']} programs per SM"
+        return f"{choice['programs_per_sm']} programs per SM{self.warps_title(choice)}"
 
-    def reasoning(self, choice: Choice) -> dict[str, Any]:
+    def reasoning(self, choice: Choice) -> Reasoning:
         factor = choice["programs_per_sm"]
-        return {
-            "bad_relation": (
+        return Reasoning(
+            bad_relation=(
                 f"The grid is `{self._variable}`, the SM count, though {self.compiled.resident_programs} programs fit "
                 "on an SM. Each waits for its own loads, row after row, and no other warp can cover the wait."
             ),
-            "preconditions": [
+            preconditions=[
                 f"Each program's share of the loop, and every partial buffer, is sized from `{self._variable}`",
                 "No program waits for another",
             ],
-            "degrees_of_freedom": ["programs per SM"],
-            "changed_relation": f"Work to slots: {factor} times the programs, each with 1/{factor} of the loop.",
-            "predicted_evidence": [self.expects("programs", ">"), self.expects("warps_in_flight", ">")],
-            "new_cost": f"{factor} times the bytes in partial buffers, and in the reduction that follows.",
-            "falsifier": self.expects("warps_in_flight", "<="),
-        }
+            changed_relation=f"Work to slots: {factor} times the programs, each with 1/{factor} of the loop.",
+            predicted_evidence=[self.expects("programs", ">"), self.expects("warps_in_flight", ">")],
+            new_cost=f"{factor} times the bytes in partial buffers, and in the reduction that follows.",
+            falsifier=self.expects("warps_in_flight", "<="),
+        )
 
 
 def find(subject: Subject) -> list[Move]:
     """Launches that share one count, such as the two arms of an `if`, make one move."""
     sharing: dict[tuple[ast.AST, str], list[Place]] = {}
-    for place in subject.places():
+    for place in subject.places:
         has_room = place.launch.programs < place.compiled.resident_programs * subject.device.sm_count
         if has_room and (variable := sm_count_variable(place.host)):
             sharing.setdefault((place.host.function, variable), []).append(place)

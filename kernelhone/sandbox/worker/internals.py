@@ -92,6 +92,10 @@ class Launch:
         given = defaults | dict(zip(parameters, self.args, strict=False)) | self.kwargs
         return {name: _plain(given[name]) for name in parameters if name in given}
 
+    def module_constants(self) -> dict[str, Any]:
+        module, names = self.function.__globals__, self.function.__code__.co_names
+        return {name: module[name].value for name in names if isinstance(module.get(name), tl.constexpr)}
+
     def programs(self) -> tuple[int, ...]:
         return tuple(int(size) for size in (self.grid(self.arguments()) if callable(self.grid) else self.grid))
 

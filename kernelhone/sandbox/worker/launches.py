@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,10 @@ def noting(dry: bool = False, watched: Sequence[dict[str, Any]] = (), checking: 
         _noted = None
 
 
+def _is_plain(value: object) -> bool:
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+
+
 def _describe(launch: internals.Launch) -> dict[str, Any]:
     path, arguments, stack = launch.function.__code__.co_filename, launch.arguments(), job.stack()
     return {
@@ -54,6 +59,11 @@ def _describe(launch: internals.Launch) -> dict[str, Any]:
         "grid": launch.programs(),
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
+        "constants": {
+            name: value
+            for name, value in (launch.module_constants() | arguments).items()
+            if _is_plain(value) and not (name in arguments and isinstance(value, int))
+        },
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from . import ambient, arguments, internals, job, loader, side_effects
+from . import ambient, arguments, generations, internals, job, loader, side_effects
 from .leaves import SCALARS, leaves
 from .memory import Arena, same_bits
 from .pauses import hold_stream, synchronize
@@ -150,7 +150,8 @@ class Replay:
                 self._note(observation, [(f"gradient of {name}", each) for name, each in gradients.items()])
             return result, gradients
 
-        return invoke
+        generation = self.probe["generation"]
+        return invoke if generation is None else lambda: generations.pretend(generation, invoke)
 
     def _backward(self, result: Any, edges: dict[str, Any], incoming: Any, invent: bool) -> dict[str, Any]:
         if incoming is None:

@@ -106,4 +106,5 @@ def describe_device(has_gpu: bool) -> dict[str, Any]:
         "l2_bytes": device.L2_cache_size,
         "memory_bytes": device.total_memory,
         "ceilings": _ceilings(device.total_memory) if has_gpu else None,
+        "generation": device.major if has_gpu and not torch.version.hip else None,
     }

@@ -6,6 +6,7 @@ This is for the tuner, whose results are proposals. The judge loads a candidate 
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import sys
 from typing import Any
@@ -26,27 +27,39 @@ def activate(folder: str | None) -> None:
     if folder is None:
         return
     if folder not in _variants:
-        job.ROOTS.append(folder)
-        paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
-        _variants[folder] = [binding for path in paths for binding in _bindings(path, os.path.relpath(path, folder))]
+        _variants[folder] = _load(folder)
     _active = _variants[folder]
     for namespace, name, _, new in _active:
         namespace[name] = new
 
 
-def _statements(path: str) -> list[ast.stmt]:
+def _statements(path: str) -> dict[str, ast.stmt]:
     with open(path, "rb") as stream:
-        return ast.parse(stream.read(), path).body
+        return {ast.dump(each): each for each in ast.parse(stream.read(), path).body}
 
 
-def _bindings(path: str, file: str) -> list[Binding]:
+_own_statements = functools.cache(_statements)
+
+
+def _changed(path: str, file: str) -> list[ast.stmt]:
+    known = _own_statements(os.path.join(job.ROOTS[0], file))
+    statements = _statements(path).items()
+    return [each for text, each in statements if text not in known or getattr(each, "module", None) == "__future__"]
+
+
+def _load(folder: str) -> list[Binding]:
+    job.ROOTS.append(folder)
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    changes = {path: _changed(path, os.path.relpath(path, folder)) for path in paths}
+    # One file may import what another has just gained.
+    paths.sort(
+        key=lambda path: any(isinstance(each, ast.ImportFrom) and each.module != "__future__" for each in changes[path])
+    )
+    return [binding for path in paths for binding in _bindings(path, os.path.relpath(path, folder), changes[path])]
+
+
+def _bindings(path: str, file: str, changed: list[ast.stmt]) -> list[Binding]:
     namespace = vars(loader.module_for(file))
-    known = {ast.dump(statement) for statement in _statements(os.path.join(job.ROOTS[0], file))}
-    changed = [
-        statement
-        for statement in _statements(path)
-        if ast.dump(statement) not in known or getattr(statement, "module", None) == "__future__"
-    ]
     before = dict(namespace)
     try:
         exec(compile(ast.Module(changed, []), path, "exec", dont_inherit=True), namespace)

@@ -1,0 +1,40 @@
+"""Writes the candidate record of a built-in move."""
+
+from kernelhone.kernels.moves import Move
+from kernelhone.kernels.tuning.guarding import Tuned
+from kernelhone.records import Effect, Record
+
+
+def record_of(move: Move, tuned: Tuned) -> Record:
+    site, device, launch, compiled = move.subject.site, move.subject.device, move.launch, move.compiled
+    guard = move.full_guard(tuned.guard)
+    shapes = ", ".join(dict.fromkeys(map(str, site.captures)))
+    roof = (
+        ""
+        if site.roof_fraction is None
+        else f" The site is at {site.roof_fraction:.0%} of its roofline ({site.limit})."
+    )
+    measured = (
+        f"{tuned.screened} variants timed on captured calls" if device.can_time else "compiled offline; nothing timed"
+    )
+    return Record(
+        observed_mapping=(
+            f"`{launch.kernel.name}` runs {launch.programs} programs of {compiled.num_warps} warps, with "
+            f"{compiled.registers} registers, {compiled.spill_bytes} bytes spilled and {compiled.shared_bytes} bytes "
+            f"of shared memory: {compiled.occupancy:.0%} occupancy, {compiled.vector_bytes}-byte accesses.{roof}"
+        ),
+        evidence_scope=f"`{site.root.name}` on {shapes}; {device.name}, Triton {device.triton_version}; {measured}.",
+        assumptions=["Other devices were not measured", *["The numbers are a guess"] * (not device.can_time)],
+        preserved_invariants=["semantic", "numerical", "boundary", "bounds", "layout", "aliasing"],
+        predicted_effect=Effect(
+            metric="device_time", ratio=tuned.speedup, scope=f"the calls of `{site.root.name}` that it reaches"
+        ),
+        verification=[
+            "captured, redrawn, resized and restrided calls",
+            "time alone over a spread of shapes",
+            "the command",
+        ],
+        guard_and_fallback=f"Where `{guard}`; elsewhere the old code." if guard else "None: it applies to every call.",
+        degrees_of_freedom=list(move.axes),
+        **dict(move.reasoning(tuned.choice)),
+    )

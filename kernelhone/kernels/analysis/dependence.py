@@ -1,0 +1,49 @@
+"""Whether a loop's passes meet in memory. Two arguments are taken to overlap only element for element."""
+
+import itertools
+
+import sympy
+
+from kernelhone.kernels.analysis.facts import Access, Loop
+from kernelhone.kernels.analysis.flow import Flow
+
+
+def written(flow: Flow) -> set[str] | None:
+    """The arguments that the kernel may write into. None if some write's target is not known."""
+    writes = [each for each in flow.accesses if each.writes]
+    is_known = flow.is_understood and all(each.address.pointers for each in writes)
+    return {name for each in writes for name in each.address.pointers} if is_known else None
+
+
+def passes_are_apart(flow: Flow, loop: Loop) -> bool:
+    """No pass touches what another pass stores, so they may run in any order, or at once."""
+    accesses = flow.inside(loop)
+    if not flow.is_understood or any(each.is_atomic or not each.base for each in accesses):
+        return False
+    pairs = itertools.product([each for each in accesses if each.writes], accesses)
+    return all(_apart(flow, loop, store, other) for store, other in pairs if store.base == other.base)
+
+
+def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:
+    if store.address.is_loaded and _steered_by_pass(flow, loop, store):
+        return False
+    slope = flow.slope(store.offset, loop.counter)
+    if store.offset == other.offset:
+        return loop.counter in store.address.sources if slope is None else slope != 0
+    gap = sympy.expand(store.offset - other.offset)
+    if gap.has(loop.counter) or not (distance := flow.number(gap)):
+        return False
+    if slope is None:
+        # Both halves of a pair that some division picks out: a pass that stores one half also stores the other.
+        return any(each.writes and each.offset == other.offset for each in flow.inside(loop))
+    step, passes = abs(flow.number(slope) or 0), flow.passes(loop)
+    return (
+        abs(distance) < step if not store.address.shape else passes is not None and abs(distance) > step * (passes - 1)
+    )
+
+
+def _steered_by_pass(flow: Flow, loop: Loop, access: Access) -> bool:
+    """Its address holds something that this pass loaded, which another pass may load too."""
+    terms = access.offset.free_symbols & flow.terms.keys()
+    operands = [(name, each) for name, given in map(flow.terms.__getitem__, terms) for each in given]
+    return any(loop.counter in each.sources and (name == "load" or each.is_loaded) for name, each in operands)

@@ -1,0 +1,203 @@
+"""Gives each expression of a kernel its `Value`."""
+
+import ast
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from kernelhone.evidence import Launch
+from kernelhone.kernels.analysis import operations
+from kernelhone.kernels.analysis.facts import LOADED, Access, Value, broadcast, program
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.source import last_name
+from kernelhone.kernels.trees import argument, changed
+
+_POLYNOMIAL: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+}
+_FOLDED: dict[str, Callable[..., int]] = {
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "cdiv": lambda a, b: -(-a // b),
+    "min": min,
+    "minimum": min,
+}
+
+
+class Expressions:
+    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+        self.kernel, self.launch = kernel, launch
+        self.values: dict[ast.AST, Value] = {}
+        # The size of each `arange`, by its symbol.
+        self.lanes: dict[sympy.Symbol, str] = {}
+        # Each term that is no polynomial, with its operation and operands.
+        self.terms: dict[sympy.Symbol, tuple[str, tuple[Value, ...]]] = {}
+        # False once something was met whose shape or effect is not known.
+        self.is_understood = True
+        self._accesses: dict[ast.Call, Access] = {}
+        self._interned: dict[object, sympy.Symbol] = {}
+        self._around: tuple[ast.stmt, ...] = ()
+        self._numbers = {sympy.Symbol(name): value for name, value in launch.scalars.items()}
+        self._scope = {
+            name: Value(each := sympy.Symbol(name), (), frozenset([each]), frozenset({name} & launch.tensors.keys()))
+            for name in kernel.parameters
+        }
+
+    def __getitem__(self, node: ast.AST) -> Value:
+        return self.values[node]
+
+    def number(self, formula: sympy.Expr | str) -> int | None:
+        """Its value in this launch, if that is the same for all programs and lanes."""
+        if isinstance(formula, str):
+            sizes = (value.formula for node, value in self.values.items() if ast.unparse(node) == formula)
+            return int(formula) if formula.isdigit() else self.number(next(sizes, LOADED))
+        found = sympy.sympify(formula.xreplace(self._numbers))
+        return int(found) if found.is_Integer else None
+
+    def operands(self, call: ast.Call) -> ast.Call:
+        """A method call as the function call that it stands for: `x.sum(0)` as `sum(x, 0)`."""
+        root = owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if owner is None or (isinstance(root, ast.Name) and root.id not in self.kernel.variables):
+            return call
+        return changed(call, func=ast.Name(f"{self.kernel.language}{last_name(call)}"), args=[owner, *call.args])
+
+    def is_reduction(self, node: ast.AST) -> bool:
+        is_builtin = isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("min", "max")
+        return isinstance(node, ast.Call) and last_name(node) in operations.REDUCTIONS and not is_builtin
+
+    def _term(self, name: str, *given: Value, key: object = None, **fields: Any) -> Value:
+        formulas = tuple(each.formula for each in given)
+        symbol = self._interned.setdefault((name, key, formulas), sympy.Symbol(f"<{name} {len(self._interned)}>"))
+        self.terms[symbol] = (name, given)
+        numbers: list[Any] = [self.number(each) for each in formulas] if name in _FOLDED else []
+        if len(numbers) == 2 and None not in numbers and numbers[1]:
+            self._numbers[symbol] = _FOLDED[name](*numbers)
+        sources = frozenset().union(*(each.sources for each in given))
+        pointers = frozenset().union(*(each.pointers for each in given))
+        return dataclasses.replace(
+            Value(symbol, broadcast(*(each.shape for each in given)), sources, pointers), **fields
+        )
+
+    def _read(self, node: ast.expr) -> Value:
+        self.values[node] = self._evaluate(node)
+        return self.values[node]
+
+    def _evaluate(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(int() as number):
+                return Value(sympy.Integer(int(number)))
+            case ast.Name(name):
+                return self._scope.get(name) or Value(sympy.Symbol(name))
+            case ast.BinOp(left, sign, right):
+                return self._arithmetic(sign, self._read(left), self._read(right))
+            case ast.Compare(left, [sign], [right]):
+                return self._comparison(sign, self._read(left), self._read(right))
+            case ast.Call():
+                return self._call(node)
+            case ast.Subscript(owner, index) if self._read(owner).shape:
+                return self._expanded(self[owner], index)
+        parts = [self._read(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+        if isinstance(node, ast.Attribute):
+            self.is_understood &= not (parts[0].shape and node.attr in ("T", "shape", "numel"))
+            return self._term(node.attr, *parts, shape=(), sources=frozenset(), pointers=frozenset())
+        return self._term(type(node).__name__, *parts, key=ast.unparse(node))
+
+    def _arithmetic(self, sign: ast.operator, left: Value, right: Value) -> Value:
+        value = self._term(type(sign).__name__, left, right)
+        if isinstance(sign, ast.BitAnd):
+            return dataclasses.replace(value, below=left.below | right.below)
+        # Products of loaded tiles are data, and would only make long polynomials.
+        is_data = isinstance(sign, ast.Mult) and any(each.is_loaded and each.shape for each in (left, right))
+        if type(sign) not in _POLYNOMIAL or is_data:
+            return value
+        return dataclasses.replace(value, formula=sympy.expand(_POLYNOMIAL[type(sign)](left.formula, right.formula)))
+
+    def _comparison(self, sign: ast.cmpop, left: Value, right: Value) -> Value:
+        value = self._term(type(sign).__name__, left, right, pointers=frozenset())
+        if isinstance(sign, ast.Is | ast.IsNot):
+            return Value(value.formula)
+        pairs = {ast.Lt: [(left.formula, right.formula)], ast.Gt: [(right.formula, left.formula)]}
+        return dataclasses.replace(value, below=frozenset(pairs.get(type(sign), [])))
+
+    def _expanded(self, value: Value, index: ast.expr) -> Value:
+        """`x[:, None]` moves x's lanes to another axis, where they are other lanes."""
+        entries = [ast.unparse(each) for each in (index.elts if isinstance(index, ast.Tuple) else [index])]
+        if set(entries) - {":", "None"} or entries.count(":") != len(value.shape):
+            self.is_understood = False
+            return self._term("index", value, key=index)
+        sizes = iter(value.shape)
+        shape = tuple(next(sizes) if each == ":" else "1" for each in entries)
+        mark = "'" * (len(entries) - 1 - "".join(each[0] for each in entries).rindex(":"))
+        moved = {each: sympy.Symbol(each.name + mark) for each in value.sources & self.lanes.keys()}
+        self.lanes |= {new: self.lanes[old] for old, new in moved.items()}
+
+        def move(formula: sympy.Expr) -> sympy.Expr:
+            inside = {each: self.terms[each] for each in formula.free_symbols if each in self.terms}
+            terms = {
+                symbol: self._term(name, *map(shift, given), key=(symbol, mark)).formula
+                for symbol, (name, given) in inside.items()
+                if mark and any(each.sources & moved.keys() for each in given)
+            }
+            return formula.xreplace(moved | terms)
+
+        def shift(each: Value) -> Value:
+            return dataclasses.replace(each, sources=frozenset(moved.get(source, source) for source in each.sources))
+
+        below = frozenset((move(index), move(limit)) for index, limit in value.below)
+        return dataclasses.replace(shift(value), formula=move(value.formula), shape=shape, below=below)
+
+    def _call(self, node: ast.Call) -> Value:
+        call, name = self.operands(node), last_name(node)
+        given = [self._read(each) for each in [*call.args, *(each.value for each in call.keywords)]]
+        if name in self.kernel.helpers:
+            self.is_understood &= operations.is_lane_by_lane(self.kernel.helpers[name].operations)
+        elif name in ("program_id", "arange") and given:
+            return self._index(name, call, given)
+        elif operations.is_access(name) and given:
+            return self._access(node, call, name, given)
+        elif name in operations.CASTS | operations.HINTS and call.args and not argument(call, None, "bitcast"):
+            return given[0]
+        elif name in operations.MAKERS and isinstance(shape := argument(call, 0, "shape"), ast.Tuple | ast.List):
+            return self._term(name, *given, shape=tuple(map(ast.unparse, shape.elts)))
+        elif self.is_reduction(node) and given:
+            return self._term(f"{name} of lanes", *given, shape=self._reduced(call, given[0].shape))
+        elif name == "dot" and len(given) > 1:
+            return self._term(name, *given, shape=given[0].shape[:-1] + given[1].shape[-1:])
+        self.is_understood &= name not in operations.UNFOLLOWED | operations.MAKERS
+        return self._term(name, *given)
+
+    def _index(self, name: str, call: ast.Call, given: list[Value]) -> Value:
+        if name == "program_id":
+            self.is_understood &= bool(given[0].formula.is_Integer)
+            symbol = program(self.number(given[0].formula) or 0)
+            return Value(symbol, (), frozenset([symbol]))
+        end = argument(call, 1, "end") or call
+        size = ast.unparse(end) if given[0].formula == 0 else f"{ast.unparse(end)} - ({ast.unparse(call.args[0])})"
+        symbol = sympy.Symbol(f"<lane of {size}>")
+        self.lanes[symbol] = size
+        return Value(symbol + given[0].formula, (size,), frozenset([symbol]))
+
+    def _access(self, node: ast.Call, call: ast.Call, name: str, given: list[Value]) -> Value:
+        mask = argument(call, operations.mask_place(name), "mask")
+        address = self[argument(call, 0, "pointer") or call.keywords[0].value]
+        is_masked = mask is not None and ast.unparse(mask) != "None"
+        self._accesses[node] = Access(node, name, address, self[mask] if mask and is_masked else None, self._around)
+        self.is_understood &= call is node and bool(call.args)
+        value = self._term(name, *given, key=node, pointers=frozenset())
+        return dataclasses.replace(value, sources=value.sources | {LOADED})
+
+    def _reduced(self, call: ast.Call, shape: tuple[str, ...]) -> tuple[str, ...]:
+        axis, kept = argument(call, 1, "axis"), argument(call, None, "keep_dims")
+        number = None if axis is None else {"0": 0, "1": 1, "2": 2, "-1": len(shape) - 1}.get(ast.unparse(axis))
+        self.is_understood &= len(call.args) <= 2 and not argument(call, None, "return_indices")
+        self.is_understood &= number is not None or axis is None or ast.unparse(axis) == "None"
+        if kept and ast.unparse(kept) == "True":
+            return tuple("1" if number in (None, place) else size for place, size in enumerate(shape))
+        return tuple(size for place, size in enumerate(shape) if number not in (None, place))

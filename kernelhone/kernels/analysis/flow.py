@@ -1,0 +1,161 @@
+"""Follows a kernel's statements, through both arms of each branch and around each loop."""
+
+import ast
+
+import sympy
+
+from kernelhone.evidence import Launch
+from kernelhone.kernels.analysis.expressions import Expressions
+from kernelhone.kernels.analysis.facts import Access, Loop, Value
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.source import last_name, loads, stores
+from kernelhone.kernels.trees import assigned, exposed, walk
+
+
+class Flow(Expressions):
+    """The launch only says which arguments are tensors, and gives `number` its values."""
+
+    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+        super().__init__(kernel, launch)
+        self._loops: dict[ast.For, Loop] = {}
+        # The names that exist before each statement.
+        self.known: dict[ast.stmt, frozenset[str]] = {}
+        self._run(kernel.node.body, [])
+
+    @property
+    def accesses(self) -> list[Access]:
+        return list(self._accesses.values())
+
+    @property
+    def loops(self) -> list[Loop]:
+        return list(self._loops.values())
+
+    @property
+    def rank(self) -> int:
+        return max((len(each.shape) for each in self.values.values()), default=0)
+
+    def loop(self, node: ast.stmt) -> Loop | None:
+        return self._loops.get(node) if isinstance(node, ast.For) else None
+
+    def inside(self, loop: Loop) -> list[Access]:
+        return [each for each in self.accesses if loop.node in each.around]
+
+    def is_static(self, node: ast.AST) -> bool:
+        """The compiler knows its value."""
+        return all(each.name in self.kernel.constexprs for each in self[node].sources)
+
+    def under_a_branch(self, around: tuple[ast.stmt, ...]) -> bool:
+        """One that is decided as the kernel runs."""
+        return any(isinstance(each, ast.If) and not self.is_static(each.test) for each in around)
+
+    def slope(self, formula: sympy.Expr, symbol: sympy.Symbol) -> sympy.Expr | None:
+        """How far the formula moves when the symbol grows by one. None unless that is always the same."""
+        hidden = (each for term in formula.free_symbols & self.terms.keys() for each in self.terms[term][1])
+        slope = formula.coeff(symbol)
+        is_linear = not sympy.expand(formula - slope * symbol).has(symbol)
+        return slope if is_linear and not any(symbol in each.sources for each in hidden) else None
+
+    def passes(self, loop: Loop) -> int | None:
+        length, step = self.number(loop.stop.formula - loop.start.formula), self.number(loop.step.formula)
+        return -(-length // step) if length is not None and step else None
+
+    def _run(self, block: list[ast.stmt], later: list[ast.stmt]) -> None:
+        for place, statement in enumerate(block):
+            self.known[statement] = frozenset(self._scope)
+            match statement:
+                case ast.Assign(targets, value):
+                    self._bind(targets, value)
+                case ast.AnnAssign(target, _, ast.expr() as value):
+                    self._bind([target], value)
+                case ast.AugAssign(ast.Name(name) as target, sign, value):
+                    self._scope[name] = self._arithmetic(sign, self._read(target), self._read(value))
+                    self.values[statement] = self._scope[name]
+                case ast.Expr(value):
+                    self._read(value)
+                case ast.If():
+                    self._branch(statement, block[place + 1 :] + later)
+                case ast.For(ast.Name(), ast.Call(args=[_, *_]) as call, orelse=[]) if last_name(call).endswith(
+                    "range"
+                ):
+                    self._repeat(statement, call, block[place + 1 :] + later)
+                case ast.Pass() | ast.Return(None):
+                    pass
+                case _:
+                    self.is_understood = False
+
+    def _bind(self, targets: list[ast.expr], node: ast.expr) -> None:
+        value = self._read(node)
+        for target in targets:
+            if isinstance(target, ast.Tuple) and isinstance(node, ast.Tuple) and len(target.elts) == len(node.elts):
+                pairs = [(each, self[given]) for each, given in zip(target.elts, node.elts, strict=True)]
+            elif isinstance(target, ast.Tuple):
+                pairs = [(each, self._term("part", value, key=each)) for each in target.elts]
+            else:
+                pairs = [(target, value)]
+            for each, given in pairs:
+                self.values[each] = given
+                self._scope |= dict.fromkeys(stores(each), given)
+
+    def _branch(self, statement: ast.If, later: list[ast.stmt]) -> None:
+        test, before, arms = self._read(statement.test), self._scope, []
+        self._around += (statement,)
+        for arm in (statement.body, statement.orelse):
+            self._scope = dict(before)
+            self._run(arm, later)
+            arms += [] if arm and isinstance(arm[-1], ast.Return) else [self._scope]
+        self._around = self._around[:-1]
+        self._scope = {}
+        for name in {name: None for arm in arms for name in arm}:
+            options = list(dict.fromkeys(arm[name] for arm in arms if name in arm))
+            self._scope[name] = options[0] if len(options) == 1 else self._term("either", test, *options)
+
+    def _repeat(self, node: ast.For, call: ast.Call, later: list[ast.stmt]) -> None:
+        counter = self._interned.setdefault(node, sympy.Symbol(f"<pass {len(self._interned)}>"))
+        changing, before = assigned(node.body) & self._scope.keys(), self._scope
+        after = exposed(later) & changing
+        zero = Value(sympy.Integer(0))
+        loop = Loop(node, counter, zero, zero, zero, self._around, exposed(node.body) & changing | after, after)
+        loop.start, loop.stop, loop.step = map(self._read, loop.bounds)
+        self._loops[node] = loop
+        self._classify(loop)
+        count = Value(counter, (), frozenset([counter]))
+        carried = {name: before[name] for name in changing}
+        self._around += (node,)
+        # What a name depends on grows with each pass, until it has met all that the loop touches.
+        while True:
+            self._scope = before | {
+                name: self._term("carried", count, each, key=name) for name, each in carried.items()
+            }
+            self._scope |= dict.fromkeys(stores(node.target), self._advanced(loop.start, loop.step, count))
+            for name, advance in loop.inductions.items():
+                self._scope[name] = self._advanced(before[name], self._read(advance.value), count)
+            self._run(node.body, node.body + later)
+            if all(self._scope[name].sources <= each.sources | {counter} for name, each in carried.items()):
+                break
+            carried = {name: self._term("either", each, self._scope[name]) for name, each in carried.items()}
+        self._around = self._around[:-1]
+        loop.rebound = {name: (before[name], self._scope[name]) for name in sorted(changing)}
+        for name, (first, last) in loop.rebound.items():
+            sources = (first.sources | last.sources | loop.start.sources | loop.stop.sources) - {counter}
+            settled = Value(last.formula, last.shape, sources, last.pointers)
+            self._scope[name] = self._term("after", settled, key=(node, name))
+
+    def _advanced(self, first: Value, step: Value, count: Value) -> Value:
+        return self._arithmetic(ast.Add(), first, self._arithmetic(ast.Mult(), step, count))
+
+    def _classify(self, loop: Loop) -> None:
+        body = loop.node.body
+        varying = assigned([loop.node])
+        for name in sorted(loop.carried):
+            writes = [
+                each for each in walk(body) if isinstance(each, ast.Assign | ast.AugAssign) and name in stores(each)
+            ]
+            adds = [each for each in writes if isinstance(each, ast.AugAssign) and isinstance(each.op, ast.Add)]
+            if len(adds) < len(writes) or not adds:
+                continue
+            is_read = any(name in loads(each) for each in body)
+            loaded = any(last_name(each) == "load" for each in ast.walk(adds[0].value))
+            if is_read and len(adds) == 1 and adds[0] in body and not (loads(adds[0].value) & varying or loaded):
+                loop.inductions[name] = adds[0]
+            elif not is_read:
+                loop.totals[name] = adds

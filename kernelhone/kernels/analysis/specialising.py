@@ -1,0 +1,92 @@
+"""A kernel with only the branches that one launch compiles, and the host's test for launches that do the same."""
+
+import ast
+from typing import Any
+
+from kernelhone.evidence import Launch
+from kernelhone.kernels.host import Host
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.source import is_text, loads
+from kernelhone.kernels.trees import assigned, changed, conjuncts, rebuilt, substituted
+
+_PLAIN = (ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop, ast.Load)
+_OPPOSITES: dict[type, type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.Is: ast.IsNot, ast.IsNot: ast.Is}
+
+
+def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
+    kernel, conditions = host.kernel, list[ast.expr]()
+    known: dict[str, Any] = launch.scalars | launch.constants | dict.fromkeys(launch.tensors, ...)
+    # A heuristic or an autotuner sets what the host does not, so the host cannot test it.
+    hidden = set(kernel.parameters) - host.arguments.keys() if len(kernel.node.decorator_list) > 1 else set()
+    varying = assigned(kernel.node.body) | hidden
+
+    def decide(test: ast.expr) -> bool | None:
+        names = loads(test)
+        nones = {
+            ast.unparse(each.left) for each in ast.walk(test) if isinstance(each, ast.Compare) and _is_identity(each)
+        }
+        fixed = names & set(kernel.parameters) <= {*kernel.constexprs, *nones} and not names & varying
+        if not (fixed and names <= known.keys() and all(isinstance(each, _PLAIN) for each in ast.walk(test))):
+            return None
+        try:
+            outcome = bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"__builtins__": {}}, known))
+        except TypeError:
+            return None
+        given = {name: _given(host, name, known) for name in names}
+        conditions.extend(_claims(substituted(test, given), outcome))
+        return outcome
+
+    def choose(old: ast.AST, new: ast.AST) -> Any:
+        outcome = decide(old.test) if isinstance(old, ast.IfExp) else None
+        return new if outcome is None else getattr(new, "body" if outcome else "orelse")
+
+    def prune(block: list[ast.stmt]) -> list[ast.stmt]:
+        kept: list[ast.stmt] = []
+        for each in (each for each in block if not is_text(each)):
+            if isinstance(each, ast.If) and (outcome := decide(each.test)) is not None:
+                kept += prune(each.body if outcome else each.orelse)
+            elif isinstance(each, ast.If | ast.For):
+                kept.append(changed(each, body=prune(each.body) or [ast.Pass()], orelse=prune(each.orelse)))
+            else:
+                kept.append(rebuilt(each, choose))
+        return kept
+
+    return kernel.with_body(prune(kernel.node.body)), _shortest(conditions)
+
+
+def _is_identity(node: ast.Compare) -> bool:
+    return isinstance(node.ops[0], ast.Is | ast.IsNot)
+
+
+def _given(host: Host, name: str, known: dict[str, Any]) -> str:
+    match host.arguments.get(name):
+        case None:
+            return repr(known[name])
+        case ast.IfExp(test, ast.Constant(True), ast.Constant(False)):
+            return ast.unparse(test)
+        case given:
+            return ast.unparse(given)
+
+
+def _claims(test: ast.expr, holds: bool) -> list[ast.expr]:
+    match test:
+        case ast.UnaryOp(ast.Not(), inner):
+            return _claims(inner, not holds)
+        case ast.BoolOp(joint, values) if isinstance(joint, ast.And) == holds:
+            return [claim for each in values for claim in _claims(each, holds)]
+        case ast.Compare(_, [sign], _) if not holds and type(sign) in _OPPOSITES:
+            return [changed(test, ops=[_OPPOSITES[type(sign)]()])]
+    return conjuncts(test) if holds else [ast.UnaryOp(ast.Not(), test)]
+
+
+def _shortest(conditions: list[ast.expr]) -> list[str]:
+    """Without what is always true, said twice, or follows from an equality."""
+    compared = [each for each in conditions if isinstance(each, ast.Compare) and not loads(each.comparators[0])]
+    equal = {ast.unparse(each.left) for each in compared if isinstance(each.ops[0], ast.Eq)}
+    implied = [each for each in compared if isinstance(each.ops[0], ast.NotEq) and ast.unparse(each.left) in equal]
+    kept = (each for each in conditions if loads(each) - {"True", "False", "None"} and each not in implied)
+    return list(dict.fromkeys(f"({ast.unparse(each)})" if _is_loose(each) else ast.unparse(each) for each in kept))
+
+
+def _is_loose(node: ast.expr) -> bool:
+    return isinstance(node, ast.BoolOp | ast.IfExp)

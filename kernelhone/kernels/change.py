@@ -1,0 +1,152 @@
+"""The edits of one move, to a kernel and to the host code that launches it, under one guard."""
+
+import ast
+import itertools
+
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.edits import Edits
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.host import Host
+from kernelhone.kernels.overrides import Overrides
+from kernelhone.kernels.source import span
+from kernelhone.kernels.trees import fresh, names_in, operand
+from kernelhone.ledger import Sources
+
+_GENERATION_TEST = """\
+def {name}():
+    is_nvidia = torch.cuda.is_initialized() and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_properties("cuda").major == {generation}"""
+
+
+def generation_test(generation: int) -> str:
+    """The call that a guard makes. torch.compile folds it to a constant."""
+    return f"_is_sm{generation}x()"
+
+
+class Change:
+    """With a `suffix`, the kernel's edits go into a copy of that name, and the kernel stays as it is."""
+
+    def __init__(self, host: Host, guard: Guard, suffix: str = "") -> None:
+        self._host, self.guard, self._symbol = host, guard, host.kernel.symbol
+        self._files = {file: Edits(host.code[file]) for file in (host.file, self._symbol.file)}
+        taken = {name for file in self._files for name in host.code[file].symbols}
+        self._copy = fresh(f"{self._symbol.name}_{suffix}", taken) if suffix else ""
+        self.host = self._files[host.file]
+        self.kernel = Edits(host.code[self._symbol.file]) if suffix else self._files[self._symbol.file]
+        self.overrides = Overrides(host, self.host, guard)
+        self._names = names_in(host.kernel.node) | taken
+        # The launch of the new kernel, where the old one stays as the fallback.
+        self._launch = self.host
+
+    def name(self, wanted: str) -> str:
+        """A name that the kernel does not use yet."""
+        self._names.add(found := fresh(wanted, self._names))
+        return found
+
+    def knob(self, name: str, value: str, default: str, is_literal: bool = True) -> str:
+        """Kernel code for a constant that is `value` under the guard, and for every other call `default`."""
+        if is_literal and not self.guard and (self._copy or not self._host.other_users):
+            return value
+        name = self.name(name)
+        self.kernel.add_parameter(self._host.kernel.node, f"{name}: {self._host.kernel.language}constexpr = {default}")
+        self.overrides.set(name, value, default=default)
+        return name
+
+    def ceil_div(self, size: str, part: str) -> str:
+        if "triton" in self._host.code[self._host.file].imports:
+            return f"triton.cdiv({size}, {part})"
+        return f"({operand(size)} + {part} - 1) // {part}"
+
+    def add_axis(self, size: str) -> None:
+        host = self._host
+        if isinstance(host.value(host.subscript), ast.Tuple) and host.grid is not host.subscript:
+            self.host.replace(host.subscript, f"(*{self.host.text(host.subscript)}, {size})")
+        elif host.grid and not host.shares_grid():
+            self.host.add_element(host.grid, size)
+        else:
+            raise DeclinedError("the grid is not written out")
+
+    def restructure(self, body: str, knobs: dict[str, str], arguments: dict[str, str], grid: str = "") -> None:
+        """A kernel with a new body, launched under the guard. `knobs` are its new constants, with their values."""
+        host, node = self._host, self._host.kernel.node
+        if self.guard:
+            self._launch = Edits(host.code[host.file])
+        self.kernel.replace_body(node, body)
+        for name in knobs:
+            default = " = 1" * bool(node.args.defaults)
+            self.kernel.add_parameter(node, f"{name}: {host.kernel.language}constexpr{default}")
+        merged: dict[ast.expr, list[str]] = {}
+        for name, value in (knobs | arguments).items():
+            if (given := host.arguments.get(name)) is None:
+                self._launch.add_argument(host.call, name, value)
+            elif given in ast.walk(host.call):
+                self._launch.replace(given, value)
+            else:
+                starred = next(each.value for each in host.call.keywords if each.arg is None)
+                merged.setdefault(starred, []).append(f"{name!r}: {value}")
+        for starred, entries in merged.items():
+            self._launch.replace(starred, f"{{**{self.host.text(starred)}, {', '.join(entries)}}}")
+        if grid:
+            self._launch.replace(host.subscript, grid)
+
+    def define(self, function: str) -> None:
+        """A helper, before the kernel."""
+        self._files[self._symbol.file].define(function, self._host.kernel.node, before=True)
+
+    def finish(self, generation: int | None) -> Sources:
+        host = self._host
+        self.overrides.finish()
+        if self._copy and self.kernel:
+            self._launch_the_copy()
+        if self._launch is not self.host:
+            self.host.branch(host.statement, str(self.guard), self._launch)
+        if generation and generation_test(generation) in self.guard.conditions:
+            self._define_generation_test(generation)
+        edited = {file: each.apply() for file, each in self._files.items() if each}
+        return {file: content for file, content in edited.items() if content != host.code.content(file)}
+
+    def _launch_the_copy(self) -> None:
+        host, node = self._host, self._host.kernel.node
+        if node not in host.code[self._symbol.file].tree.body:
+            raise DeclinedError("the kernel is not defined at the top of its file")
+        self.kernel.rename(node, self._copy)
+        self._files[self._symbol.file].define(self.kernel.edited(node), node)
+        assert isinstance(host.call.func, ast.Subscript)
+        match host.call.func.value:
+            case ast.Attribute(owner, self._symbol.name) as named:
+                self._launch.replace(named, f"{self.host.text(owner)}.{self._copy}")
+            case ast.Name(self._symbol.name) as named:
+                self._launch.replace(named, self._copy)
+                self._import_the_copy()
+            case _:
+                raise DeclinedError("the kernel is launched under another name")
+
+    def _import_the_copy(self) -> None:
+        if self._host.file == self._symbol.file:
+            return
+        match self._host.code[self._host.file].symbols.get(self._symbol.name):
+            case [ast.ImportFrom(module, _, level) as statement]:
+                self.host.insert_after(statement, f"from {'.' * level}{module or ''} import {self._copy}")
+            case _:
+                raise DeclinedError("the kernel's import is not at the top of the file")
+
+    def _define_generation_test(self, generation: int) -> None:
+        source, name = self._host.code[self._host.file], generation_test(generation).removesuffix("()")
+        if name in source.symbols:
+            return
+        around = next(each for each in source.tree.body if self._host.call.lineno in span(each))
+        users = itertools.takewhile(lambda each: each is not around, source.tree.body)
+        # Before the first function, so that it stands beside the imports and ahead of every caller.
+        first = next((each for each in users if isinstance(each, ast.FunctionDef | ast.ClassDef)), around)
+        self.host.define(_GENERATION_TEST.format(name=name, generation=generation), first, before=True)
+        if source.imports.get("torch") != [(0, "torch", None)]:
+            imports = [each for each in source.tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
+            self.host.insert_before(
+                next((each for each in imports if "__future__" not in ast.dump(each)), first), "import torch"
+            )
+
+
+def is_new(code: Codebase, host: Host) -> bool:
+    """An earlier move of this run wrote the kernel."""
+    return Codebase(code.base)[host.kernel.symbol.file].kernel(host.kernel.symbol.name) is None

@@ -1,0 +1,54 @@
+"""A site as the proposers see it: its source, and what each of its launches compiles to."""
+
+import functools
+from dataclasses import dataclass
+
+from kernelhone.evidence import Compiled, Device, Launch, Site, Symbol
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.analysis.specialising import specialised
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.host import Host
+from kernelhone.settings import Policy
+
+
+@dataclass
+class Place:
+    """One launch statement, with the heaviest captured launch that it made."""
+
+    host: Host
+    launch: Launch
+    compiled: Compiled
+
+    @functools.cached_property
+    def flow(self) -> Flow:
+        return Flow(self.host.kernel, self.launch)
+
+    @functools.cached_property
+    def as_compiled(self) -> tuple[Flow, list[str]]:
+        """Without the branches that this launch leaves out, and the host's conditions for leaving them out."""
+        kernel, conditions = specialised(self.host, self.launch)
+        return Flow(kernel, self.launch), conditions
+
+
+@dataclass
+class Subject:
+    """With every win so far. `launches` is by capture, the heaviest first."""
+
+    code: Codebase
+    site: Site
+    device: Device
+    launches: dict[str, list[Launch]]
+    policy: Policy = "safe"
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        found: list[Place] = []
+        for launch in (launch for launches in self.launches.values() for launch in launches):
+            known = any(place.host.covers(launch) for place in found)
+            if not known and launch.compiled and (host := Host.find(self.code, launch)):
+                found.append(Place(host, launch, launch.compiled))
+        return found
+
+    @functools.cached_property
+    def reach(self) -> set[Symbol]:
+        return self.code.reach([self.site.root])

@@ -1,0 +1,1 @@
+"""Chooses the numbers of moves by timing them. Its results are only proposals."""
