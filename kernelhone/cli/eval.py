@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kernelhone.cli import options
-from kernelhone.cli.output import progress
+from kernelhone.cli.output import plain, progress
 
 suites = typer.Typer(help="Grade kernelhone itself.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -49,3 +49,30 @@ def kernelbench(
         score = evaluate(folder, options.settings_flags(context), say)
     fast_p = {"eager": score.fast_p("eager"), "torch_compile": score.fast_p("compiled")}
     print(json_module.dumps(score.model_dump(mode="json") | {"fast_p": fast_p}, indent=1) if json else render(score))
+
+
+@suites.command()
+def speed(
+    context: typer.Context,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Just this workload, or group: suite, liger, conch, five, held_out. May be repeated."
+        ),
+    ] = None,
+    results: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where rows are kept. The default is .kernelhone/speed.")
+    ] = None,
+    budget: options.Budget = None,
+    json: options.Json = False,
+) -> None:
+    """Optimize installed packages' kernels, and time each result beside its rivals. The budget is for each workload."""
+    from kernelhone.evals.suites.speed.scores import score
+    from kernelhone.evals.suites.speed.suite import evaluate
+    from kernelhone.evals.suites.speed.table import HELION, render
+
+    with progress() as say:
+        table = evaluate(only or [], results, options.settings_flags(context), say)
+    more = {"scores": score(table.results).model_dump(), "helion": HELION, "folder": str(table.folder)}
+    document = table.results.model_dump(mode="json") | more
+    print(json_module.dumps(document, indent=1) if json else plain(render(table.results)))

@@ -1,0 +1,91 @@
+"""What `kernelhone eval speed` stores, and what it exchanges with the process that measures."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from kernelhone.evidence import Device, Model
+from kernelhone.records import Interval, Verdict
+
+FORMAT_VERSION = 1
+Version = Literal["shipped", "sweep", "kernelhone", "torch_compile", "roofline"]
+
+
+class Machine(Model):
+    """`card` is the GPU's UUID."""
+
+    device: Device
+    card: str
+
+
+class Job(Model):
+    """`shipped` and `patched` each hold a copy of the package."""
+
+    module: str
+    name: str
+    package: str
+    shipped: Path
+    patched: Path | None
+
+
+class Sweep(Model):
+    """Configurations that `failed` did not compile in time, did not run, or gave other results."""
+
+    timed: int = 0
+    failed: int = 0
+    chosen: list[str] = []
+
+
+class Measurement(Model):
+    """Without a GPU there are no times. `caveat` says why torch.compile has none."""
+
+    machine: Machine
+    least_bytes: int
+    times_us: dict[Version, float] = {}
+    sweep: Sweep = Sweep()
+    caveat: str = ""
+
+
+class Outcome(Model):
+    """What `optimize` did. `changes` are the titles of the candidates in its patch, if it delivered one."""
+
+    verdict: Verdict
+    reason: str
+    changes: list[str] = []
+    took_s: float
+    configurations: int = 0
+    screening_s: float = 0
+    end_to_end: Interval | None = None
+    # The patch's least speed-up alone, over every shape that the judge timed.
+    worst_shape: float | None = None
+
+
+class Row(Model):
+    """A row is saved after `optimize`, and again once it is measured."""
+
+    outcome: Outcome | None = None
+    measurement: Measurement | None = None
+    failure: str = ""
+
+    def speedup(self, version: Version, over: Version = "shipped") -> float | None:
+        times_us = self.measurement.times_us if self.measurement else {}
+        return times_us[over] / times_us[version] if version in times_us and over in times_us else None
+
+
+class Setup(Model):
+    """What all rows of a table share. `kernelhone` is a digest of its source. `settings` are the changed ones."""
+
+    gpu: str
+    torch: str
+    triton: str
+    python: str
+    cores: int
+    kernelhone: str
+    settings: dict[str, Any]
+
+
+class Results(Model):
+    format_version: int = FORMAT_VERSION
+    setup: Setup
+    # By distribution, for those that a row has used.
+    packages: dict[str, str] = {}
+    rows: dict[str, Row] = {}

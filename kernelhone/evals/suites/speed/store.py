@@ -1,0 +1,54 @@
+"""The results folder: one numbered table for each setup, so that rows are never mixed and never lost."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelhone import ledger
+from kernelhone.errors import InputError
+from kernelhone.evals.suites.speed.results import FORMAT_VERSION, Results, Setup
+from kernelhone.evals.suites.speed.table import render
+
+_FILE = "results.json"
+
+
+@dataclass
+class Table:
+    folder: Path
+    results: Results
+
+    def save(self) -> None:
+        ledger.save(self.folder / _FILE, self.results)
+        (self.folder / "table.txt").write_text(render(self.results) + "\n", encoding="utf-8")
+
+
+def _differences(file: Path, setup: Setup, packages: dict[str, str]) -> list[str]:
+    """Read loosely, since another release may have written it."""
+    try:
+        stored: dict[str, Any] = json.loads(file.read_bytes())
+        if stored["format_version"] != FORMAT_VERSION:
+            return [f"format {stored['format_version']}, not {FORMAT_VERSION}"]
+        then, now = stored["setup"] | stored["packages"], setup.model_dump(mode="json") | packages
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is damaged", "Move its folder away, or name another with --results.") from None
+    names = [*Setup.model_fields, *stored["packages"]]
+    return [
+        f"{name} {then.get(name)}, not {now[name]}" for name in names if name in now and then.get(name) != now[name]
+    ]
+
+
+def open_table(folder: Path, setup: Setup, packages: dict[str, str], say: Callable[[str], None]) -> Table:
+    """The newest table of this setup, or else a new one. `packages` are those that are installed."""
+    numbers = sorted((int(each.name) for each in folder.iterdir() if each.name.isdecimal()), reverse=True)
+    files = [file for number in numbers if (file := folder / str(number) / _FILE).exists()]
+    for file in files:
+        if not _differences(file, setup, packages):
+            return Table(file.parent, ledger.read(file, Results))
+    table = Table(folder / str(max(numbers, default=0) + 1), Results(setup=setup))
+    if files:
+        why = "; ".join(_differences(files[0], setup, packages))
+        say(f"starting a new table in {table.folder}. The one in {files[0].parent} is kept: it has {why}")
+    table.save()
+    return table

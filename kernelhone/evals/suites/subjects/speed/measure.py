@@ -1,0 +1,147 @@
+"""Times one workload's versions side by side.
+
+`python -m ….measure OUT JOB` writes a `Measurement` to the file OUT, and with no JOB only the `Machine`.
+"""
+
+import contextlib
+import dataclasses
+import os
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelhone.evals.suites.speed.results import Job, Machine, Measurement, Version
+from kernelhone.evidence import Device
+from kernelhone.sandbox.worker import faults, internals, timing
+
+from . import stopwatch, sweep
+from .drive import load
+from .operation import HAS_GPU, Operation, difference
+
+_ROUNDS, _CALLS = 4, 8
+# In norm. The versions round their bf16 intermediates at different places; the judge is far stricter.
+_TOLERANCE = 3e-2
+
+
+class Copy:
+    """One copy of the package. Several live in this process, so that they can be timed in turn."""
+
+    def __init__(self, package: str, folder: Path) -> None:
+        self._package, self.folder = package, folder
+        self._modules: dict[str, ModuleType] = {}
+
+    @contextlib.contextmanager
+    def imported(self) -> Iterator[None]:
+        sys.modules.update(self._modules)
+        sys.path.insert(0, str(self.folder))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(self.folder))
+            names = [name for name in sys.modules if name.partition(".")[0] == self._package]
+            self._modules = {name: sys.modules.pop(name) for name in names}
+
+    def first_call(self, operation: Operation, launches: sweep.Launches) -> tuple[list[Tensor], list[internals.Launch]]:
+        with self.imported(), launches.of_one_call({}) as seen:
+            results = operation.fresh()()
+        files = [Path(each.function.__code__.co_filename) for each in seen]
+        if not files or not all(each.is_relative_to(self.folder) for each in files):
+            raise RuntimeError(f"the operation does not launch the kernels of its own copy of `{self._package}`")
+        return results, seen
+
+
+def describe_machine() -> Machine:
+    card = str(timing.properties(True).uuid) if HAS_GPU else ""
+    return Machine(device=Device.model_validate(timing.describe_device(HAS_GPU)), card=card)
+
+
+def _disagreement(operation: Operation, expected: list[Tensor]) -> str:
+    try:
+        error = difference(operation.fresh()(), expected)
+    except Exception as failure:
+        return f"fails: {faults.explain(failure)}"
+    return f"differs from the package by {error:.2g} in norm" if error > _TOLERANCE else ""
+
+
+def _compiled(operation: Operation, expected: list[Tensor]) -> Operation | str:
+    """The twin under torch.compile, or why that cannot be timed."""
+    twin = dataclasses.replace(operation, call=operation.twin)
+    if why := _disagreement(twin, expected):
+        return f"its PyTorch twin {why}"
+    if not HAS_GPU:
+        return twin
+    compiled = dataclasses.replace(operation, call=torch.compile(operation.twin, fullgraph=True, dynamic=False))
+    why = _disagreement(compiled, expected)
+    return f"its twin under torch.compile {why}" if why else compiled
+
+
+def _in_turn(versions: dict[Version, tuple[Copy, Callable[[], Callable[[], Any]]]]) -> dict[Version, float]:
+    samples: dict[Version, list[float]] = {name: [] for name in versions}
+    for turn in range(_ROUNDS):
+        for name, (copy, prepare) in list(versions.items())[:: -1 if turn % 2 else 1]:
+            with copy.imported():
+                prepare()()
+                samples[name] += stopwatch.times_us(prepare, _CALLS)
+    return {name: statistics.median(each) for name, each in samples.items()}
+
+
+def measure(job: Job) -> Measurement:
+    machine, launches, shipped = describe_machine(), sweep.Launches(), Copy(job.package, job.shipped)
+    with shipped.imported():
+        operation = load(job.module, job.name)
+    expected, seen = shipped.first_call(operation, launches)
+    measurement = Measurement(machine=machine, least_bytes=operation.least_bytes(expected))
+    versions: dict[Version, tuple[Copy, Callable[[], Callable[[], Any]]]] = {"shipped": (shipped, operation.fresh)}
+    if job.patched:
+        patched = Copy(job.package, job.patched)
+        with patched.imported():
+            changed = dataclasses.replace(operation, call=load(job.module, job.name).call)
+        if (error := difference(patched.first_call(changed, launches)[0], expected)) > _TOLERANCE:
+            raise RuntimeError(f"with the patch, the results differ from the package's by {error:.2g} in norm")
+        versions["kernelhone"] = patched, changed.fresh
+    if isinstance(compiled := _compiled(operation, expected), str):
+        measurement.caveat = compiled
+    else:
+        versions["torch_compile"] = shipped, compiled.fresh
+    if not machine.device.ceilings:
+        return measurement
+    with shipped.imported():
+        names = [internals.device_name(each.compiler()()) or each.function.__name__ for each in seen]
+        allowed, failed = sweep.configurations(seen)
+        choice, measurement.sweep = sweep.sweep(launches, operation, expected, allowed, names)
+        measurement.sweep.failed += failed
+    if choice:
+        versions["sweep"] = shipped, launches.steered(operation, choice)
+    times_us = _in_turn(versions)
+    # Unchanged code is not timed twice, which would show noise as a gain or a loss.
+    measurement.times_us = {"sweep": times_us["shipped"], "kernelhone": times_us["shipped"], **times_us}
+    measurement.times_us["roofline"] = measurement.least_bytes / machine.device.ceilings.copy_bytes_per_s * 1e6
+    return measurement
+
+
+def main() -> int:
+    out, *job = sys.argv[1:]
+    if internals.interpreting():
+        internals.bridge_interpreter()
+    try:
+        answer = measure(Job.model_validate_json(job[0])) if job else describe_machine()
+    except Exception as error:
+        traceback.print_exc()
+        print(faults.explain(error), file=sys.stderr)
+        return 1
+    Path(out).write_text(answer.model_dump_json(), encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    status = main()
+    sys.stderr.flush()
+    # A compilation that the sweep gave up on would hold an ordinary exit back.
+    os._exit(status)

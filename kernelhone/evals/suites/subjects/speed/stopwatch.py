@@ -1,0 +1,69 @@
+"""An operation's whole device time: every kernel, memset and copy that the profiler sees it run, from a cold L2."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+# The kernel of `torch.cuda._sleep`. One comes before each call and two after it.
+MARK = "spin_kernel"
+_MARK_CYCLES = 2000
+# The profiler drops what seems to lie outside its window, as it may when the device's clock has drifted.
+_MARGINS_S = (0.005, 0.1, 1.0)
+
+
+class Event(NamedTuple):
+    name: str
+    time_us: float
+
+
+def whole_calls(events: list[Event]) -> list[list[Event]]:
+    """The events of each call, less the calls of which the profiler lost a part."""
+    stretches = [list(group) for _, group in itertools.groupby(events, lambda each: MARK in each.name)]
+    calls = [
+        call
+        for before, call, after in zip(stretches, stretches[1:], stretches[2:], strict=False)
+        if MARK not in call[0].name and (len(before), len(after)) == (1, 2)
+    ]
+    usual = max(statistics.multimode(map(len, calls)), default=0)
+    return [call for call in calls if len(call) == usual]
+
+
+@functools.cache
+def _cache_filler() -> torch.Tensor:
+    return torch.ones(torch.cuda.get_device_properties(0).L2_cache_size // 2, dtype=torch.int32, device="cuda")
+
+
+def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: float) -> list[Event]:
+    torch.cuda.synchronize()
+    profiler: Any = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+    with profiler:
+        time.sleep(margin_s)
+        for _ in range(calls):
+            invoke = prepare()
+            # Reading leaves clean lines; a write would charge the call for evicting them.
+            _cache_filler().max()
+            torch.cuda._sleep(_MARK_CYCLES)
+            invoke()
+            torch.cuda._sleep(_MARK_CYCLES)
+            torch.cuda._sleep(_MARK_CYCLES)
+        torch.cuda.synchronize()
+        time.sleep(margin_s)
+    return [
+        Event(each.name(), each.duration_ns() / 1e3)
+        for each in sorted(profiler.kineto_results.events(), key=lambda each: each.start_ns())
+        if each.device_type() == torch._C._autograd.DeviceType.CUDA and not each.is_user_annotation()
+    ]
+
+
+def times_us(prepare: Callable[[], Callable[[], Any]], calls: int, kernel: str | None = None) -> list[float]:
+    """Of each call, or of one kernel in it. What `prepare` runs is not counted."""
+    for margin_s in _MARGINS_S:
+        found = whole_calls(_record(prepare, calls, margin_s))
+        if 2 * len(found) > calls:
+            return [sum(each.time_us for each in call if kernel in (None, each.name)) for call in found]
+    raise RuntimeError(f"torch's profiler recorded {len(found)} of {calls} calls on the device")
