@@ -1,6 +1,6 @@
 """The result of `kernelhone eval speed`, as a user reads it."""
 
-from kernelhone.evals.suites.speed.results import Results, Row, Version
+from kernelhone.evals.suites.speed.results import Results, Row, Sweep, Version
 from kernelhone.evals.suites.speed.scores import Figure, Scores, score
 from kernelhone.evals.suites.speed.workloads import HOST_BOUND, ORDER, WORKLOADS
 from kernelhone.publish.layout import table
@@ -39,12 +39,17 @@ def _run(row: Row) -> list[str]:
     return [outcome.verdict, _cell(outcome.worst_shape, "{:.2f}×"), f"{outcome.took_s:.0f} s", _cell(rate, "{:.1f}")]
 
 
+def _swept(sweep: Sweep) -> str:
+    chosen = "; ".join(sweep.chosen) or "the shipped options"
+    return f"the sweep chose {chosen} ({sweep.timed} timed, {sweep.failed} failed)"
+
+
 def _notes(name: str, row: Row) -> list[str]:
     outcome, notes = row.outcome, [row.failure]
     if outcome:
         notes.insert(0, "; ".join(outcome.changes) or f"no change: {outcome.reason}")
     if row.measurement:
-        notes.append(row.measurement.caveat)
+        notes += [_swept(row.measurement.sweep) * bool(row.measurement.times_us), row.measurement.caveat]
     elif not row.failure:
         notes.append("it was interrupted")
     return [f"{name}: {each}" for each in notes if each]

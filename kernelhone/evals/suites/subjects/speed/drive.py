@@ -11,7 +11,7 @@ _STEPS = size(60, 1)
 _WARM_UP_CALLS = 2
 # Some milliseconds of work, beside which replaying a graph costs the host nothing.
 _STEP_BYTES = 12 << 30
-_MIN_CALLS, _MAX_CALLS = 4, 128
+_MIN_CALLS, _MAX_CALLS = 4, 512
 
 
 def load(module: str, name: str) -> Operation:

@@ -106,19 +106,18 @@ def measure(job: Job) -> Measurement:
         if (error := difference(patched.first_call(changed, launches)[0], expected)) > _TOLERANCE:
             raise RuntimeError(f"with the patch, the results differ from the package's by {error:.2g} in norm")
         versions["kernelhone"] = patched, changed.fresh
+    # Before Inductor, which may point Triton at another ptxas than the one that built the shipped kernels.
+    if HAS_GPU:
+        with shipped.imported():
+            choice, measurement.sweep = sweep.search(launches, operation, expected, seen)
+        if choice:
+            versions["sweep"] = shipped, launches.steered(operation, choice)
     if isinstance(compiled := _compiled(operation, expected), str):
         measurement.caveat = compiled
     else:
         versions["torch_compile"] = shipped, compiled.fresh
     if not machine.device.ceilings:
         return measurement
-    with shipped.imported():
-        names = [internals.device_name(each.compiler()()) or each.function.__name__ for each in seen]
-        allowed, failed = sweep.configurations(seen)
-        choice, measurement.sweep = sweep.sweep(launches, operation, expected, allowed, names)
-        measurement.sweep.failed += failed
-    if choice:
-        versions["sweep"] = shipped, launches.steered(operation, choice)
     times_us = _in_turn(versions)
     # Unchanged code is not timed twice, which would show noise as a gain or a loss.
     measurement.times_us = {"sweep": times_us["shipped"], "kernelhone": times_us["shipped"], **times_us}

@@ -12,8 +12,9 @@ import torch
 # The kernel of `torch.cuda._sleep`. One comes before each call and two after it.
 MARK = "spin_kernel"
 _MARK_CYCLES = 2000
-# The profiler drops what seems to lie outside its window, as it may when the device's clock has drifted.
-_MARGINS_S = (0.005, 0.1, 1.0)
+# The profiler drops what seems to lie outside its window, as it may when the device's clock has drifted. It also drops
+# its first kernels, and more of them the more often it has been started. Each try has a longer wait and more padding.
+_MARGINS = ((0.005, 64), (0.1, 512), (1.0, 4096))
 
 
 class Event(NamedTuple):
@@ -38,11 +39,13 @@ def _cache_filler() -> torch.Tensor:
     return torch.ones(torch.cuda.get_device_properties(0).L2_cache_size // 2, dtype=torch.int32, device="cuda")
 
 
-def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: float) -> list[Event]:
+def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: float, padding: int) -> list[Event]:
     torch.cuda.synchronize()
     profiler: Any = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
     with profiler:
         time.sleep(margin_s)
+        for _ in range(padding):
+            torch.cuda._sleep(_MARK_CYCLES)
         for _ in range(calls):
             invoke = prepare()
             # Reading leaves clean lines; a write would charge the call for evicting them.
@@ -60,10 +63,10 @@ def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: floa
     ]
 
 
-def times_us(prepare: Callable[[], Callable[[], Any]], calls: int, kernel: str | None = None) -> list[float]:
-    """Of each call, or of one kernel in it. What `prepare` runs is not counted."""
-    for margin_s in _MARGINS_S:
-        found = whole_calls(_record(prepare, calls, margin_s))
+def times_us(prepare: Callable[[], Callable[[], Any]], calls: int) -> list[float]:
+    """Of each call. What `prepare` runs is not counted."""
+    for margin_s, padding in _MARGINS:
+        found = whole_calls(_record(prepare, calls, margin_s, padding))
         if 2 * len(found) > calls:
-            return [sum(each.time_us for each in call if kernel in (None, each.name)) for call in found]
+            return [sum(each.time_us for each in call) for call in found]
     raise RuntimeError(f"torch's profiler recorded {len(found)} of {calls} calls on the device")

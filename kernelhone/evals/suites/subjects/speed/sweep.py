@@ -22,9 +22,9 @@ Options = dict[str, int]
 Choice = dict[int, Options]
 WARPS = (1, 2, 4, 8, 16, 32)
 STAGES = (1, 2, 3, 4)
-_CALLS = 6
-# A wide block on one warp can take minutes to compile, and then spills.
-_COMPILE_LIMIT_S = 20
+_CALLS = 8
+# For each configuration. A wide block on one warp can take minutes to compile, and then spills kilobytes.
+_COMPILE_LIMIT_S = 12
 # Only the order of a sum may change, which moves a result by a step of bf16 or two.
 _TOLERANCE = 2e-2
 
@@ -61,46 +61,59 @@ def _given(launch: internals.Launch, options: Options) -> internals.Launch:
     return dataclasses.replace(launch, kwargs=launch.kwargs | options)
 
 
-def _assemblies(jobs: list[tuple[internals.Launch, Options]]) -> list[str | None]:
-    """None for one that fails, does not fit the device or takes too long."""
-    cores = len(os.sched_getaffinity(0))
-    pool = futures.ThreadPoolExecutor(cores)
-    pending = [pool.submit(_given(launch, options).compiler()) for launch, options in jobs]
-    futures.wait(pending, _COMPILE_LIMIT_S * math.ceil(len(jobs) / cores))
-    pool.shutdown(wait=False, cancel_futures=True)
+def _in_time(compiler: Callable[[], Any]) -> Any:
+    """A compilation cannot be stopped, so a late one is left behind."""
+    thread = futures.ThreadPoolExecutor(1)
+    compiling = thread.submit(compiler)
+    thread.shutdown(wait=False)
+    return compiling.result(_COMPILE_LIMIT_S)
+
+
+def _compile(launches: list[internals.Launch], listed: list[list[Options]]) -> list[list[tuple[Options, str | None]]]:
+    """Each launch's options with their assembly, which is None if it fails, does not fit or takes too long."""
+    with futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        pending = [
+            [(options, pool.submit(_in_time, _given(launch, options).compiler())) for options in each]
+            for launch, each in zip(launches, listed, strict=True)
+        ]
     shared_bytes = timing.properties(HAS_GPU).shared_memory_per_block_optin
 
     def assembly(future: futures.Future[Any]) -> str | None:
         try:
-            return str(internals.describe_compiled(future.result(0), shared_bytes, False)["assembly"])
+            return str(internals.describe_compiled(future.result(), shared_bytes, False)["assembly"])
         except Exception:
             return None
 
-    return [assembly(each) for each in pending]
+    return [[(options, assembly(future)) for options, future in each] for each in pending]
 
 
 def configurations(launches: list[internals.Launch]) -> tuple[list[list[Options]], int]:
     """For each launch, the options that compile to code of their own. Also how many did not compile."""
     internals.warm_up_compiler()
-    warps: list[Options] = [{"num_warps": each} for each in WARPS]
-    # The number of stages matters where the fewest and the most give different code.
-    first = [{}, *warps, {"num_stages": min(STAGES)}, {"num_stages": max(STAGES)}]
-    built = iter(_assemblies([(launch, options) for launch in launches for options in first]))
-    tried = [[(options, next(built)) for options in first] for _ in launches]
-    staged = [options | {"num_stages": stages} for options in warps for stages in STAGES]
-    places = [place for place, each in enumerate(tried) if each.pop()[1] != each.pop()[1]]
-    built = iter(_assemblies([(launches[place], options) for place in places for options in staged]))
-    for place in places:
-        tried[place] += [(options, next(built)) for options in staged]
-    distinct = [{code: options for options, code in reversed(each) if code} for each in tried]
-    failed = sum(code is None for each in tried for _, code in each)
-    return [[options for options in reversed(each.values()) if options] for each in distinct], failed
+    first: list[Options] = [{}, *({"num_warps": each} for each in WARPS)]
+    ends: list[Options] = [{"num_stages": min(STAGES)}, {"num_stages": max(STAGES)}]
+    tried, staged = [], []
+    for *built, (_, fewest), (_, most) in _compile(launches, [first + ends] * len(launches)):
+        tried.append(built)
+        # The number of stages matters only where the fewest and the most give different code.
+        warps = [options for options, code in built if options and code and fewest != most]
+        staged.append([options | {"num_stages": stages} for options in warps for stages in STAGES])
+    tried = [each + more for each, more in zip(tried, _compile(launches, staged), strict=True)]
+    return [_distinct(each) for each in tried], sum(code is None for each in tried for _, code in each)
 
 
-def sweep(
-    launches: Launches, operation: Operation, expected: list[Tensor], allowed: list[list[Options]], names: list[str]
+def _distinct(built: list[tuple[Options, str | None]]) -> list[Options]:
+    """The first options that give each assembly, less those that give the shipped one."""
+    by_code: dict[str | None, Options] = {}
+    for options, code in built:
+        by_code.setdefault(code, options)
+    return [options for code, options in by_code.items() if code and options]
+
+
+def fastest(
+    launches: Launches, operation: Operation, expected: list[Tensor], allowed: list[list[Options]]
 ) -> tuple[Choice, Sweep]:
-    """One launch at a time, by its own kernel's time. `names` are those that the profiler gives the kernels."""
+    """One launch after another, each by the time of the whole operation, which is what the table shows."""
     choice: Choice = {}
     outcome = Sweep()
 
@@ -112,7 +125,7 @@ def sweep(
             return math.inf
         if max(difference(results, expected, order) for order in (2, math.inf)) > _TOLERANCE:
             return math.inf
-        return statistics.median(stopwatch.times_us(prepare, _CALLS, names[place]))
+        return statistics.median(stopwatch.times_us(prepare, _CALLS))
 
     for place, listed in enumerate(allowed):
         timed = [(time_us(place, options), options) for options in [{}, *listed]]
@@ -120,5 +133,17 @@ def sweep(
         outcome.failed += sum(each == math.inf for each, _ in timed[1:])
         if best := min(timed, key=lambda each: each[0])[1]:
             choice[place] = best
-            outcome.chosen.append(f"{names[place]}: {', '.join(f'{name}={value}' for name, value in best.items())}")
+    return choice, outcome
+
+
+def search(
+    launches: Launches, operation: Operation, expected: list[Tensor], seen: list[internals.Launch]
+) -> tuple[Choice, Sweep]:
+    """`seen` are the launches of one call."""
+    allowed, failed = configurations(seen)
+    choice, outcome = fastest(launches, operation, expected, allowed)
+    outcome.failed += failed
+    for place, options in choice.items():
+        settings = ", ".join(f"{name}={value}" for name, value in options.items())
+        outcome.chosen.append(f"{settings} in {seen[place].function.__name__}")
     return choice, outcome
