@@ -1,0 +1,33 @@
+"""Calls each workload of one package, and prints what its tests need to know."""
+
+import dataclasses
+import json
+import sys
+
+import torch
+
+from kernelhone.evals.suites.speed.workloads import WORKLOADS
+from kernelhone.evals.suites.subjects.speed.drive import load
+from kernelhone.evals.suites.subjects.speed.operation import difference
+from kernelhone.evals.suites.subjects.speed.sweep import Launches
+from kernelhone.sandbox.worker import internals
+
+
+def examine(operation, launches):
+    tensors = operation.inputs + operation.incoming
+    before = [each.clone() for each in tensors]
+    with launches.of_one_call({}) as seen:
+        results = operation.prepared(operation.overwritten)()
+    return {
+        "packages": sorted({each.function.__module__.partition(".")[0] for each in seen}),
+        "keeps_inputs": all(map(torch.equal, before, tensors)),
+        "twin_error": difference(dataclasses.replace(operation, call=operation.twin).fresh()(), results),
+    }
+
+
+if __name__ == "__main__":
+    if internals.interpreting():
+        internals.bridge_interpreter()
+    module, launches = sys.argv[1], Launches()
+    names = [name for name, each in WORKLOADS.items() if each.package.module == module]
+    print(json.dumps({name: examine(load(module, name), launches) for name in names}))
