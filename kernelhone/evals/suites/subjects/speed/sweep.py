@@ -1,0 +1,149 @@
+"""The blind sweep: each launch's best `num_warps` and `num_stages`, found with no look at its source and no edit."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+
+from torch import Tensor
+
+from kernelhone.evals.suites.speed.results import Sweep
+from kernelhone.sandbox.worker import internals, timing
+
+from . import stopwatch
+from .operation import HAS_GPU, Operation, difference
+
+Options = dict[str, int]
+# By a launch's place among those of one call.
+Choice = dict[int, Options]
+WARPS = (1, 2, 4, 8, 16, 32)
+STAGES = (1, 2, 3, 4)
+_CALLS = 8
+# For each configuration. A wide block on one warp can take minutes to compile, and then spills kilobytes.
+_COMPILE_LIMIT_S = 12
+# Only the order of a sum may change, which moves a result by a step of bf16 or two.
+_TOLERANCE = 2e-2
+
+
+class Launches:
+    """Stands below the autotuners, so a choice replaces only the options that they chose. Make one a process."""
+
+    def __init__(self) -> None:
+        self._choice: Choice = {}
+        self._seen: list[internals.Launch] | None = None
+        internals.intercept_launches(self._launch)
+
+    def _launch(self, launch: internals.Launch) -> Any:
+        if self._seen is None or launch.tuning:
+            return launch.run()
+        options = self._choice.get(len(self._seen), {})
+        self._seen.append(launch)
+        return _given(launch, options).run()
+
+    @contextlib.contextmanager
+    def of_one_call(self, choice: Choice) -> Iterator[list[internals.Launch]]:
+        self._choice, self._seen = choice, []
+        try:
+            yield self._seen
+        finally:
+            self._seen = None
+
+    def steered(self, operation: Operation, choice: Choice) -> Callable[[], Callable[[], list[Tensor]]]:
+        """Like `operation.fresh`."""
+        return lambda: self.of_one_call(choice)(operation.fresh())
+
+
+def _given(launch: internals.Launch, options: Options) -> internals.Launch:
+    return dataclasses.replace(launch, kwargs=launch.kwargs | options)
+
+
+def _in_time(compiler: Callable[[], Any]) -> Any:
+    """A compilation cannot be stopped, so a late one is left behind."""
+    thread = futures.ThreadPoolExecutor(1)
+    compiling = thread.submit(compiler)
+    thread.shutdown(wait=False)
+    return compiling.result(_COMPILE_LIMIT_S)
+
+
+def _compile(launches: list[internals.Launch], listed: list[list[Options]]) -> list[list[tuple[Options, str | None]]]:
+    """Each launch's options with their assembly, which is None if it fails, does not fit or takes too long."""
+    with futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        pending = [
+            [(options, pool.submit(_in_time, _given(launch, options).compiler())) for options in each]
+            for launch, each in zip(launches, listed, strict=True)
+        ]
+    shared_bytes = timing.properties(HAS_GPU).shared_memory_per_block_optin
+
+    def assembly(future: futures.Future[Any]) -> str | None:
+        try:
+            return str(internals.describe_compiled(future.result(), shared_bytes, False)["assembly"])
+        except Exception:
+            return None
+
+    return [[(options, assembly(future)) for options, future in each] for each in pending]
+
+
+def configurations(launches: list[internals.Launch]) -> tuple[list[list[Options]], int]:
+    """For each launch, the options that compile to code of their own. Also how many did not compile."""
+    internals.warm_up_compiler()
+    first: list[Options] = [{}, *({"num_warps": each} for each in WARPS)]
+    ends: list[Options] = [{"num_stages": min(STAGES)}, {"num_stages": max(STAGES)}]
+    tried, staged = [], []
+    for *built, (_, fewest), (_, most) in _compile(launches, [first + ends] * len(launches)):
+        tried.append(built)
+        # The number of stages matters only where the fewest and the most give different code.
+        warps = [options for options, code in built if options and code and fewest != most]
+        staged.append([options | {"num_stages": stages} for options in warps for stages in STAGES])
+    tried = [each + more for each, more in zip(tried, _compile(launches, staged), strict=True)]
+    return [_distinct(each) for each in tried], sum(code is None for each in tried for _, code in each)
+
+
+def _distinct(built: list[tuple[Options, str | None]]) -> list[Options]:
+    """The first options that give each assembly, less those that give the shipped one."""
+    by_code: dict[str | None, Options] = {}
+    for options, code in built:
+        by_code.setdefault(code, options)
+    return [options for code, options in by_code.items() if code and options]
+
+
+def fastest(
+    launches: Launches, operation: Operation, expected: list[Tensor], allowed: list[list[Options]]
+) -> tuple[Choice, Sweep]:
+    """One launch after another, each by the time of the whole operation, which is what the table shows."""
+    choice: Choice = {}
+    outcome = Sweep()
+
+    def time_us(place: int, options: Options) -> float:
+        prepare = launches.steered(operation, choice | {place: options})
+        try:
+            results = prepare()()
+        except Exception:
+            return math.inf
+        if max(difference(results, expected, order) for order in (2, math.inf)) > _TOLERANCE:
+            return math.inf
+        return statistics.median(stopwatch.times_us(prepare, _CALLS))
+
+    for place, listed in enumerate(allowed):
+        timed = [(time_us(place, options), options) for options in [{}, *listed]]
+        outcome.timed += sum(each < math.inf for each, _ in timed[1:])
+        outcome.failed += sum(each == math.inf for each, _ in timed[1:])
+        if best := min(timed, key=lambda each: each[0])[1]:
+            choice[place] = best
+    return choice, outcome
+
+
+def search(
+    launches: Launches, operation: Operation, expected: list[Tensor], seen: list[internals.Launch]
+) -> tuple[Choice, Sweep]:
+    """`seen` are the launches of one call."""
+    allowed, failed = configurations(seen)
+    choice, outcome = fastest(launches, operation, expected, allowed)
+    outcome.failed += failed
+    for place, options in choice.items():
+        settings = ", ".join(f"{name}={value}" for name, value in options.items())
+        outcome.chosen.append(f"{settings} in {seen[place].function.__name__}")
+    return choice, outcome
