@@ -4,12 +4,11 @@ import ast
 import itertools
 
 from kernelhone.errors import DeclinedError
-from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.overrides import Overrides
-from kernelhone.kernels.source import span
+from kernelhone.kernels.source import is_text, span
 from kernelhone.kernels.trees import fresh, names_in, operand
 from kernelhone.ledger import Sources
 
@@ -25,9 +24,12 @@ def generation_test(generation: int) -> str:
 
 
 class Change:
-    """With a `suffix`, the kernel's edits go into a copy of that name, and the kernel stays as it is."""
+    """With a `suffix`, the kernel's edits go into a copy of that name, and the kernel stays as it is.
 
-    def __init__(self, host: Host, guard: Guard, suffix: str = "") -> None:
+    If it `forks`, edits to the `launch` go into a second launch under the guard, and the first is the fallback.
+    """
+
+    def __init__(self, host: Host, guard: Guard, suffix: str = "", forks: bool = False) -> None:
         self._host, self.guard, self._symbol = host, guard, host.kernel.symbol
         self._files = {file: Edits(host.code[file]) for file in (host.file, self._symbol.file)}
         taken = {name for file in self._files for name in host.code[file].symbols}
@@ -36,8 +38,10 @@ class Change:
         self.kernel = Edits(host.code[self._symbol.file]) if suffix else self._files[self._symbol.file]
         self.overrides = Overrides(host, self.host, guard)
         self._names = names_in(host.kernel.node) | taken
-        # The launch of the new kernel, where the old one stays as the fallback.
-        self._launch = self.host
+        self.launch = Edits(host.code[host.file]) if forks and guard else self.host
+        self.is_copy = bool(suffix)
+        self._imported: set[str] = set()
+        self._merged: dict[ast.expr, dict[str, str]] = {}
 
     def name(self, wanted: str) -> str:
         """A name that the kernel does not use yet."""
@@ -58,37 +62,39 @@ class Change:
             return f"triton.cdiv({size}, {part})"
         return f"({operand(size)} + {part} - 1) // {part}"
 
-    def add_axis(self, size: str) -> None:
-        host = self._host
-        if isinstance(host.value(host.subscript), ast.Tuple) and host.grid is not host.subscript:
-            self.host.replace(host.subscript, f"(*{self.host.text(host.subscript)}, {size})")
-        elif host.grid and not host.shares_grid():
-            self.host.add_element(host.grid, size)
-        else:
-            raise DeclinedError("the grid is not written out")
+    def parameter(self, name: str, value: str, is_constant: bool = True) -> str:
+        """A new one, for a kernel that only this launch calls."""
+        name, node = self.name(name), self._host.kernel.node
+        annotation = f": {self._host.kernel.language}constexpr" * is_constant
+        default = (" = None" if is_constant else "=None") * bool(node.args.defaults)
+        self.kernel.add_parameter(node, name + annotation + default)
+        self.give(name, value)
+        return name
 
-    def restructure(self, body: str, knobs: dict[str, str], arguments: dict[str, str], grid: str = "") -> None:
-        """A kernel with a new body, launched under the guard. `knobs` are its new constants, with their values."""
-        host, node = self._host, self._host.kernel.node
-        if self.guard:
-            self._launch = Edits(host.code[host.file])
-        self.kernel.replace_body(node, body)
-        for name in knobs:
-            default = " = 1" * bool(node.args.defaults)
-            self.kernel.add_parameter(node, f"{name}: {host.kernel.language}constexpr{default}")
-        merged: dict[ast.expr, list[str]] = {}
-        for name, value in (knobs | arguments).items():
-            if (given := host.arguments.get(name)) is None:
-                self._launch.add_argument(host.call, name, value)
-            elif given in ast.walk(host.call):
-                self._launch.replace(given, value)
-            else:
-                starred = next(each.value for each in host.call.keywords if each.arg is None)
-                merged.setdefault(starred, []).append(f"{name!r}: {value}")
-        for starred, entries in merged.items():
-            self._launch.replace(starred, f"{{**{self.host.text(starred)}, {', '.join(entries)}}}")
-        if grid:
-            self._launch.replace(host.subscript, grid)
+    def give(self, name: str, value: str) -> None:
+        call = self._host.call
+        if (given := self._host.arguments.get(name)) is None:
+            self.launch.add_argument(call, name, value)
+        elif given in ast.walk(call):
+            self.launch.replace(given, value)
+        else:
+            starred = next(each.value for each in call.keywords if each.arg is None)
+            self._merged.setdefault(starred, {})[name] = value
+
+    def regrid(self, sizes: dict[int, str]) -> None:
+        """The other axes keep their sizes."""
+        old = self._host.grid_sizes
+        listed = ", ".join(sizes.get(axis) or old[axis] for axis in range(max(len(old), max(sizes) + 1)))
+        listed += "," * (len(old) == 1 and not max(sizes))
+        meta = self._host.grid_parameter
+        self.launch.replace(self._host.subscript, f"lambda {meta}: ({listed})" if meta else f"({listed})")
+
+    def import_torch(self) -> None:
+        source = self._host.code[self._host.file]
+        if source.imports.get("torch") != [(0, "torch", None)] and "torch" not in self._imported:
+            self._imported.add("torch")
+            body = [each for each in source.tree.body if not is_text(each) and "__future__" not in ast.dump(each)]
+            self.host.insert_before(body[0], "import torch")
 
     def define(self, function: str) -> None:
         """A helper, before the kernel."""
@@ -97,10 +103,13 @@ class Change:
     def finish(self, generation: int | None) -> Sources:
         host = self._host
         self.overrides.finish()
+        for starred, entries in self._merged.items():
+            listed = ", ".join(f"{name!r}: {value}" for name, value in entries.items())
+            self.launch.replace(starred, f"{{**{self.host.text(starred)}, {listed}}}")
         if self._copy and self.kernel:
             self._launch_the_copy()
-        if self._launch is not self.host:
-            self.host.branch(host.statement, str(self.guard), self._launch)
+        if self.launch is not self.host:
+            self.host.branch(host.statement, str(self.guard), self.launch)
         if generation and generation_test(generation) in self.guard.conditions:
             self._define_generation_test(generation)
         edited = {file: each.apply() for file, each in self._files.items() if each}
@@ -115,9 +124,9 @@ class Change:
         assert isinstance(host.call.func, ast.Subscript)
         match host.call.func.value:
             case ast.Attribute(owner, self._symbol.name) as named:
-                self._launch.replace(named, f"{self.host.text(owner)}.{self._copy}")
+                self.launch.replace(named, f"{self.host.text(owner)}.{self._copy}")
             case ast.Name(self._symbol.name) as named:
-                self._launch.replace(named, self._copy)
+                self.launch.replace(named, self._copy)
                 self._import_the_copy()
             case _:
                 raise DeclinedError("the kernel is launched under another name")
@@ -140,13 +149,4 @@ class Change:
         # Before the first function, so that it stands beside the imports and ahead of every caller.
         first = next((each for each in users if isinstance(each, ast.FunctionDef | ast.ClassDef)), around)
         self.host.define(_GENERATION_TEST.format(name=name, generation=generation), first, before=True)
-        if source.imports.get("torch") != [(0, "torch", None)]:
-            imports = [each for each in source.tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
-            self.host.insert_before(
-                next((each for each in imports if "__future__" not in ast.dump(each)), first), "import torch"
-            )
-
-
-def is_new(code: Codebase, host: Host) -> bool:
-    """An earlier move of this run wrote the kernel."""
-    return Codebase(code.base)[host.kernel.symbol.file].kernel(host.kernel.symbol.name) is None
+        self.import_torch()

@@ -4,6 +4,7 @@ The analysis reads `ast` nodes, so an edit names its place by one; it is matched
 """
 
 import ast
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,8 +14,9 @@ import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from kernelhone.errors import DeclinedError
-from kernelhone.kernels.formatting import DoubleQuotes, inserted, wrap_long_lines
+from kernelhone.kernels.formatting import DoubleQuotes, inserted, wrap_long_lines, written
 from kernelhone.kernels.source import SourceFile
+from kernelhone.kernels.trees import walk
 
 _Position = tuple[int, int]
 _Nodes = dict[int, list[cst.CSTNode]]
@@ -65,28 +67,26 @@ class Edits:
     def remove(self, statement: ast.stmt) -> None:
         self._changes[self._statement(statement)].append(lambda _: cst.RemoveFromParent())
 
-    def replace_statement(self, statement: ast.stmt, code: str) -> None:
-        """By one other, which keeps its comments."""
-        (new,) = self._statements(code)
-        self._changes[self._statement(statement)].append(lambda node: node.with_changes(body=new.body))
-
-    def move_before(self, statement: ast.stmt, target: ast.stmt) -> None:
-        self._before[self._statement(target)].append(self._statement(statement))
-        self.remove(statement)
-
-    def dedent(self, branch: ast.If) -> None:
-        """The branch gives way to its body, with any edits in it."""
-        self._changes[self._statement(branch)].append(lambda node: cst.FlattenSentinel(node.body.body))
-
     def branch(self, statement: ast.stmt, test: str, other: "Edits") -> None:
         """Where the test holds, the statement runs as the other edits leave it."""
-        new, condition = other.edited(statement), self._styled(cst.parse_expression(test))
+        edited, condition = other.edited(statement), self._styled(cst.parse_expression(test))
+        new = edited.nodes if isinstance(edited, cst.FlattenSentinel) else [edited]
 
         def choose(old: Any) -> cst.If:
-            arms = [cst.IndentedBlock([each.with_changes(leading_lines=())]) for each in (new, old)]
+            arms = [cst.IndentedBlock([each.with_changes(leading_lines=()) for each in arm]) for arm in (new, [old])]
             return cst.If(condition, arms[0], cst.Else(arms[1]), leading_lines=old.leading_lines)
 
         self._changes[self._statement(statement)].append(choose)
+
+    def nest(self, statement: ast.stmt, header: str) -> None:
+        """The statement becomes the body of an `if` or a `for`."""
+        (outer,) = self._statements(f"{header}: pass")
+
+        def nested(old: Any) -> Any:
+            body = cst.IndentedBlock([old.with_changes(leading_lines=())])
+            return outer.with_changes(body=body, leading_lines=old.leading_lines)
+
+        self._changes[self._statement(statement)].append(nested)
 
     def edited(self, statement: ast.stmt) -> Any:
         return self._statement(statement).visit(_Apply(self))
@@ -101,28 +101,16 @@ class Edits:
     def rename(self, function: ast.FunctionDef, name: str) -> None:
         self._changes[self._statement(function)].append(lambda node: node.with_changes(name=cst.Name(name)))
 
-    def replace_body(self, function: ast.FunctionDef, code: str) -> None:
-        simple = (each for each in ast.walk(function) if isinstance(each, ast.stmt) and not hasattr(each, "body"))
-        found = {
-            ast.unparse(each): self._find(each, cst.SimpleStatementLine, cst.BaseSmallStatement) for each in simple
-        }
-        written = {
-            text: node
-            for text, node in found.items()
-            if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1
-        }
-        body = self._styled(cst.parse_module(code + "\n").visit(_Restore(written))).body
-        self._changes[self._statement(function)].append(lambda node: node.with_changes(body=cst.IndentedBlock(body)))
-
-    def annotate(self, function: ast.FunctionDef, parameter: str, code: str) -> None:
-        def change(node: Any) -> Any:
-            old = next(each for each in node.params.params if each.name.value == parameter)
-            equal = cst.AssignEqual() if old.default else old.equal
-            return node.deep_replace(
-                old, old.with_changes(annotation=cst.Annotation(cst.parse_expression(code)), equal=equal)
-            )
-
-        self._changes[self._statement(function)].append(change)
+    def replace_body(self, function: ast.FunctionDef, body: list[ast.stmt], docstring: str = "") -> None:
+        """A statement that comes from an old one keeps its comments, and if it is unchanged, its layout."""
+        originals = {}
+        for each in (each for each in walk(function.body) if isinstance(each, ast.stmt)):
+            with contextlib.suppress(DeclinedError):
+                originals[each.lineno] = (ast.dump(each), self._statement(each))
+        block = written(body, originals, self._styled)
+        if docstring:
+            block = block.with_changes(body=[*self._statements(f'"""{docstring}"""'), *block.body])
+        self._changes[self._statement(function)].append(lambda node: node.with_changes(body=block))
 
     def add_argument(self, call: ast.Call, name: str, code: str) -> None:
         template = self._styled(cst.parse_expression(f"f({name}={code})")).args[0]
@@ -216,14 +204,3 @@ class _Apply(cst.CSTTransformer):
             return updated_node
         kept = [] if updated_node is cst.RemovalSentinel.REMOVE else [updated_node]
         return cst.FlattenSentinel([*self._before.get(original_node, []), *kept, *self._after.get(original_node, [])])
-
-
-class _Restore(cst.CSTTransformer):
-    """Puts back, with their comments and layout, the statements that a new body has not changed."""
-
-    def __init__(self, written: dict[str, cst.SimpleStatementLine]) -> None:
-        super().__init__()
-        self._written = written
-
-    def leave_SimpleStatementLine(self, original_node: Any, updated_node: Any) -> Any:
-        return self._written.get(cst.Module([]).code_for_node(updated_node.body[0]), updated_node)

@@ -1,9 +1,12 @@
 """Lays out new code as a formatter would, in the style of the file around it."""
 
-from collections.abc import Sequence
+import ast
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import libcst as cst
+
+from kernelhone.kernels.trees import changed
 
 _LEAST_WIDTH = 88
 
@@ -38,6 +41,32 @@ def _without_comment(comma: cst.Comma) -> cst.Comma:
     if not isinstance(space := comma.whitespace_after, cst.ParenthesizedWhitespace):
         return comma
     return comma.with_changes(whitespace_after=space.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=()))
+
+
+def written(
+    block: list[ast.stmt], originals: dict[int, tuple[str, Any]], styled: Callable[[Any], Any]
+) -> cst.IndentedBlock:
+    """`originals` holds each old statement's dump and node, by its line. One is used up by the first that it fits."""
+    lines = []
+    for statement in block or [ast.Pass(lineno=0)]:
+        dump, old = originals.pop(statement.lineno, ("", None))
+        if dump == ast.dump(statement):
+            lines.append(old)
+            continue
+        if isinstance(statement, ast.If | ast.For):
+            new = styled(cst.parse_statement(ast.unparse(changed(statement, body=[ast.Pass()], orelse=[])) + "\n"))
+            new = new.with_changes(body=written(statement.body, originals, styled))
+            if statement.orelse:
+                rest = written(statement.orelse, originals, styled)
+                is_elif = len(rest.body) == 1 and isinstance(rest.body[0], cst.If)
+                new = new.with_changes(orelse=rest.body[0] if is_elif else cst.Else(rest))
+        else:
+            new = styled(cst.parse_statement(ast.unparse(statement) + "\n"))
+            if isinstance(old, cst.SimpleStatementLine):
+                new = new.with_changes(trailing_whitespace=old.trailing_whitespace)
+        lines.append(new.with_changes(leading_lines=old.leading_lines) if old else new)
+    first = lines[0].with_changes(leading_lines=[each for each in lines[0].leading_lines if each.comment])
+    return cst.IndentedBlock([first, *lines[1:]])
 
 
 class DoubleQuotes(cst.CSTTransformer):

@@ -3,6 +3,7 @@
 import ast
 import functools
 
+from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
@@ -110,6 +111,27 @@ class Host:
             case ast.Lambda(_, ast.Tuple() as sizes) | ast.FunctionDef(body=[ast.Return(ast.Tuple() as sizes)]):
                 return sizes
         return None
+
+    @property
+    def grid_parameter(self) -> str:
+        """What the grid, if it is a function, calls the launch's arguments."""
+        function = self.value(self.subscript)
+        is_function = isinstance(function, ast.Lambda | ast.FunctionDef)
+        return next((each.arg for each in ast.walk(function) if isinstance(each, ast.arg)), "") if is_function else ""
+
+    @property
+    def grid_sizes(self) -> list[str]:
+        """Code for each, as it may be written at the launch."""
+        if not (grid := self.grid) or any(isinstance(each, ast.Starred) for each in grid.elts):
+            raise DeclinedError("the grid is not written out")
+        if self.grid_parameter or all(map(self.can_repeat, grid.elts)) or grid is self.subscript:
+            return [ast.unparse(each) for each in grid.elts]
+        return [f"{ast.unparse(self.subscript)}[{axis}]" for axis in range(len(grid.elts))]
+
+    @functools.cached_property
+    def has_new_kernel(self) -> bool:
+        """An earlier move of this run wrote it."""
+        return Codebase(self.code.base)[self.kernel.symbol.file].kernel(self.kernel.symbol.name) is None
 
     @functools.cached_property
     def other_users(self) -> set[Symbol]:

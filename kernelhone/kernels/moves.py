@@ -8,9 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import sympy
+
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch, Model
-from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.analysis.printing import printed
 from kernelhone.kernels.change import Change, generation_test
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.overrides import anchor
@@ -58,6 +61,7 @@ class Move(ABC):
     rewrite: str
     # Names the copy of the kernel that gets the edits, where other callers must keep the old code.
     suffix = ""
+    forks = False
     # Its first guess is worth proposing where nothing can be timed.
     is_evident = False
     # Results keep their bits, so the policy `exact` allows it.
@@ -75,6 +79,10 @@ class Move(ABC):
         self.current: Choice = {}
         # Host code that must hold at the launch for the rewrite to be valid.
         self.conditions: list[str] = []
+
+    @property
+    def flow(self) -> Flow:
+        return self.place.flow
 
     @property
     def key(self) -> str:
@@ -128,7 +136,7 @@ class Move(ABC):
 
     def edit(self, choice: Choice, guard: Guard) -> Sources:
         guard = self.full_guard(guard)
-        change = Change(self.host, guard, self.suffix if self.needs_a_copy(guard) else "")
+        change = Change(self.host, guard, self.suffix if self.needs_a_copy(guard) else "", self.forks)
         self.change(choice, change)
         self.set_warps(choice, change)
         return change.finish(self.subject.device.generation)
@@ -152,6 +160,10 @@ class Move(ABC):
         if (found := self.host.arguments.get(parameter)) is None or not self.host.can_repeat(found):
             raise DeclinedError(f"the host does not spell out `{parameter}`")
         return ast.unparse(found)
+
+    def on_host(self, formula: sympy.Expr) -> str:
+        parameters = self.host.kernel.parameters
+        return printed(self.flow, formula, lambda each: self.given(each.name) if each.name in parameters else "")
 
     @abstractmethod
     def change(self, choice: Choice, change: Change) -> None: ...
@@ -185,11 +197,6 @@ def viable(*makers: Callable[[], Move]) -> list[Move]:
 
 def at_each_place(subject: Subject, kind: Callable[[Subject, Place], Move]) -> list[Move]:
     return viable(*(functools.partial(kind, subject, place) for place in subject.places))
-
-
-def at_each_loop(subject: Subject, kind: Callable[[Subject, Place, Loop], Move]) -> list[Move]:
-    loops = [(place, loop) for place in subject.places for loop in place.flow.loops]
-    return viable(*(functools.partial(kind, subject, *each) for each in loops))
 
 
 def require(holds: object, otherwise: str) -> None:

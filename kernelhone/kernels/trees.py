@@ -3,7 +3,7 @@
 import ast
 import copy
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from kernelhone.kernels.source import loads, stores
@@ -16,7 +16,15 @@ def expression(code: str) -> ast.expr:
 
 
 def statements(code: str) -> list[ast.stmt]:
-    return ast.parse(code).body
+    """They stand on no line of any file."""
+    tree = ast.parse(code)
+    for node in ast.walk(tree):
+        vars(node)["lineno"] = 0
+    return tree.body
+
+
+def assignment(name: str, value: ast.expr | str) -> ast.stmt:
+    return statements(f"{name} = {value if isinstance(value, str) else ast.unparse(value)}")[0]
 
 
 def operand(node: ast.expr | str) -> str:
@@ -40,6 +48,15 @@ def rebuilt(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
     if not isinstance(node, ast.AST):
         return node
     return replace(node, changed(node, **{name: rebuilt(value, replace) for name, value in ast.iter_fields(node)}))
+
+
+def replaced(node: Any, new_nodes: Mapping[Any, Any]) -> Any:
+    """A string stands for the expression that it spells."""
+
+    def replace(old: ast.AST, new: ast.AST) -> Any:
+        return expression(found) if isinstance(found := new_nodes.get(old, new), str) else found
+
+    return rebuilt(node, replace)
 
 
 def substituted(node: Any, names: dict[str, str]) -> Any:
@@ -81,9 +98,9 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
     return set().union(*map(stores, nodes))
 
 
-def exposed(block: list[ast.stmt]) -> set[str]:
-    """The names that the block may read before it assigns them."""
-    found: set[str] = set()
+def exposed(block: list[ast.stmt], later: Collection[str] = ()) -> set[str]:
+    """The names that the block, or the code that then reads `later`, may read before it assigns them."""
+    found = set(later)
     for statement in reversed(block):
         match statement:
             case ast.Assign(_, value) | ast.AnnAssign(_, _, ast.expr() as value):

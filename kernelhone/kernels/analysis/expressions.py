@@ -10,7 +10,7 @@ import sympy
 
 from kernelhone.evidence import Launch
 from kernelhone.kernels.analysis import operations
-from kernelhone.kernels.analysis.facts import LOADED, Access, Value, broadcast, program
+from kernelhone.kernels.analysis.facts import LOADED, PROGRAMS, Access, Value, broadcast
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import last_name
 from kernelhone.kernels.trees import argument, changed
@@ -95,6 +95,11 @@ class Expressions:
                 return Value(sympy.Integer(int(number)))
             case ast.Name(name):
                 return self._scope.get(name) or Value(sympy.Symbol(name))
+            case ast.BinOp(
+                ast.BinOp(ast.Name() as size, ast.FloorDiv(), ast.Name(unit)), ast.Mult(), ast.Name(again)
+            ) if unit == again and self._only_hints(size, unit):
+                self._arithmetic(node.op, self._read(node.left), self._read(node.right))
+                return self[size]
             case ast.BinOp(left, sign, right):
                 return self._arithmetic(sign, self._read(left), self._read(right))
             case ast.Compare(left, [sign], [right]):
@@ -108,6 +113,11 @@ class Expressions:
             self.is_understood &= not (parts[0].shape and node.attr in ("T", "shape", "numel"))
             return self._term(node.attr, *parts, shape=(), sources=frozenset(), pointers=frozenset())
         return self._term(type(node).__name__, *parts, key=ast.unparse(node))
+
+    def _only_hints(self, size: ast.Name, unit: str) -> bool:
+        """`n // ALIGN * ALIGN` tells the compiler of a multiple, and leaves one as it is."""
+        sizes = self.launch.scalars
+        return unit in self.kernel.constexprs and bool(sizes.get(unit)) and sizes.get(size.id, -1) % sizes[unit] == 0
 
     def _arithmetic(self, sign: ast.operator, left: Value, right: Value) -> Value:
         value = self._term(type(sign).__name__, left, right)
@@ -176,7 +186,7 @@ class Expressions:
     def _index(self, name: str, call: ast.Call, given: list[Value]) -> Value:
         if name == "program_id":
             self.is_understood &= bool(given[0].formula.is_Integer)
-            symbol = program(self.number(given[0].formula) or 0)
+            symbol = PROGRAMS[(self.number(given[0].formula) or 0) % 3]
             return Value(symbol, (), frozenset([symbol]))
         end = argument(call, 1, "end") or call
         size = ast.unparse(end) if given[0].formula == 0 else f"{ast.unparse(end)} - ({ast.unparse(call.args[0])})"

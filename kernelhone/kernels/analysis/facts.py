@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import sympy
 
+from kernelhone.kernels.source import last_name
+
 LOADED = sympy.Symbol("<loaded>")
-
-
-def program(axis: int) -> sympy.Symbol:
-    return sympy.Symbol(f"<program {axis}>")
+# The program's id on each axis of the grid.
+PROGRAMS = [sympy.Symbol(f"<program {axis}>") for axis in range(3)]
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,15 @@ class Loop:
         """Start, stop and step, as written or as implied."""
         given = self.call.args
         return [*[ast.Constant(0)] * (len(given) == 1), *given, *[ast.Constant(1)] * (len(given) < 3)]
+
+    @property
+    def ascends(self) -> bool:
+        """A step that is not known is taken to be positive, unless it is written with a minus."""
+        return not any(isinstance(each, ast.USub | ast.Sub) for each in ast.walk(self.bounds[2]))
+
+    @property
+    def is_unrolled(self) -> bool:
+        return last_name(self.call) == "static_range"
 
     @property
     def only_advances(self) -> bool:

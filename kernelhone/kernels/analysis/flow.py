@@ -1,6 +1,7 @@
 """Follows a kernel's statements, through both arms of each branch and around each loop."""
 
 import ast
+import math
 
 import sympy
 
@@ -33,6 +34,27 @@ class Flow(Expressions):
     @property
     def rank(self) -> int:
         return max((len(each.shape) for each in self.values.values()), default=0)
+
+    @property
+    def widest(self) -> int:
+        """The lanes of its largest tile."""
+        shapes = {each.shape for each in self.values.values()}
+        return max((math.prod(self.number(size) or 1 for size in shape) for shape in shapes), default=1)
+
+    @property
+    def innermost(self) -> list[Loop]:
+        return [each for each in self.loops if not any(each.node in other.around for other in self.loops)]
+
+    def access(self, node: ast.AST) -> Access | None:
+        return self._accesses.get(node) if isinstance(node, ast.Call) else None
+
+    def is_discarded(self, access: Access) -> bool:
+        """Nothing reads what it returns."""
+        return any(isinstance(each, ast.Expr) and each.value is access.call for each in self.known)
+
+    def item_bytes(self, access: Access) -> int:
+        """0 if the tensor is not known."""
+        return self.launch.tensors[access.base].item_bytes if access.base else 0
 
     def loop(self, node: ast.stmt) -> Loop | None:
         return self._loops.get(node) if isinstance(node, ast.For) else None

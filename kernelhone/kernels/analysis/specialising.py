@@ -6,8 +6,8 @@ from typing import Any
 from kernelhone.evidence import Launch
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.source import is_text, loads
-from kernelhone.kernels.trees import assigned, changed, conjuncts, rebuilt, substituted
+from kernelhone.kernels.source import is_text, last_name, loads
+from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted
 
 _PLAIN = (ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop, ast.Load)
 _OPPOSITES: dict[type, type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.Is: ast.IsNot, ast.IsNot: ast.Is}
@@ -32,7 +32,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
             outcome = bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"__builtins__": {}}, known))
         except TypeError:
             return None
-        given = {name: _given(host, name, known) for name in names}
+        given = {name: _given(host.arguments.get(name), known[name], conditions) for name in sorted(names)}
         conditions.extend(_claims(substituted(test, given), outcome))
         return outcome
 
@@ -48,7 +48,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
             elif isinstance(each, ast.If | ast.For):
                 kept.append(changed(each, body=prune(each.body) or [ast.Pass()], orelse=prune(each.orelse)))
             else:
-                kept.append(rebuilt(each, choose))
+                kept += _plain(rebuilt(each, choose))
         return kept
 
     return kernel.with_body(prune(kernel.node.body)), _shortest(conditions)
@@ -58,14 +58,33 @@ def _is_identity(node: ast.Compare) -> bool:
     return isinstance(node.ops[0], ast.Is | ast.IsNot)
 
 
-def _given(host: Host, name: str, known: dict[str, Any]) -> str:
-    match host.arguments.get(name):
+def _given(given: ast.expr | None, value: Any, conditions: list[ast.expr]) -> str:
+    match given:
         case None:
-            return repr(known[name])
+            return repr(value)
         case ast.IfExp(test, ast.Constant(True), ast.Constant(False)):
             return ast.unparse(test)
-        case given:
-            return ast.unparse(given)
+        case ast.IfExp(test, chosen, ast.Constant(other)) if other != value:
+            conditions += _claims(test, True)
+            return ast.unparse(chosen)
+    return ast.unparse(given)
+
+
+def _plain(statement: ast.stmt) -> list[ast.stmt]:
+    """One name to an assignment, and sums as `+=`."""
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values) as whole) if len(targets) == len(values):
+            if not assigned(targets) & loads(whole):
+                pairs = zip(targets, values, strict=True)
+                return [changed(statement, targets=[target], value=value) for target, value in pairs]
+        case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(first), ast.Add(), value)) if first == name:
+            return [ast.AugAssign(target, ast.Add(), value, lineno=statement.lineno)]
+        case ast.Assign([ast.Name(name) as target], ast.Call() as call) if last_name(call) == "dot":
+            if isinstance(total := argument(call, 2, "acc"), ast.Name) and total.id == name and len(call.args) <= 3:
+                others = [each for each in call.keywords if each.arg != "acc"]
+                product = changed(call, args=call.args[:2], keywords=others)
+                return [ast.AugAssign(target, ast.Add(), product, lineno=statement.lineno)]
+    return [statement]
 
 
 def _claims(test: ast.expr, holds: bool) -> list[ast.expr]:

@@ -1,0 +1,71 @@
+"""A fork is a move that gives a kernel a new body. Under a guard that goes into a copy, with a launch of its own."""
+
+import ast
+from abc import abstractmethod
+
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.moves import Choice, Move, require
+from kernelhone.kernels.source import is_text
+from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.transforms.dead_code import without_dead_code
+from kernelhone.kernels.trees import expression, operand, walk
+
+# Of grid axes 1 and 2.
+MAX_PROGRAMS = 65535
+
+
+class Fork(Move):
+    """It starts from the kernel as this launch compiles it, so its conditions hold the launch to the same branches."""
+
+    forks = True
+    # Finishes a copy's docstring.
+    purpose: str
+
+    def __init__(self, subject: Subject, place: Place) -> None:
+        super().__init__(subject, place)
+        self.conditions = list(place.as_compiled[1])
+        self.body = self.flow.kernel.node.body
+        require(self.flow.is_understood, "the kernel uses what the analysis cannot follow")
+        require(all(self.host.can_repeat(expression(each)) for each in self.conditions), "its flags cannot be tested")
+
+    @property
+    def flow(self) -> Flow:
+        return self.place.as_compiled[0]
+
+    def anchor(self) -> ast.stmt:
+        return self.host.statement
+
+    def changed_variables(self) -> set[str]:
+        return set()
+
+    def needs_a_copy(self, guard: Guard) -> bool:
+        old, new = (
+            sum(isinstance(each, ast.If | ast.IfExp) for each in walk(body))
+            for body in (self.host.kernel.node.body, self.body)
+        )
+        return bool(guard or self.host.other_users or (new < old and not self.host.has_new_kernel))
+
+    def keep_blocks_small(self) -> None:
+        """A tile that is multiplied would take minutes to compile for a caller with much wider rows."""
+        for name, size in self.launch.scalars.items():
+            given = self.host.arguments.get(name)
+            if self.host.kernel.shapes_tiles(name) and given and not isinstance(self.host.value(given), ast.Constant):
+                self.conditions.append(f"{operand(self.given(name))} <= {2 * size}")
+
+    def set_warps(self, choice: Choice, change: Change) -> None:
+        if self.new_warps(choice):
+            change.give("num_warps", str(choice["num_warps"]))
+
+    def change(self, choice: Choice, change: Change) -> None:
+        node = self.host.kernel.node
+        text = [each for each in node.body[:1] if is_text(each)]
+        body = without_dead_code(self.rewritten(choice, change))
+        change.kernel.replace_body(
+            node, body if change.is_copy else text + body, f"`{node.name}`, {self.purpose}." * change.is_copy
+        )
+
+    @abstractmethod
+    def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
+        """The kernel's new body. It makes the launch's edits too."""

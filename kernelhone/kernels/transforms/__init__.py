@@ -1,0 +1,1 @@
+"""Ways of rebuilding a kernel's statements that several rewrites share."""

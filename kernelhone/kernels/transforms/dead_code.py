@@ -1,0 +1,26 @@
+"""Removes the assignments that a rewrite has left with no reader."""
+
+import ast
+
+from kernelhone.kernels.analysis.operations import is_access
+from kernelhone.kernels.source import calls, last_name, stores
+from kernelhone.kernels.trees import changed, exposed
+
+
+def without_dead_code(block: list[ast.stmt], later: frozenset[str] = frozenset()) -> list[ast.stmt]:
+    kept: list[ast.stmt] = []
+    for statement in reversed(block):
+        if isinstance(statement, ast.Assign | ast.AugAssign) and not (stores(statement) & later or _writes(statement)):
+            continue
+        if isinstance(statement, ast.If | ast.For):
+            after = later | exposed(statement.body) if isinstance(statement, ast.For) else later
+            arms = {name: without_dead_code(getattr(statement, name), after) for name in ("body", "orelse")}
+            statement = changed(statement, **arms)
+        kept.insert(0, statement)
+        later = frozenset(exposed([statement], later))
+    return kept
+
+
+def _writes(statement: ast.stmt) -> bool:
+    """The helpers of a kernel that the analysis understands touch no memory."""
+    return any(is_access(name) and name != "load" for name in map(last_name, calls(statement)))

@@ -1,0 +1,93 @@
+"""Splits a kernel's one vector of lanes in two: each statement on it gets a twin, and each reduction takes both."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.analysis import operations
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.source import calls, last_name
+from kernelhone.kernels.trees import assignment, changed, expression, rebuilt
+
+_JOINED = {"sum": "{1} + {2}", "max": "{0}maximum({1}, {2})", "min": "{0}minimum({1}, {2})"}
+
+
+def sole_block(flow: Flow) -> str:
+    """The argument that sizes every vector."""
+    sizes = {size for each in flow.values.values() for size in each.shape}
+    starts = {ast.unparse(each.args[0]) if each.args else "" for each in calls(flow.kernel.body, "arange")}
+    if flow.rank != 1 or len(sizes) != 1 or not sizes <= {*flow.kernel.constexprs} or starts != {"0"}:
+        raise DeclinedError("its vectors are not all of one block")
+    if flow.kernel.operations & operations.SCANS or flow.kernel.has_atomics:
+        raise DeclinedError("the order of its lanes matters")
+    return sizes.pop()
+
+
+@dataclass
+class Twins:
+    """`first` and `second` hold the code that takes the place of an expression, in each twin."""
+
+    flow: Flow
+    change: Change
+    suffix: str
+    first: dict[ast.AST, str]
+    second: dict[ast.AST, str]
+
+    def __post_init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._reductions: dict[ast.AST, ast.expr] = {}
+
+    def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        new: list[ast.stmt] = []
+        for statement in body:
+            if isinstance(statement, ast.If | ast.For):
+                header = "test" if isinstance(statement, ast.If) else "iter"
+                arms = {name: self.block(getattr(statement, name)) for name in ("body", "orelse")}
+                new.append(changed(statement, **arms, **{header: self._twin(getattr(statement, header), False)}))
+            elif self._is_vector(statement):
+                new += self._named_reductions(statement)
+                new += [self._twin(statement, False), changed(self._twin(statement, True), lineno=0)]
+            else:
+                new.append(self._twin(statement, False))
+        return new
+
+    def _is_vector(self, statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.AugAssign):
+            if self.flow[statement].shape != self.flow[statement.target].shape:
+                raise DeclinedError("a scalar grows into a vector")
+            return bool(self.flow[statement].shape)
+        value = getattr(statement, "value", None)
+        return value is not None and bool(self.flow[value].shape)
+
+    def _named_reductions(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Both twins read them, the innermost first."""
+        new = []
+        for call in filter(self.flow.is_reduction, reversed(calls(statement))):
+            new.append(assignment(name := self.change.name(f"row_{last_name(call)}"), self._twin(call, False)))
+            self._reductions[call] = expression(name)
+        return new
+
+    def _twin(self, node: ast.AST, is_second: bool) -> Any:
+        replacements = self.second if is_second else self.first
+
+        def replace(old: ast.AST, new: Any) -> ast.AST:
+            if old in replacements:
+                return expression(replacements[old])
+            if isinstance(old, ast.Call) and self.flow.is_reduction(old):
+                return self._reductions.get(old) or self._joined(old)
+            if is_second and isinstance(old, ast.Name) and old in self.flow.values and self.flow[old].shape:
+                if old.id not in self._names:
+                    self._names[old.id] = self.change.name(f"{old.id}_{self.suffix}")
+                return changed(old, id=self._names[old.id])
+            return new
+
+        return rebuilt(node, replace)
+
+    def _joined(self, reduction: ast.Call) -> ast.expr:
+        call = self.flow.operands(reduction)
+        if last_name(call) not in _JOINED or not call.args or self.flow[reduction].shape:
+            raise DeclinedError(f"`{last_name(call)}` cannot be taken in two parts")
+        parts = (changed(call, args=[self._twin(call.args[0], each), *call.args[1:]]) for each in (False, True))
+        return expression(_JOINED[last_name(call)].format(self.flow.kernel.language, *map(ast.unparse, parts)))
