@@ -48,6 +48,9 @@ class Change:
         self._names.add(found := fresh(wanted, self._names))
         return found
 
+    def host_name(self, wanted: str) -> str:
+        return fresh(wanted, {*names_in(self._host.function), *self._host.code[self._host.file].symbols})
+
     def knob(self, name: str, value: str, default: str, is_literal: bool = True) -> str:
         """Kernel code for a constant that is `value` under the guard, and for every other call `default`."""
         if is_literal and not self.guard and (self._copy or not self._host.other_users):

@@ -14,6 +14,8 @@ from kernelhone.kernels.trees import expression, operand, walk
 
 # Of grid axes 1 and 2.
 MAX_PROGRAMS = 65535
+# Of a tile that a fork multiplies.
+MAX_LANES = 16384
 
 
 class Fork(Move):
@@ -54,9 +56,16 @@ class Fork(Move):
             if self.host.kernel.shapes_tiles(name) and given and not isinstance(self.host.value(given), ast.Constant):
                 self.conditions.append(f"{operand(self.given(name))} <= {2 * size}")
 
+    def vary_stages(self) -> None:
+        """For a change after which the compiler can pipeline a product's operands."""
+        if self.host.kernel.has_dot and "num_warps" in self.axes:
+            self.axes["num_stages"] = [2, 3, 4]
+            self.guesses = [each | {"num_stages": 3} for each in self.guesses]
+
     def set_warps(self, choice: Choice, change: Change) -> None:
-        if self.new_warps(choice):
-            change.give("num_warps", str(choice["num_warps"]))
+        for option in ("num_warps", "num_stages"):
+            if choice.get(option, now := getattr(self.compiled, option)) != now:
+                change.give(option, str(choice[option]))
 
     def change(self, choice: Choice, change: Change) -> None:
         node = self.host.kernel.node

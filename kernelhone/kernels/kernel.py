@@ -6,7 +6,7 @@ import functools
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
 from kernelhone.kernels.codebase import Codebase
-from kernelhone.kernels.source import calls, is_kernel, last_name, loads, parameters, stores
+from kernelhone.kernels.source import calls, is_kernel, is_text, last_name, loads, parameters, stores
 from kernelhone.kernels.trees import changed
 
 
@@ -25,6 +25,10 @@ class Kernel:
 
     def with_body(self, body: list[ast.stmt]) -> "Kernel":
         return Kernel(self._code, self.symbol, changed(self.node, body=body))
+
+    @property
+    def first_statement(self) -> ast.stmt:
+        return next((each for each in self.node.body if not is_text(each)), self.node.body[0])
 
     @functools.cached_property
     def variables(self) -> set[str]:

@@ -129,3 +129,9 @@ def fresh(name: str, taken: Collection[str]) -> str:
 
 def names_in(node: ast.AST) -> set[str]:
     return loads(node) | {getattr(each, "id", None) or getattr(each, "arg", None) or "" for each in ast.walk(node)}
+
+
+def times(left: ast.expr | str, right: ast.expr | str) -> str:
+    """The code of their product, without a factor of 1."""
+    factors = [each for each in map(operand, (left, right)) if each != "1"] or ["1"]
+    return ast.unparse(expression(" * ".join(factors)))

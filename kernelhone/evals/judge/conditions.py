@@ -42,6 +42,14 @@ def _value(metric: Metric, launch: Launch, device: Device) -> float | None:
     return value
 
 
+def _own_launches(before: list[Launch], after: list[Launch]) -> list[list[Launch]]:
+    """Of each side, those that the other does not make. An unchanged kernel's figure would hide a changed one's."""
+    return [
+        [each for each in own if all(differ([each], [one]) for one in other)]
+        for own, other in ((before, after), (after, before))
+    ]
+
+
 class Contrast:
     """The launches of each captured call, before and after the candidate."""
 
@@ -86,6 +94,8 @@ class Contrast:
             )
         for _, *call in self.changed or self.calls:
             sides = [[each for each in side if kernel in (None, each.kernel.name)] for side in call]
+            if metric not in _SUMMED and all(own := _own_launches(*sides)):
+                sides = own
             if any(sides):
                 return [measure(metric, side, self.device) for side in sides]
         return None, None

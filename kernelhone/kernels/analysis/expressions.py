@@ -13,7 +13,7 @@ from kernelhone.kernels.analysis import operations
 from kernelhone.kernels.analysis.facts import LOADED, PROGRAMS, Access, Value, broadcast
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import last_name
-from kernelhone.kernels.trees import argument, changed
+from kernelhone.kernels.trees import argument, changed, expression
 
 _POLYNOMIAL: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -66,7 +66,7 @@ class Expressions:
             root = root.value
         if owner is None or (isinstance(root, ast.Name) and root.id not in self.kernel.variables):
             return call
-        return changed(call, func=ast.Name(f"{self.kernel.language}{last_name(call)}"), args=[owner, *call.args])
+        return changed(call, func=expression(f"{self.kernel.language}{last_name(call)}"), args=[owner, *call.args])
 
     def is_reduction(self, node: ast.AST) -> bool:
         is_builtin = isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("min", "max")

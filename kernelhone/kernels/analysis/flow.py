@@ -10,7 +10,7 @@ from kernelhone.kernels.analysis.expressions import Expressions
 from kernelhone.kernels.analysis.facts import Access, Loop, Value
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import last_name, loads, stores
-from kernelhone.kernels.trees import assigned, exposed, walk
+from kernelhone.kernels.trees import argument, assigned, exposed, walk
 
 
 class Flow(Expressions):
@@ -38,8 +38,22 @@ class Flow(Expressions):
     @property
     def widest(self) -> int:
         """The lanes of its largest tile."""
-        shapes = {each.shape for each in self.values.values()}
-        return max((math.prod(self.number(size) or 1 for size in shape) for shape in shapes), default=1)
+        return self.widest_in(self.kernel.node.body)
+
+    def widest_in(self, block: list[ast.stmt]) -> int:
+        return max((math.prod(self.number(size) or 1 for size in each) for each in self.shapes_in(block)), default=1)
+
+    def shapes_in(self, block: list[ast.stmt]) -> set[tuple[str, ...]]:
+        return {self[each].shape for each in walk(block) if each in self.values}
+
+    @property
+    def reduces(self) -> bool:
+        return any(map(self.is_reduction, self.values))
+
+    def axis_of(self, call: ast.Call) -> int | None:
+        """Of `program_id` or `num_programs`."""
+        given = argument(call, 0, "axis")
+        return self.number(self[given].formula) if given else None
 
     @property
     def innermost(self) -> list[Loop]:
@@ -61,6 +75,21 @@ class Flow(Expressions):
 
     def inside(self, loop: Loop) -> list[Access]:
         return [each for each in self.accesses if loop.node in each.around]
+
+    def loops_around(self, access: Access) -> list[Loop]:
+        return [loop for each in access.around if (loop := self.loop(each))]
+
+    def walks(self, loop: Loop, size: sympy.Expr, block: str) -> bool:
+        """It makes one pass for each block of the size."""
+        bounds = (loop.start.formula, loop.stop.formula, loop.step.formula)
+        kind, given = self.terms.get(bounds[1], ("", ()))
+        counts = kind == "cdiv" and [each.formula for each in given] == [size, sympy.Symbol(block)]
+        return bounds == (0, size, sympy.Symbol(block)) or (counts and bounds[::2] == (0, 1))
+
+    def contiguous_lanes(self, access: Access) -> sympy.Symbol | None:
+        """The lanes whose addresses are neighbours."""
+        slopes = {each: self.slope(access.offset, each) for each in self.lanes if access.offset.has(each)}
+        return next((each for each, slope in slopes.items() if slope is not None and self.number(slope) == 1), None)
 
     def is_static(self, node: ast.AST) -> bool:
         """The compiler knows its value."""

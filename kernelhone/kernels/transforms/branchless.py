@@ -51,7 +51,7 @@ class Branchless:
         if (name := helper.symbol.name) not in self._names:
             self._names[name] = self._change.name(f"{name}_tile")
             self._change.define(self._source(helper.node, self._names[name]))
-        return changed(node, func=ast.Name(self._names[name]))
+        return changed(node, func=expression(self._names[name]))
 
     def _source(self, node: ast.FunctionDef, name: str) -> str:
         block, lines = [each for each in node.body if not is_text(each)], []
@@ -60,7 +60,7 @@ class Branchless:
         # A ladder of tests is written from its last rung up, and so stays flat.
         value, rungs, result = _returned(block, {}), [], fresh("result", names_in(node))
         while isinstance(value, ast.IfExp):
-            rungs.append(changed(value, orelse=ast.Name(result)))
+            rungs.append(changed(value, orelse=expression(result)))
             value = value.orelse
         lines += [f"{result} = {ast.unparse(self._converted(each))}" for each in [value, *reversed(rungs)]]
         lines[-1] = lines[-1].replace(f"{result} =", "return", 1)
@@ -88,7 +88,7 @@ def _returned(block: list[ast.stmt], known: dict[str, str]) -> ast.expr:
         case [ast.Assign([ast.Name(name)], value), *rest]:
             return _returned(rest, known | {name: ast.unparse(substituted(value, known))})
         case [ast.AugAssign(ast.Name(name), sign, value), *rest]:
-            total = ast.BinOp(ast.Name(name), sign, value)
+            total = ast.BinOp(expression(name), sign, value)
             return _returned(rest, known | {name: ast.unparse(substituted(total, known))})
         case [ast.If(test, body, orelse), *rest] if _paths(block) <= _MAX_PATHS:
             return ast.IfExp(substituted(test, known), _returned(body + rest, known), _returned(orelse + rest, known))

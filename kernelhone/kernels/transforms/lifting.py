@@ -51,12 +51,12 @@ class Lifter(Predicator):
         value = expression(f"{self.language}where({active}, {ast.unparse(self.value(statement.value, active))}, 0)")
         return [changed(statement, target=ast.Name(self.totals[statement], ast.Store()), value=value)]
 
-    def operation(self, old: ast.AST, new: Any, active: str) -> ast.AST:
+    def operation(self, old: ast.AST, new: Any, active: str) -> Any:
         if old in self.replacements:
             return expression(self.replacements[old])
         if access := self.flow.access(old):
             return self._access(access, new, active)
-        if isinstance(old, ast.IfExp) and not self._is_lifted(old.test) or not self._is_lifted(old):
+        if not self._is_lifted(old.test if isinstance(old, ast.IfExp) else old):
             return new
         name = last_name(old) if isinstance(old, ast.Call) else ""
         if self.flow.is_reduction(old) or name in operations.SCANS:

@@ -27,13 +27,17 @@ def sole_block(flow: Flow) -> str:
 
 @dataclass
 class Twins:
-    """`first` and `second` hold the code that takes the place of an expression, in each twin."""
+    """`first` and `second` hold the code that takes the place of an expression, in each twin.
+
+    With `in_turn`, loops run on the first alone, and then make one more pass, as if from 0, on the second.
+    """
 
     flow: Flow
     change: Change
     suffix: str
     first: dict[ast.AST, str]
     second: dict[ast.AST, str]
+    in_turn: bool = False
 
     def __post_init__(self) -> None:
         self._names: dict[str, str] = {}
@@ -42,7 +46,10 @@ class Twins:
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         new: list[ast.stmt] = []
         for statement in body:
-            if isinstance(statement, ast.If | ast.For):
+            if isinstance(statement, ast.For) and self.in_turn:
+                new += [self._twin(statement, False, joins=False), assignment(ast.unparse(statement.target), "0")]
+                new += self._twin(statement.body, True, joins=False)
+            elif isinstance(statement, ast.If | ast.For):
                 header = "test" if isinstance(statement, ast.If) else "iter"
                 arms = {name: self.block(getattr(statement, name)) for name in ("body", "orelse")}
                 new.append(changed(statement, **arms, **{header: self._twin(getattr(statement, header), False)}))
@@ -69,13 +76,13 @@ class Twins:
             self._reductions[call] = expression(name)
         return new
 
-    def _twin(self, node: ast.AST, is_second: bool) -> Any:
+    def _twin(self, node: Any, is_second: bool, joins: bool = True) -> Any:
         replacements = self.second if is_second else self.first
 
-        def replace(old: ast.AST, new: Any) -> ast.AST:
+        def replace(old: ast.AST, new: Any) -> Any:
             if old in replacements:
                 return expression(replacements[old])
-            if isinstance(old, ast.Call) and self.flow.is_reduction(old):
+            if joins and isinstance(old, ast.Call) and self.flow.is_reduction(old):
                 return self._reductions.get(old) or self._joined(old)
             if is_second and isinstance(old, ast.Name) and old in self.flow.values and self.flow[old].shape:
                 if old.id not in self._names:

@@ -1,0 +1,64 @@
+"""Tells the compiler that sizes are multiples of 2, 4 or 8. By itself it only notes multiples of 16."""
+
+import math
+
+import sympy
+
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
+from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import assigned, operand
+
+NAME = "alignment"
+_NOTED = 16
+
+
+class Alignment(Move):
+    rewrite, suffix = NAME, "aligned"
+
+    def __init__(self, subject: Subject, place: Place) -> None:
+        super().__init__(subject, place)
+        flow, scalars, terms = self.flow, self.launch.scalars, []
+        for access in flow.accesses:
+            if lanes := flow.contiguous_lanes(access):
+                terms += [each for each in access.offset.as_ordered_terms() if not each.has(lanes)]
+                terms += [limit for index, limit in access.below if index.has(lanes)]
+        sizes = {self._roundest_factor(each) for each in terms} - {
+            *self.host.kernel.constexprs,
+            *assigned(flow.kernel.node.body),
+        }
+        self._sizes = [name for name in self.host.kernel.parameters if name in sizes and scalars[name] % _NOTED]
+        self._unit = math.gcd(_NOTED, *(scalars[name] for name in self._sizes))
+        require(1 < self._unit < _NOTED, "its sizes are odd, or known to be aligned")
+        given = [operand(self.given(name)) for name in self._sizes]
+        self.conditions = [f"{given[0]} % {_NOTED} != 0", *(f"{each} % {self._unit} == 0" for each in given)]
+        self.vary_warps()
+
+    def _roundest_factor(self, term: sympy.Expr) -> str:
+        """The argument that makes the product a multiple of the most."""
+        scalars = self.launch.scalars
+        names = sorted({each.name for each in term.free_symbols} & scalars.keys())
+        return max(names, key=lambda name: math.gcd(_NOTED, scalars[name]), default="")
+
+    def change(self, choice: Choice, change: Change) -> None:
+        unit = change.knob("ALIGN", str(self._unit), "1")
+        lines = [f"{name} = {name} // {unit} * {unit}" for name in self._sizes]
+        lines[0] += "  # the same value, in a form that lets accesses be vectors"
+        change.kernel.insert_before(self.host.kernel.first_statement, "\n".join(lines))
+
+    def title(self, choice: Choice) -> str:
+        return f"declare sizes to be multiples of {self._unit}{self.warps_title(choice)}"
+
+    def reasoning(self, choice: Choice) -> Reasoning:
+        listed = ", ".join(f"`{name}` is {self.launch.scalars[name]}" for name in self._sizes)
+        return Reasoning(
+            bad_relation=f"{listed}: no multiple of {_NOTED}, so the compiler moves one element at a time.",
+            preconditions=[f"The guard tests that each is a multiple of {self._unit}"],
+            changed_relation=f"Lanes to threads: a thread moves {self._unit} neighbours with one instruction.",
+            predicted_evidence=[self.expects("vector_bytes", ">")],
+            new_cost="One more compiled variant.",
+        )
+
+
+def find(subject: Subject) -> list[Move]:
+    return at_each_place(subject, Alignment)

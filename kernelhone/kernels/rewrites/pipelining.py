@@ -1,0 +1,48 @@
+"""Loads for the next passes of a loop while this one computes."""
+
+from kernelhone.kernels.analysis.dependence import passes_are_apart
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
+from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.transforms.ranges import set_option, streaming_loops
+
+NAME = "pipelining"
+
+
+class Pipelining(Move):
+    rewrite, suffix = NAME, "pipelined"
+
+    def __init__(self, subject: Subject, place: Place) -> None:
+        super().__init__(subject, place)
+        require(not self.host.kernel.has_dot, "the launch's `num_stages` pipelines a product's operands")
+        flow = self.flow
+        self._loops = [
+            loop
+            for loop in streaming_loops(flow, "num_stages")
+            if passes_are_apart(flow, loop) and any(each.address.shape for each in flow.inside(loop))
+        ]
+        require(self._loops, "no loop streams tiles through passes that are apart")
+        self.axes, self.guesses = {"stages": [2, 3, 4, 6]}, [{"stages": 3}]
+        self.vary_warps()
+
+    def change(self, choice: Choice, change: Change) -> None:
+        stages = change.knob("STAGES", str(choice["stages"]), "None")
+        for loop in self._loops:
+            set_option(change, self.language, loop, "num_stages", stages)
+
+    def title(self, choice: Choice) -> str:
+        return f"pipeline the loop in {choice['stages']} stages{self.warps_title(choice)}"
+
+    def reasoning(self, choice: Choice) -> Reasoning:
+        return Reasoning(
+            bad_relation="Each pass asks for its tile and waits for it, so no load is under way while it computes.",
+            preconditions=["No pass loads what another pass stores"],
+            changed_relation=f"Time: loads run {choice['stages'] - 1} passes ahead, into shared memory.",
+            predicted_evidence=[self.expects("async_copies", ">"), self.expects("shared_bytes", ">")],
+            new_cost=f"Shared memory for the tiles of {choice['stages'] - 1} passes.",
+            falsifier=self.expects("async_copies", "<="),
+        )
+
+
+def find(subject: Subject) -> list[Move]:
+    return at_each_place(subject, Pipelining)

@@ -1,0 +1,26 @@
+"""Options of a loop, which Triton takes as keywords of its own `range`."""
+
+import ast
+
+from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.trees import argument
+
+
+def streaming_loops(flow: Flow, option: str) -> list[Loop]:
+    """The innermost loops that load something new at each pass, and do not have the option yet."""
+    return [
+        loop
+        for loop in flow.innermost
+        if not (loop.is_unrolled or argument(loop.call, None, option))
+        and len(loop.call.args) <= 3
+        and (flow.passes(loop) or 2) > 1
+        and any(not each.writes and loop.counter in each.address.sources for each in flow.inside(loop))
+    ]
+
+
+def set_option(change: Change, language: str, loop: Loop, option: str, code: str) -> None:
+    if isinstance(loop.call.func, ast.Name):
+        change.kernel.replace(loop.call.func, f"{language}range")
+    change.kernel.add_argument(loop.call, option, code)
