@@ -2,7 +2,12 @@
 
 import sys
 
+from kernelhone.evals.judge import gates
+from kernelhone.evals.judge.conditions import Contrast
 from kernelhone.evals.suites import court
+from kernelhone.evidence import Probe
+from kernelhone.kernels.generated import describe
+from kernelhone.kernels.lab import call_of
 from kernelhone.kernels.subject import Subject
 from kernelhone.settings import Settings
 from tests.repos import make_repo, replaced
@@ -15,6 +20,22 @@ class Court(court.Court):
     def subject(self, name):
         site = self.site(name)
         return Subject(self.code, site, self.profile.device, {each.id: each.launches for each in site.captures})
+
+    def launches(self, name, sources=None):
+        """Of the site's first capture, compiled and disassembled."""
+        site = self.site(name)
+        job = (call_of(site, Probe(capture=site.captures[0].id)), self.backend.variant(sources) if sources else None)
+        (result,) = self.lab.baseline.compiler.compile([job], describe=True, sass=True)
+        assert result.launches, result.fault
+        return [describe(each, self.profile.device) for each in result.launches]
+
+    def refuted(self, sources, record):
+        """The record's predictions that the generated code does not bear out."""
+        case = self.case(sources, record)
+        gates.hear("scope", case)
+        contrast = Contrast(case, sass=True)
+        outcomes = [(each, *contrast.holds(each)) for each in record.predicted_evidence]
+        return [f"{each} ({figures})" for each, holds, figures in outcomes if not holds]
 
     def edited(self, file, *pairs):
         return {file: replaced((self.repo / file).read_text(), *pairs).encode()}

@@ -21,13 +21,17 @@ MAX_LANES = 16384
 class Fork(Move):
     """It starts from the kernel as this launch compiles it, so its conditions hold the launch to the same branches."""
 
-    forks = True
     # Finishes a copy's docstring.
     purpose: str
+    # With a count of 1, its body does what the old one does.
+    has_neutral_count = False
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         self.conditions = list(place.as_compiled[1])
+        # A kernel that this run wrote needs no second copy: outside the guard it can run with a count of 1.
+        is_own = self.host.has_new_kernel and not self.host.other_users
+        self.forks = not (self.has_neutral_count and is_own and {*self.conditions} <= self.host.established)
         self.body = self.flow.kernel.node.body
         require(self.flow.is_understood, "the kernel uses what the analysis cannot follow")
         require(all(self.host.can_repeat(expression(each)) for each in self.conditions), "its flags cannot be tested")
@@ -47,7 +51,7 @@ class Fork(Move):
             sum(isinstance(each, ast.If | ast.IfExp) for each in walk(body))
             for body in (self.host.kernel.node.body, self.body)
         )
-        return bool(guard or self.host.other_users or (new < old and not self.host.has_new_kernel))
+        return self.forks and bool(guard or self.host.other_users or (new < old and not self.host.has_new_kernel))
 
     def keep_blocks_small(self) -> None:
         """A tile that is multiplied would take minutes to compile for a caller with much wider rows."""
@@ -65,7 +69,15 @@ class Fork(Move):
     def set_warps(self, choice: Choice, change: Change) -> None:
         for option in ("num_warps", "num_stages"):
             if choice.get(option, now := getattr(self.compiled, option)) != now:
-                change.give(option, str(choice[option]))
+                (change.give if self.forks else change.overrides.set)(option, str(choice[option]))
+
+    def count(self, name: str, value: int, change: Change) -> tuple[str, str]:
+        """A new constant's name in the kernel, and its code on the host."""
+        code = str(value)
+        if change.guard and not self.forks:
+            code = change.host_name(name.lower())
+            change.host.insert_before(self.host.statement, f"{code} = {change.guard.choose(str(value), '1')}")
+        return change.parameter(name, code), code
 
     def change(self, choice: Choice, change: Change) -> None:
         node = self.host.kernel.node

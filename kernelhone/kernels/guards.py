@@ -29,6 +29,12 @@ class Guard:
         ]
         return " and ".join([*ranges, *self.conditions])
 
+    @property
+    def opposite(self) -> str:
+        text = str(self)
+        is_equation = " and " not in text and text.count(" == ") == 1 and not text.startswith(("not ", "("))
+        return text.replace(" == ", " != ") if is_equation else f"not ({text})"
+
     def admits(self, terms: dict[str, int]) -> bool:
         return all(
             (low is None or terms[term] >= low) and (high is None or terms[term] <= high)

@@ -41,6 +41,12 @@ class Court:
             with contextlib.closing(self.lab):
                 yield self
 
+    def case(self, sources: Sources, record: Record | None = None, shrinks: bool = False, **settings: Any) -> Case:
+        origin, files = Origin(proposer="suite", move="suite"), self.ledger.store(sources)
+        candidate = Candidate(number=1, site=None, title="", origin=origin, record=record, diff="", files=files)
+        chosen = self.run.settings.model_copy(update=settings)
+        return Case(candidate, sources, {}, self.workspaces.base, self.profile, chosen, self.lab, shrinks)
+
     def judge(
         self,
         sources: Sources,
@@ -50,10 +56,8 @@ class Court:
         **settings: Any,
     ) -> Candidate:
         """Up to `end_to_end`, it takes every check that a finalist would before that gate."""
-        origin, files = Origin(proposer="suite", move="suite"), self.ledger.store(sources)
-        candidate = Candidate(number=1, site=None, title="", origin=origin, record=record, diff="", files=files)
-        chosen = self.run.settings.model_copy(update=settings)
-        case = Case(candidate, sources, {}, self.workspaces.base, self.profile, chosen, self.lab, shrinks)
+        case = self.case(sources, record, shrinks, **settings)
+        candidate = case.candidate
         for gate in gates.GATES:
             gates.hear(gate, case)
             if gate == until:

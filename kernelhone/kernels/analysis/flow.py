@@ -91,6 +91,11 @@ class Flow(Expressions):
         slopes = {each: self.slope(access.offset, each) for each in self.lanes if access.offset.has(each)}
         return next((each for each, slope in slopes.items() if slope is not None and self.number(slope) == 1), None)
 
+    def only_bounds(self, mask: Value | None) -> bool:
+        """The mask says what its `below` says, and no more."""
+        kind, given = self.terms.get(mask.formula, ("", ())) if mask else ("Lt", ())
+        return kind in ("Lt", "Gt") or (kind == "BitAnd" and all(map(self.only_bounds, given)))
+
     def is_static(self, node: ast.AST) -> bool:
         """The compiler knows its value."""
         return all(each.name in self.kernel.constexprs for each in self[node].sources)
@@ -98,6 +103,14 @@ class Flow(Expressions):
     def under_a_branch(self, around: tuple[ast.stmt, ...]) -> bool:
         """One that is decided as the kernel runs."""
         return any(isinstance(each, ast.If) and not self.is_static(each.test) for each in around)
+
+    def mentions(self, formula: sympy.Expr, symbol: sympy.Symbol) -> bool:
+        """At any depth."""
+        operands = (each for term in formula.free_symbols & self.terms.keys() for each in self.terms[term][1])
+        wanted = self.terms[symbol][1][0].sources if symbol in self.terms else {symbol}
+        return formula.has(symbol) or any(
+            wanted <= each.sources and self.mentions(each.formula, symbol) for each in operands
+        )
 
     def slope(self, formula: sympy.Expr, symbol: sympy.Symbol) -> sympy.Expr | None:
         """How far the formula moves when the symbol grows by one. None unless that is always the same."""

@@ -19,9 +19,9 @@ def printed(flow: Flow, formula: sympy.Expr, name_of: Callable[[sympy.Symbol], s
     def factor(each: sympy.Expr) -> str:
         if each.is_Integer:
             return str(each)
-        if each.is_Pow:
+        if each.is_Pow and each.exp > 0:
             return " * ".join([factor(each.base)] * int(each.exp))
-        if code := name_of(each):
+        if each.is_Symbol and (code := name_of(each)):
             return operand(code)
         kind, given = flow.terms.get(each, ("", ()))
         if len(given) == 2 and kind in (*_SIGNS, "cdiv"):

@@ -5,19 +5,18 @@ import math
 from typing import Any
 
 from kernelhone.kernels.change import Change
-from kernelhone.kernels.forks import Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
 from kernelhone.kernels.source import last_name
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import expression, operand, rebuilt, walk
+from kernelhone.kernels.trees import expression, operand, rebuilt
 
 NAME = "cheaper-math"
 # Their error near 1, or for large angles, is far above the exact functions', but below the rounding of 16 bits.
 _APPROXIMATE = {"safe": {"log", "log2"}, "fast": {"log", "log2", "sin", "cos", "tan", "pow"}}
 
 
-class CheaperMath(Fork):
-    rewrite, suffix, purpose, keeps_bits = NAME, "cheap", "with cheaper arithmetic", False
+class CheaperMath(Move):
+    rewrite, suffix, keeps_bits = NAME, "cheap", False
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
@@ -26,11 +25,24 @@ class CheaperMath(Fork):
         largest = max(floats, key=lambda name: floats[name].stored_bytes)
         require(all(each.item_bytes <= 4 for each in floats.values()), "it computes in double precision")
         self._is_narrow = floats[largest].item_bytes <= 2
-        self._parents = {child: node for node in walk(self.body) for child in ast.iter_child_nodes(node)}
+        self._parents = {
+            child: node for node in ast.walk(self.host.kernel.body) for child in ast.iter_child_nodes(node)
+        }
         self._made: dict[str, None] = {}
-        self._new: list[ast.stmt] = rebuilt(self.body, self._cheaper)
-        require(self._made, "it has nothing that a cheaper form could replace")
+        self._forms: dict[ast.expr, str] = {}
+        reached = {each.lineno for each in place.as_compiled[0].known}
+        for statement in (each for each in self.flow.known if each.lineno in reached and hasattr(each, "value")):
+            self._collect(statement)
+        require(self._forms, "it has nothing that a cheaper form could replace")
         self.conditions.append(f"{operand(self.given(largest))}.element_size() <= {2 if self._is_narrow else 4}")
+
+    def _collect(self, node: ast.AST) -> None:
+        """The outermost expressions that have a cheaper form."""
+        if isinstance(node, ast.expr) and self._cheaper(node, node) is not node:
+            self._forms[node] = ast.unparse(rebuilt(node, self._cheaper))
+        else:
+            for child in ast.iter_child_nodes(node):
+                self._collect(child)
 
     def _cheaper(self, old: ast.AST, new: Any) -> Any:
         """A scalar's arithmetic costs too little to matter."""
@@ -79,8 +91,11 @@ class CheaperMath(Fork):
                 return all(isinstance(each.ctx, ast.Load) and self._is_added_to_one(each) for each in uses)
         return False
 
-    def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
-        return self._new
+    def change(self, choice: Choice, change: Change) -> None:
+        cheap = change.knob("CHEAP_MATH", "True", "False")
+        for node, form in self._forms.items():
+            code = f"{form} if {cheap} else {ast.unparse(node)}"
+            change.kernel.replace(node, code if isinstance(self._parents[node], ast.stmt) else f"({code})")
 
     def title(self, choice: Choice) -> str:
         return f"cheaper arithmetic: {', '.join(self._made)}"
@@ -91,7 +106,7 @@ class CheaperMath(Fork):
             preconditions=["The kernel computes in fp32", "The judge holds the error to the policy"],
             changed_relation=f"Arithmetic: {', '.join(self._made)}.",
             predicted_evidence=[self.expects("sass_instructions", "<")],
-            new_cost="Other rounding, in a second kernel.",
+            new_cost="Other rounding, and one more compiled variant.",
         )
 
 

@@ -3,6 +3,8 @@
 import ast
 import itertools
 
+import sympy
+
 from kernelhone.errors import DeclinedError
 from kernelhone.kernels.analysis.facts import LOADED, PROGRAMS
 from kernelhone.kernels.analysis.printing import in_kernel
@@ -23,31 +25,36 @@ class GroupedPrograms(Move):
         kernel = self.host.kernel
         waits = "atomic_cas" in kernel.operations or any(isinstance(each, ast.While) for each in ast.walk(kernel.body))
         require(not waits and "swizzle2d" not in kernel.operations, "its programs have an order already")
-        self._names, self._width = self._indices()
+        named = self._named()
+        indices, self._width = self._indices(named)
+        self._names = [named[each][0] for each in indices]
         self._after = self._last_definition()
-        addresses = [each.call.args[0] for each in self.flow.accesses if not each.writes and each.call.args]
-        uses = {tuple(kernel.depends(each, *kernel.uses_of(name)) for name in self._names) for each in addresses}
+        offsets = [each.address.formula for each in self.flow.accesses if not each.writes]
+        uses = {tuple(self.flow.mentions(each, index) for index in indices) for each in offsets}
         require({(True, False), (False, True)} <= uses, "rows and columns of the grid share no inputs")
         require(self.compiled.requested_bytes > subject.device.l2_bytes, "all that it reads fits in the L2 cache")
         self.axes, self.guesses = {"group": [4, 8, 16, 64]}, [{"group": 8}]
 
-    def _indices(self) -> tuple[tuple[str, str], str]:
-        """The names of the slow index and the fast one. If one axis holds both, also the code that divides it."""
+    def _named(self) -> dict[sympy.Expr, tuple[str, ast.stmt]]:
         flow = self.flow
-        named = {
+        return {
             flow[target].formula: (target.id, statement)
             for statement in self.host.kernel.node.body
             if isinstance(statement, ast.Assign)
             for target in ast.walk(statement.targets[0])
             if isinstance(target, ast.Name) and target in flow.values
         }
+
+    def _indices(self, named: dict[sympy.Expr, tuple[str, ast.stmt]]) -> tuple[list[sympy.Expr], str]:
+        """The slow one and the fast one. If one axis holds both, also the code that divides it."""
+        flow = self.flow
         if {*PROGRAMS[:2]} <= named.keys():
-            return (named[PROGRAMS[1]][0], named[PROGRAMS[0]][0]), ""
+            return PROGRAMS[1::-1], ""
         for slow, fast in itertools.permutations(named.keys() & flow.terms.keys(), 2):
             (first, given), (second, same) = flow.terms[slow], flow.terms[fast]
             if (first, second) == ("FloorDiv", "Mod") and given == same and given[0].formula == PROGRAMS[0]:
                 require(not given[1].sources & {LOADED, *PROGRAMS}, "the rows of its grid differ in length")
-                return (named[slow][0], named[fast][0]), operand(in_kernel(flow, given[1].formula, named[fast][1], {}))
+                return [slow, fast], operand(in_kernel(flow, given[1].formula, named[fast][1], {}))
         raise DeclinedError("its grid is not one of rows and columns")
 
     def _last_definition(self) -> ast.stmt:

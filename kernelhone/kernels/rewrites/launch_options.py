@@ -10,6 +10,7 @@ from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, nearest
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import walk
 
 NAME = "launch-options"
 _OPTIONS = ("num_warps", "num_stages")
@@ -23,9 +24,16 @@ def is_free(host: Host, block: str) -> bool:
         return False
     grid = ast.dump(host.value(host.subscript))
     in_grid = f"Constant(value={block!r})" in grid or bool(given and grid_mentions(host, given))
-    if in_grid and host.shares_grid():
+    if (in_grid and host.shares_grid()) or (given and _sizes_a_buffer(host, given)):
         return False
     return kernel.strides_loop(block) or (in_grid and kernel.offsets_programs(block))
+
+
+def _sizes_a_buffer(host: Host, given: ast.expr) -> bool:
+    """One that would keep its size, and so be overrun."""
+    made = [call for each in host.arguments.values() for call in calls(host.value(each), "empty", "zeros", "new_empty")]
+    is_named = any(ast.dump(each) == ast.dump(given) for each in walk(made))
+    return is_named and not (isinstance(given, ast.Name) and host.owns(given.id))
 
 
 class LaunchOptions(Move):

@@ -21,6 +21,11 @@ _UNIT = 16
 _MIN_WIDTH = 256
 
 
+def _place(around: tuple[ast.stmt, ...], lanes: str) -> str:
+    """The code of a column's place in the body."""
+    return " + ".join([*(ast.unparse(each.target) for each in around if isinstance(each, ast.For)), lanes])
+
+
 class PeeledEdges(Fork):
     """The body's addresses are written as multiples, not promised to be, so a misaligned tensor is only slower."""
 
@@ -73,9 +78,9 @@ class PeeledEdges(Fork):
         self.conditions += [f"{self.on_host(own)} == {self.on_host(first)}" for own, first in pairs]
         return True
 
-    def _bound_tests(self) -> dict[ast.AST, str]:
-        """Each test of a column against the width, with the code of that column's place in the body."""
-        flow, tests = self.flow, dict[ast.AST, str]()
+    def _bound_tests(self) -> dict[ast.AST, tuple[ast.stmt, ...]]:
+        """Each test of a column against the width, with the loop around it."""
+        flow, tests = self.flow, dict[ast.AST, tuple[ast.stmt, ...]]()
         for loop in flow.loops:
             is_flat = not any(map(flow.loop, loop.around)) and loop.step.formula == sympy.Symbol(self._block)
             require(is_flat and flow.walks(loop, self._width, self._block), "a loop does not walk along the row")
@@ -85,12 +90,8 @@ class PeeledEdges(Fork):
             if isinstance(node, ast.Compare) and {self._lane, self._width} <= value.sources and not value.is_loaded:
                 around = tuple(each.node for each in flow.loops if node in walk(each.node.body))
                 require(value.below == {(self._column(around), self._width)}, "the width is tested in another way")
-                tests[node] = self._place(around)
+                tests[node] = around
         return tests
-
-    def _place(self, around: tuple[ast.stmt, ...]) -> str:
-        starts = [f"{ast.unparse(each.target)} + " for each in around if isinstance(each, ast.For)]
-        return f"{''.join(starts)}{self.language}arange(0, {self._block})"
 
     def _check_indices(self) -> None:
         """Columns come in another order, and the edges in no pass of their own, so neither may be used as data."""
@@ -106,23 +107,24 @@ class PeeledEdges(Fork):
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         flow, language, width = self.flow, self.language, self._width.name
-        row, head, body, edge = map(change.name, ("row_start", "head", "body", "edge"))
+        row, head, body, edge, lanes = map(change.name, ("row_start", "head", "body", "edge", "lanes"))
         ids = {each: f"{language}program_id({axis}).to({language}int64)" for axis, each in enumerate(PROGRAMS)}
         start = printed(flow, self._row, lambda each: ids.get(each, each.name))
-        lanes = f"{language}arange(0, {2 * _UNIT})"
         new = [
             assignment(row, start),
             assignment(head, f"(-{row} & {_UNIT - 1}).to({language}int32)"),
             assignment(body, f"({width} - {head}) // {_UNIT} * {_UNIT}"),
-            assignment(edge, f"{language}where({lanes} < {head}, {lanes}, {lanes} + {body})"),
+            assignment(lanes, f"{language}arange(0, {self._block})"),
+            assignment(edge, f"{language}arange(0, {2 * _UNIT})"),
+            assignment(edge, f"{language}where({edge} < {head}, {edge}, {edge} + {body})"),
         ]
         bases = {name: change.name(f"{name}_body") for name in dict.fromkeys(each.base for each in self._aligned)}
         new += [assignment(own, f"{name} + ({row} + {head}) // {_UNIT} * {_UNIT}") for name, own in bases.items()]
         ranges = calls(flow.kernel.body, "arange")
         sizes = [each for each in flow.kernel.uses_of(self._block) if each in walk(calls(flow.kernel.body, *MAKERS))]
-        first: dict[ast.AST, str] = {each: f"{head} + {ast.unparse(each)}" for each in ranges}
-        first |= {each: f"{place} < {body}" for each, place in self._bounds.items()}
-        first |= {each.call.args[0]: f"{bases[each.base]} + {self._place(each.around)}" for each in self._aligned}
+        first: dict[ast.AST, str] = dict.fromkeys(ranges, f"{head} + {lanes}")
+        first |= {each: f"{_place(around, lanes)} < {body}" for each, around in self._bounds.items()}
+        first |= {each.call.args[0]: f"{bases[each.base]} + {_place(each.around, lanes)}" for each in self._aligned}
         first |= {each.bounds[1]: body for each in flow.loops}
         second: dict[ast.AST, str] = {**dict.fromkeys(ranges, edge), **dict.fromkeys(sizes, str(2 * _UNIT))}
         return new + Twins(flow, change, "edge", first, second, in_turn=True).block(self.body)

@@ -17,6 +17,7 @@ _SMALL_TILE = 2048
 
 class SeveralPasses(Fork):
     rewrite, suffix, purpose = NAME, "wide", "with several passes of its loop at once"
+    has_neutral_count = True
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
@@ -60,7 +61,7 @@ class SeveralPasses(Fork):
         return self._width * choice["passes"]
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
-        count = change.parameter("PASSES", str(choice["passes"]))
+        count, _ = self.count("PASSES", choice["passes"], change)
         body: list[ast.stmt] = replaced(
             self.body, {each.node: self._widened(each, count, change) for each in self._loops}
         )

@@ -10,7 +10,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, nearest, require, 
 from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.lifting import Lifter
-from kernelhone.kernels.trees import assignment, operand
+from kernelhone.kernels.trees import assignment
 
 NAME = "several-rows"
 _SMALL_TILE = 2048
@@ -21,6 +21,7 @@ class SeveralRows(Fork):
     """Where neighbouring programs read neighbouring addresses, this swaps the axes: the new one is coalesced."""
 
     rewrite, suffix, purpose = NAME, "rows", "with several rows to a program"
+    has_neutral_count = True
 
     def __init__(self, subject: Subject, place: Place, axis: int) -> None:
         super().__init__(subject, place)
@@ -55,16 +56,16 @@ class SeveralRows(Fork):
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         total = change.parameter("n_programs", self._count, is_constant=False)
-        count = change.parameter("ROWS", str(choice["rows"]))
-        change.regrid({self._axis: change.ceil_div(self._count, str(choice["rows"]))})
-        rows, in_range = change.name("rows"), change.name("in_range")
+        count, on_host = self.count("ROWS", choice["rows"], change)
+        change.regrid({self._axis: change.ceil_div(self._count, on_host)})
+        rows, in_range = change.name("rows"), change.name("row_exists")
         lifter = Lifter(self.flow, change, self._id, count, self.flow.rank)
         for call in calls(self.flow.kernel.body, "program_id", "num_programs"):
             if self.flow.axis_of(call) == self._axis:
                 lifter.replacements[call] = rows if self.flow[call].sources else total
         return [
             assignment(rows, f"{self.language}program_id({self._axis}) * {count} + {lifter.lanes}"),
-            assignment(in_range, f"{rows} < {operand(total)}"),
+            assignment(in_range, f"{rows} < {total}"),
             *lifter.block(self.body, in_range),
         ]
 

@@ -6,6 +6,7 @@ import gc
 import hashlib
 from collections import Counter
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -155,11 +156,15 @@ class Service:
         return {"results": self._exchange.send(observation), "kernels": []}
 
     def operations(self, call: Document) -> Document:
-        """The tensor operations beside the launches, by name."""
+        """The tensor operations beside the launches, and the waits for the device, by name."""
         invoke = self._replay(call).prepare()
-        with torch.autograd.profiler.profile() as profiler:
+        with (
+            torch.autograd.profiler.profile() as profiler,
+            mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as waits,
+        ):
             invoke()
-        return Counter(event.name for event in profiler.function_events if event.name.startswith("aten::"))
+        names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
+        return Counter(names + ["synchronize"] * waits.call_count)
 
     def peak_bytes(self, call: Document) -> int:
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)

@@ -1,7 +1,4 @@
 import ast
-import difflib
-import os
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,9 +9,9 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.rewrites import rewrites
 from tests.court import court_for
+from tests.kernels.rewrites.goldens import assert_golden
 from tests.kernels.rewrites.hosts import FILES, OPS
 
-GOLDEN = Path(__file__).with_name("golden")
 CASES = {
     "literal_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "local_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
@@ -49,12 +46,7 @@ def guard_for(move):
 def test_rewrite_reads_as_its_golden_file_and_is_correct(court, site, guarded):
     move = only_move(court, site, CASES[site][0])
     sources = move.edit(CASES[site][1], guard_for(move) if guarded else Guard())
-    lines = difflib.unified_diff(OPS.splitlines(True), sources["ops.py"].decode().splitlines(True), n=1)
-    diff = "".join("...\n" if line.startswith("@@") else line for line in list(lines)[3:])
-    golden = GOLDEN / f"{site}{'_guarded' * guarded}.diff"
-    if os.environ.get("UPDATE_GOLDEN"):
-        golden.write_text(diff)
-    assert diff == golden.read_text()
+    assert_golden(site + "_guarded" * guarded, OPS, sources["ops.py"])
     candidate = court.judge(sources)
     assert (candidate.correct, candidate.ruling) == (True, None)
 

@@ -1,0 +1,106 @@
+"""Leaves out the zeros of a buffer that the kernel then overwrites whole."""
+
+import ast
+import functools
+import math
+
+import sympy
+
+from kernelhone.kernels.analysis.facts import PROGRAMS, Access
+from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.host_moves import HostMove, made_for_launches
+from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
+from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import operand
+
+NAME = "zero-fills"
+
+
+class ZeroFills(HostMove):
+    """Where the sizes do not add up to the whole buffer, it is filled just before the launch."""
+
+    rewrite = NAME
+
+    def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
+        super().__init__(subject, place, statement)
+        flow, self._name, self._call, parameters = self.flow, name, call, self.parameters_of(name)
+        require(flow.is_understood and len(parameters) == 1, "the kernel cannot be followed")
+        require(
+            all(each.lineno > (self.host.call.end_lineno or 0) for each in self.other_uses(name)), "it is read first"
+        )
+        require(not any(isinstance(each, ast.Return) for each in flow.known), "a program may return early")
+        require(all(each.address.pointers for each in flow.accesses), "an address is not known")
+        accesses = [each for each in flow.accesses if parameters[0] in each.address.pointers]
+        require(len(accesses) == 1 and accesses[0].kind == "store", "the kernel reads it, or writes it in parts")
+        self._bytes = self.launch.tensors[parameters[0]].stored_bytes
+        extents = " * ".join(map(operand, self._extents(accesses[0])))
+        self.conditions = [*place.as_compiled[1], f"{name}.numel() == {extents or 1}"]
+
+    @property
+    def flow(self) -> Flow:
+        return self.place.as_compiled[0]
+
+    def _extents(self, store: Access) -> list[str]:
+        """Host code for each axis of what the store writes. In this launch they must tile the tensor with no gap."""
+        flow = self.flow
+        require(store.base and flow.only_bounds(store.mask) and not store.address.is_loaded, "it stores selectively")
+        require(not any(isinstance(each, ast.If) for each in store.around), "it stores under a branch")
+        counts = dict(zip(PROGRAMS, self.launch.grid, strict=False))
+        counts |= {lane: flow.number(size) or 0 for lane, size in flow.lanes.items()}
+        counts |= {loop.counter: flow.passes(loop) or 0 for loop in flow.loops_around(store)}
+        free, axes = store.address.sources & counts.keys(), []
+        for index, limit in sorted(store.below, key=str):
+            parts = [(self._step(index, each), counts[each]) for each in index.free_symbols & free]
+            unit = next((each for each in index.free_symbols & free if self._step(index, each) == 1), None)
+            size = flow.number(limit) or 0
+            require(unit is not None and _tiled(parts) >= size > 0, "its blocks leave gaps")
+            axes.append((self._step(store.offset, unit), size, self.on_host(limit)))
+            free -= index.free_symbols
+        for each in sorted(free, key=str):
+            axes.append((self._step(store.offset, each), counts[each], self._count_on_host(each)))
+        require(flow.number(store.offset.xreplace(dict.fromkeys(counts, 0))) == 0, "it starts inside the tensor")
+        require(_tiled([each[:2] for each in axes]) == self.launch.tensors[store.base].elements, "it leaves a part out")
+        return [code for *_, code in axes]
+
+    def _step(self, formula: sympy.Expr, symbol: sympy.Symbol) -> int:
+        slope = self.flow.slope(formula, symbol)
+        return 0 if slope is None else self.flow.number(slope) or 0
+
+    def _count_on_host(self, symbol: sympy.Symbol) -> str:
+        if symbol in PROGRAMS:
+            require(not self.host.grid_parameter, "its grid is a function")
+            return self.host.grid_sizes[PROGRAMS.index(symbol)]
+        size = self.flow.lanes.get(symbol, "")
+        return size if size.isdigit() else self.given(size)
+
+    def change(self, choice: Choice, change: Change) -> None:
+        assert isinstance(self._call.func, ast.Attribute)
+        owner, function = change.host.text(self._call.func.value), self._call.func.attr.replace("zeros", "empty")
+        change.host.replace(self._call.func, f"{owner}.{function}")
+        change.host.insert_before(self.host.statement, f"if {change.guard.opposite}:\n    {self._name}.zero_()")
+
+    def title(self, choice: Choice) -> str:
+        return f"leave `{self._name}` unfilled"
+
+    def reasoning(self, choice: Choice) -> Reasoning:
+        return Reasoning(
+            bad_relation=f"`{self._name}` is written twice: {self._bytes} bytes of zeros, then the kernel's results.",
+            preconditions=["The kernel's one store to it reaches every element, and nothing reads it before"],
+            changed_relation="Lifetime: the buffer's first values are the kernel's.",
+            predicted_evidence=[self.expects("dram_bytes", "<").model_copy(update={"kernel": None})],
+            new_cost="A test of sizes on the host.",
+        )
+
+
+def _tiled(axes: list[tuple[int, int]]) -> int:
+    """How many neighbours these steps and counts reach, or 0 if they overlap or leave a gap."""
+    ordered = sorted(each for each in axes if each[1] != 1)
+    counts = [count for _, count in ordered]
+    is_dense = all(step == math.prod(counts[:place]) for place, (step, _) in enumerate(ordered))
+    return math.prod(counts) * is_dense
+
+
+def find(subject: Subject) -> list[Move]:
+    made = made_for_launches(subject, "zeros", "zeros_like", "new_zeros")
+    return viable(*(functools.partial(ZeroFills, subject, *each) for each in made))

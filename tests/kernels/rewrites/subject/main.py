@@ -1,0 +1,55 @@
+"""The workload on which the rewrites are tested."""
+
+import loops
+import products
+import rows
+import torch
+import wrappers
+
+torch.manual_seed(0)
+torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def half(*shape):
+    return torch.randn(shape).half()
+
+
+rows.softmax(half(5, 292))
+rows.logsumexp(half(3, 601))
+rows.first_peak(half(5, 301))
+rows.running_sum(half(5, 301))
+rows.lookup(torch.randn(9, 48), torch.tensor([3, 0, 8, 5, 2, 7, 1]))
+rows.column_peak(torch.randn(12, 21))
+rows.second_row_sum(torch.randn(5, 40))
+rows.gelu(half(512))
+rows.waves(half(512))
+rows.entropy(half(3, 64))
+rows.head_scale(half(20, 32), half(32))
+
+loops.weighted_rows(torch.randn(11, 128), torch.randn(128))
+loops.recurrence(torch.randn(11, 128))
+loops.norm(half(1, 1200))
+loops.doubled(half(3, 400))
+loops.levels(torch.randn(110))
+loops.ragged_sum(torch.randn(3, 7, 128), torch.tensor([7, 2, 5]))
+loops.signed_sum(torch.randn(9, 128), torch.randn(9))
+loops.atomic_sum(torch.randn(11, 40))
+loops.tickets(torch.randn(6))
+
+products.linear(half(80, 272), half(40, 272))
+products.widened(half(70, 16), half(16, 40))
+products.exponential_product(half(16, 16), half(16, 16))
+
+for name in [
+    "zeroed",
+    "padded",
+    "cloned",
+    "cloned_then_overwritten",
+    "waiting",
+    "timed",
+    "by_peak",
+    "by_reported_peak",
+]:
+    getattr(wrappers, name)(torch.randn(3, 20))
+for function in (wrappers.packed, wrappers.packed_for_a_fixed_stride):
+    function(torch.randn(3, 50)[:, :20])

@@ -1,0 +1,109 @@
+import ast
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelhone.agent.recording import record_of
+from kernelhone.evals.judge.counters import COUNTERS
+from kernelhone.evals.judge.scope import edited_symbols
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import rewrites
+from kernelhone.kernels.source import loads
+from kernelhone.kernels.tuning.guarding import Tuned
+from tests.court import court_for
+from tests.kernels.rewrites.cases import APPLIED, DECLINED, FILES, subject_of
+from tests.kernels.rewrites.goldens import assert_golden
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("structures"), FILES) as opened:
+        yield opened
+
+
+def only_move(court, site, rewrite, **more):
+    (move,) = rewrites()[rewrite](subject_of(court, site, rewrite, **more))
+    return move
+
+
+@pytest.mark.parametrize(("site", "rewrite"), APPLIED)
+def test_rewrite_reads_as_its_golden_file_is_correct_and_does_what_it_predicts(court, site, rewrite):
+    move = only_move(court, site, rewrite)
+    choice = move.guesses[0] | APPLIED[site, rewrite]
+    sources = move.edit(choice, Guard())
+    ((file, content),) = sources.items()
+    assert_golden(f"{site}.{rewrite}", FILES[file], content)
+    record = record_of(move, Tuned(choice, Guard(), None, 0))
+    record.predicted_evidence = [each for each in record.predicted_evidence if each.metric not in COUNTERS]
+    candidate = court.judge(sources, record=record)
+    assert (candidate.correct, candidate.ruling) == (True, None)
+    assert court.refuted(sources, record) == []
+
+
+@pytest.mark.parametrize(("site", "rewrite"), DECLINED)
+def test_rewrite_declines_where_its_preconditions_fail(court, site, rewrite):
+    assert rewrites()[rewrite](subject_of(court, site, rewrite)) == [], DECLINED[site, rewrite]
+
+
+def test_every_structural_rewrite_has_a_case_of_each_kind():
+    elsewhere = {"launch-options", "column-tiles", "programs-per-sm"}
+    assert {name for _, name in APPLIED} == {name for _, name in DECLINED} == rewrites().keys() - elsewhere
+
+
+@pytest.mark.parametrize(
+    ("site", "rewrite", "shown"),
+    [("waves", "cheaper-math", "fast_cosf"), ("exponential_product", "narrow-dots", "weights.to(b_ptr.dtype")],
+)
+def test_approximations_beyond_safe_need_the_policy_fast(court, site, rewrite, shown):
+    move = only_move(court, site, rewrite, policy="fast")
+    assert shown in next(iter(move.edit(move.guesses[0], Guard()).values())).decode()
+
+
+@settings(max_examples=150, deadline=None)
+@given(st.sampled_from(sorted(APPLIED)), st.booleans(), st.data())
+def test_any_choice_under_any_guard_edits_only_its_site_and_names_nothing_undefined(court, case, guarded, data):
+    move = only_move(court, *case, generation=9)
+    choice = {name: data.draw(st.sampled_from(values)) for name, values in move.axes.items()}
+    terms = list(move.guard_terms([move.launch]).items())[:guarded]
+    sources = move.edit(choice, Guard({term: (value - 1, None) for term, value in terms}))
+    ((file, content),) = sources.items()
+    after = Codebase(court.workspaces.base, sources)
+    assert edited_symbols(court.code, after, [file]) <= after.reach([move.subject.site.root]) | move.subject.reach
+    bound = {getattr(each, field, None) for each in ast.walk(ast.parse(content)) for field in ("arg", "name", "asname")}
+    stored = {
+        each.id
+        for each in ast.walk(ast.parse(content))
+        if isinstance(getattr(each, "ctx", 0), ast.Store) and hasattr(each, "id")
+    }
+    assert loads(ast.parse(content)) <= bound | stored | {"range", "min", "float"}
+
+
+@pytest.mark.parametrize(
+    ("site", "rewrite"), [each for each in APPLIED if not each[0].startswith(("zero", "clone", "pack", "wait", "by_"))]
+)
+def test_choice_tuned_on_one_generation_leaves_the_code_of_other_devices_as_it_was(court, site, rewrite):
+    move = only_move(court, site, rewrite, generation=8)
+    before, after = court.launches(site), court.launches(site, move.edit(move.guesses[0], Guard()))
+    assert [(each.grid, each.compiled.sass) for each in after] == [(each.grid, each.compiled.sass) for each in before]
+
+
+CHAINS = {
+    "levels": ["several-passes", "several-rows"],
+    "softmax": ["covered-width", "alignment", "several-rows", "cheaper-math"],
+    "weighted_rows": ["hoisted-loads", "dropped-masks", "pipelining"],
+    "doubled": ["loop-to-grid", "launch-options"],
+    "norm": ["split-reduction", "launch-options"],
+}
+
+
+@pytest.mark.parametrize("site", CHAINS)
+def test_rewrites_compose(court, site):
+    sources, launches = {}, None
+    for rewrite in CHAINS[site]:
+        move = rewrites()[rewrite](subject_of(court, site, rewrite, sources, launches))[0]
+        sources |= move.edit(move.guesses[0], Guard())
+        launches = {court.site(site).captures[0].id: court.launches(site, sources)}
+    candidate = court.judge(sources)
+    assert (candidate.correct, candidate.ruling) == (True, None)
