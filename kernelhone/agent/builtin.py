@@ -73,7 +73,12 @@ class BuiltinProposer:
 
 def _moves(brief: Brief) -> list[Move]:
     names = dict.fromkeys(name for skill in brief.skills for name in skill.rewrites)
-    moves = [move for name in names for move in rewrites()[name](brief.subject)]
+    moves = []
+    for name in names:
+        try:
+            moves += rewrites()[name](brief.subject)
+        except Exception as error:  # Source that one rewrite cannot read should not cost the site its others.
+            brief.say(f"  the rewrite `{name}` failed on this source, and is left out: {error!r}")
     return [each for each in moves if each.keeps_bits or brief.subject.policy != "exact"]
 
 

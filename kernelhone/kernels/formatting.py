@@ -155,6 +155,8 @@ class _Wrapper(cst.CSTTransformer):
 
     def _broken(self, value: Any) -> Any:
         """Before each of its loosest operators."""
+        if isinstance(value, cst.IfExp):
+            return value.with_changes(whitespace_before_if=self._opened, whitespace_before_else=self._opened)
         if not isinstance(value, cst.BooleanOperation | cst.BinaryOperation) or value.lpar:
             return value
         alike = type(getattr(value.left, "operator", None)) is type(value.operator)

@@ -29,12 +29,6 @@ class Guard:
         ]
         return " and ".join([*ranges, *self.conditions])
 
-    @property
-    def opposite(self) -> str:
-        text = str(self)
-        is_equation = " and " not in text and text.count(" == ") == 1 and not text.startswith(("not ", "("))
-        return text.replace(" == ", " != ") if is_equation else f"not ({text})"
-
     def admits(self, terms: dict[str, int]) -> bool:
         return all(
             (low is None or terms[term] >= low) and (high is None or terms[term] <= high)
@@ -42,6 +36,8 @@ class Guard:
         )
 
     def choose(self, new: str, old: str) -> str:
+        if self and (new, old) == ("True", "False"):
+            return str(self)
         return f"{new} if {self} else {old}" if self else new
 
 

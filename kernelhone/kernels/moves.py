@@ -163,7 +163,8 @@ class Move(ABC):
 
     def on_host(self, formula: sympy.Expr) -> str:
         parameters = self.host.kernel.parameters
-        return printed(self.flow, formula, lambda each: self.given(each.name) if each.name in parameters else "")
+        cdiv = "triton.cdiv" * ("triton" in self.subject.code[self.host.file].imports)
+        return printed(self.flow, formula, lambda each: self.given(each.name) if each.name in parameters else "", cdiv)
 
     @abstractmethod
     def change(self, choice: Choice, change: Change) -> None: ...

@@ -13,8 +13,8 @@ from kernelhone.kernels.trees import assigned, expression, operand, walk
 _SIGNS = {"FloorDiv": "//", "Mod": "%"}
 
 
-def printed(flow: Flow, formula: sympy.Expr, name_of: Callable[[sympy.Symbol], str]) -> str:
-    """`name_of` gives the code for a symbol, or nothing."""
+def printed(flow: Flow, formula: sympy.Expr, name_of: Callable[[sympy.Symbol], str], cdiv: str = "") -> str:
+    """`name_of` gives the code for a symbol, or nothing. `cdiv` is that function's name, where there is one."""
 
     def factor(each: sympy.Expr) -> str:
         if each.is_Integer:
@@ -25,7 +25,9 @@ def printed(flow: Flow, formula: sympy.Expr, name_of: Callable[[sympy.Symbol], s
             return operand(code)
         kind, given = flow.terms.get(each, ("", ()))
         if len(given) == 2 and kind in (*_SIGNS, "cdiv"):
-            left, right = (operand(printed(flow, value.formula, name_of)) for value in given)
+            left, right = (operand(printed(flow, value.formula, name_of, cdiv)) for value in given)
+            if kind == "cdiv" and cdiv:
+                return f"{cdiv}({left}, {right})"
             return f"(({left} + {right} - 1) // {right})" if kind == "cdiv" else f"({left} {_SIGNS[kind]} {right})"
         raise DeclinedError(f"`{each}` cannot be written there")
 
@@ -51,7 +53,7 @@ def in_kernel(flow: Flow, formula: sympy.Expr, at: ast.stmt, more: dict[sympy.Sy
             len(writes) == 1 and values == {sympy.Symbol(name)} and _is_bound(body, name)
         ):
             del names[sympy.Symbol(name)]
-    return printed(flow, formula, lambda symbol: (names | more).get(symbol, ""))
+    return printed(flow, formula, lambda symbol: (names | more).get(symbol, ""), f"{flow.kernel.language}cdiv")
 
 
 def _is_store(name: ast.Name) -> bool:

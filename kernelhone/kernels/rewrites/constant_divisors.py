@@ -48,7 +48,7 @@ class ConstantDivisors(Move):
             bad_relation="Each lane divides by a size that the compiler does not know, and so is loaded alone.",
             preconditions=["The size is the same in all of the workload's calls"],
             changed_relation="Time of binding: the division becomes shifts or a product, and accesses can be vectors.",
-            predicted_evidence=[self.expects("registers", "<")],
+            predicted_evidence=[self.expects("sass_instructions", "<")],
             new_cost=f"A compiled variant for each value that a caller uses: at most {_MOST // _UNIT} for a size.",
         )
 

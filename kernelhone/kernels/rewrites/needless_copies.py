@@ -49,7 +49,12 @@ class NeedlessCopies(HostMove):
         for access in self.flow.accesses:
             used = access.offset.free_symbols & symbols
             require(used == (symbols if access.base == parameter else set()), "its strides serve another tensor too")
-        return [f"{self._source}.dim() == {rank}", *[f"{self._source}.stride(-1) == 1"] * (not strides[-1])]
+        source = self._source
+        span = " + ".join(
+            f"{source}.stride({axis}) * {source}.size({axis})" for axis, each in enumerate(strides) if each
+        )
+        # The kernel may compute its offsets in 32 bits, which were enough for the copy.
+        return [f"{source}.dim() == {rank}", *[f"{source}.stride(-1) == 1"] * (not strides[-1]), f"{span} < 2**31"]
 
     def change(self, choice: Choice, change: Change) -> None:
         change.host.replace(self._call, change.guard.choose(self._source, change.host.text(self._call)))

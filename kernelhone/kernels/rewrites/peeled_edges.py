@@ -53,7 +53,7 @@ class PeeledEdges(Fork):
             f"{self.on_host(self._width)} >= {_MIN_WIDTH}",
             f"{operand(self.on_host(odd[0]))} % {_UNIT} != 0",
         ]
-        self.conditions += [f"{self.on_host(self._width)} <= {self.given(self._block)}"] * (not flow.loops)
+        require(flow.loops or self.launch.scalars[self._block] >= (flow.number(self._width) or 0), "a block is no row")
         self.vary_warps()
 
     def _column(self, around: tuple[ast.stmt, ...]) -> sympy.Expr:
@@ -138,7 +138,10 @@ class PeeledEdges(Fork):
                 f"Rows of {self.flow.number(self._width)} elements start or end inside a vector, so the compiler moves "
                 "every element by itself."
             ),
-            preconditions=["Every vector access is masked by the row's width", "The order of columns does not matter"],
+            preconditions=[
+                "Every vector access is masked by the row's width, which a block or a loop covers",
+                "The order of columns does not matter",
+            ],
             changed_relation=f"Columns to lanes: an aligned body, and at most {2 * _UNIT - 2} elements beside it.",
             predicted_evidence=[self.expects("vector_bytes", ">")],
             new_cost="One short pass more for each loop, in a second kernel.",

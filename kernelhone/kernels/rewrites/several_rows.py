@@ -58,7 +58,10 @@ class SeveralRows(Fork):
         total = change.parameter("n_programs", self._count, is_constant=False)
         count, on_host = self.count("ROWS", choice["rows"], change)
         change.regrid({self._axis: change.ceil_div(self._count, on_host)})
-        rows, in_range = change.name("rows"), change.name("row_exists")
+        rows, in_range = (
+            change.name("programs" if "rows" in self.flow.kernel.variables else "rows"),
+            change.name("row_exists"),
+        )
         lifter = Lifter(self.flow, change, self._id, count, self.flow.rank)
         for call in calls(self.flow.kernel.body, "program_id", "num_programs"):
             if self.flow.axis_of(call) == self._axis:

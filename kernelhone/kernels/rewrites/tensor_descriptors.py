@@ -73,6 +73,7 @@ class TensorDescriptors(Fork):
         given = operand(self.given(load.base))
         tensor = given if self.launch.tensors[load.base].strides[1] == 1 else f"{given}.T"
         sides = [size if size.isdigit() else self.given(size) for size in map(flow.lanes.__getitem__, lanes)]
+        require(all(16 <= (flow.number(flow.lanes[each]) or 0) <= _MAX_SIDE for each in lanes), "a side does not fit")
         self._require_layout(given, tensor, steps, sides)
         for index, limit in sorted(load.below, key=str):
             axis = int(index.has(fast))

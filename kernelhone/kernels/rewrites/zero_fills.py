@@ -11,15 +11,14 @@ from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.host_moves import HostMove, made_for_launches
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
+from kernelhone.kernels.source import last_name
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import operand
+from kernelhone.kernels.trees import expression, operand
 
 NAME = "zero-fills"
 
 
 class ZeroFills(HostMove):
-    """Where the sizes do not add up to the whole buffer, it is filled just before the launch."""
-
     rewrite = NAME
 
     def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
@@ -34,8 +33,26 @@ class ZeroFills(HostMove):
         accesses = [each for each in flow.accesses if parameters[0] in each.address.pointers]
         require(len(accesses) == 1 and accesses[0].kind == "store", "the kernel reads it, or writes it in parts")
         self._bytes = self.launch.tensors[parameters[0]].stored_bytes
-        extents = " * ".join(map(operand, self._extents(accesses[0])))
-        self.conditions = [*place.as_compiled[1], f"{name}.numel() == {extents or 1}"]
+        sizes = [sorted(map(operand, each)) for each in (self._sizes(parameters[0]), self._extents(accesses[0]))]
+        made, stored = (" * ".join(each) or "1" for each in sizes)
+        self.conditions = [*place.as_compiled[1], *[f"{made} == {stored}"] * (made != stored)]
+        is_known = all(self.host.available(expression(each), statement) for each in self.conditions)
+        require(is_known, "what the kernel will write is decided after the buffer is made")
+
+    def _sizes(self, parameter: str) -> list[str]:
+        """Host code for factors of the buffer's size."""
+        given = self._call.args
+        require(given and all(map(self.host.can_repeat, given)), "its shape is not written out")
+        match given:
+            case [like] if last_name(self._call) == "zeros_like":
+                return [f"{operand(like)}.numel()"]
+            case [ast.Tuple(sizes) | ast.List(sizes)]:
+                given = sizes
+            case [ast.Attribute(like, "shape")]:
+                return [f"{operand(like)}.numel()"]
+        is_listed = len(given) == len(self.launch.tensors[parameter].shape)
+        require(is_listed and not any(isinstance(each, ast.Starred) for each in given), "its shape is not written out")
+        return list(map(ast.unparse, given))
 
     @property
     def flow(self) -> Flow:
@@ -75,10 +92,9 @@ class ZeroFills(HostMove):
         return size if size.isdigit() else self.given(size)
 
     def change(self, choice: Choice, change: Change) -> None:
-        assert isinstance(self._call.func, ast.Attribute)
-        owner, function = change.host.text(self._call.func.value), self._call.func.attr.replace("zeros", "empty")
-        change.host.replace(self._call.func, f"{owner}.{function}")
-        change.host.insert_before(self.host.statement, f"if {change.guard.opposite}:\n    {self._name}.zero_()")
+        old, called = change.host.text(self._call), change.host.text(self._call.func)
+        new = "empty".join(called.rsplit("zeros", 1)) + old.split(called, 1)[1]
+        change.host.replace(self._call, change.guard.choose(new, old))
 
     def title(self, choice: Choice) -> str:
         return f"leave `{self._name}` unfilled"
@@ -89,7 +105,7 @@ class ZeroFills(HostMove):
             preconditions=["The kernel's one store to it reaches every element, and nothing reads it before"],
             changed_relation="Lifetime: the buffer's first values are the kernel's.",
             predicted_evidence=[self.expects("dram_bytes", "<").model_copy(update={"kernel": None})],
-            new_cost="A test of sizes on the host.",
+            new_cost="At most a test of sizes on the host.",
         )
 
 

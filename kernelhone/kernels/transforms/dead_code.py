@@ -13,12 +13,19 @@ def without_dead_code(block: list[ast.stmt], later: frozenset[str] = frozenset()
         if isinstance(statement, ast.Assign | ast.AugAssign) and not (stores(statement) & later or _writes(statement)):
             continue
         if isinstance(statement, ast.If | ast.For):
-            after = later | exposed(statement.body) if isinstance(statement, ast.For) else later
+            after = _read_after_a_pass(statement, later) if isinstance(statement, ast.For) else later
             arms = {name: without_dead_code(getattr(statement, name), after) for name in ("body", "orelse")}
             statement = changed(statement, **arms)
         kept.insert(0, statement)
         later = frozenset(exposed([statement], later))
     return kept
+
+
+def _read_after_a_pass(loop: ast.For, later: frozenset[str]) -> frozenset[str]:
+    """A variable that only advances itself has no reader."""
+    while more := exposed(without_dead_code(loop.body, later)) - later:
+        later |= more
+    return later
 
 
 def _writes(statement: ast.stmt) -> bool:

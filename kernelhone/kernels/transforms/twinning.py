@@ -9,7 +9,7 @@ from kernelhone.kernels.analysis import operations
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.source import calls, last_name
-from kernelhone.kernels.trees import assignment, changed, expression, rebuilt
+from kernelhone.kernels.trees import assignment, changed, expression, rebuilt, walk
 
 _JOINED = {"sum": "{1} + {2}", "max": "{0}maximum({1}, {2})", "min": "{0}minimum({1}, {2})"}
 
@@ -54,9 +54,11 @@ class Twins:
                 arms = {name: self.block(getattr(statement, name)) for name in ("body", "orelse")}
                 new.append(changed(statement, **arms, **{header: self._twin(getattr(statement, header), False)}))
             elif self._is_vector(statement):
-                new += self._named_reductions(statement)
+                new += self._named_reductions([statement])
                 new += [self._twin(statement, False), changed(self._twin(statement, True), lineno=0)]
             else:
+                outer = filter(self.flow.is_reduction, calls(statement))
+                new += self._named_reductions([each for call in outer for each in ast.iter_child_nodes(call)])
                 new.append(self._twin(statement, False))
         return new
 
@@ -68,10 +70,10 @@ class Twins:
         value = getattr(statement, "value", None)
         return value is not None and bool(self.flow[value].shape)
 
-    def _named_reductions(self, statement: ast.stmt) -> list[ast.stmt]:
+    def _named_reductions(self, nodes: list[ast.AST]) -> list[ast.stmt]:
         """Both twins read them, the innermost first."""
         new = []
-        for call in filter(self.flow.is_reduction, reversed(calls(statement))):
+        for call in filter(self.flow.is_reduction, dict.fromkeys(reversed([*walk(nodes)]))):
             new.append(assignment(name := self.change.name(f"row_{last_name(call)}"), self._twin(call, False)))
             self._reductions[call] = expression(name)
         return new

@@ -434,6 +434,11 @@ def _bridge_scalars(interpreter: Any) -> None:
             return tl.tensor(interpreter.interpreter_builder.get_fp32(value), tl.float32)
         return convert(value)
 
+    @_wrap(interpreter.InterpreterBuilder, "create_splat")
+    def _(splat: Callable[..., Any], self: Any, target: Any, value: Any) -> Any:
+        # A comparison's result is labelled with its operands' type, and would be spread as numbers of that type.
+        return splat(self, target, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
     @_wrap(interpreter.InterpretedFunction, "run")
     def _(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         # The interpreter would hand a grid function its own tensors in place of the launch's arguments.

@@ -1,4 +1,5 @@
 import ast
+import contextlib
 
 import pytest
 from hypothesis import given, settings
@@ -84,7 +85,7 @@ def test_any_choice_under_any_guard_edits_only_its_site_and_names_nothing_undefi
     ("site", "rewrite"), [each for each in APPLIED if not each[0].startswith(("zero", "clone", "pack", "wait", "by_"))]
 )
 def test_choice_tuned_on_one_generation_leaves_the_code_of_other_devices_as_it_was(court, site, rewrite):
-    move = only_move(court, site, rewrite, generation=8)
+    move = only_move(court, site, rewrite, generation=10)
     before, after = court.launches(site), court.launches(site, move.edit(move.guesses[0], Guard()))
     assert [(each.grid, each.compiled.sass) for each in after] == [(each.grid, each.compiled.sass) for each in before]
 
@@ -104,6 +105,7 @@ def test_rewrites_compose(court, site):
     for rewrite in CHAINS[site]:
         move = rewrites()[rewrite](subject_of(court, site, rewrite, sources, launches))[0]
         sources |= move.edit(move.guesses[0], Guard())
-        launches = {court.site(site).captures[0].id: court.launches(site, sources)}
+        with contextlib.closing(court.lab.fresh(sources)) as version:
+            launches = version.launches(court.site(site), court.profile.device)
     candidate = court.judge(sources)
     assert (candidate.correct, candidate.ruling) == (True, None)

@@ -24,6 +24,8 @@ def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
         out = x * y + x
     elif CASE == "comparison":
         out = tl.where(x < y, -x, 0.5)
+    elif CASE == "scalar_mask":
+        out = tl.where((scale > 0) & (x < y), x, y)
     elif CASE == "rounding":
         out = (x.to(tl.float32) * scale.to(tl.float32)).to(tl.bfloat16)
     elif CASE == "fp8":
@@ -55,6 +57,7 @@ x, y = torch.randn(2, 256).bfloat16()
 EXPECTED = {
     "arithmetic": x * y + x,
     "comparison": torch.where(x < y, -x, 0.5),
+    "scalar_mask": torch.minimum(x, y),
     "rounding": (x.float() * 1.37).bfloat16(),
     "fp8": x.to(torch.float8_e4m3fn),
     "reduction": x.sum().expand(256),
