@@ -203,6 +203,9 @@ def spread(site: Site, named: list[dict[int, int]]) -> list[Probe]:
             for factor in (factor for factor in (2, 4, 8) if width * factor <= _MAX_WIDTH):
                 fewer = {rows: rows // factor} if rows >= factor and rows != width else {}
                 changes += [fewer | {width: width * factor}] * (bool(fewer) or room >= factor * factor)
+            # With all its rows, so that a guard on the rows cannot pass for one on the width.
+            wider = [width * factor for factor in (4, 2) if factor <= room and width * factor <= _MAX_WIDTH]
+            changes += [{width: each} for each in wider[:1] if rows != width and {width: each} not in changes]
         probes += [Probe(capture=capture.id, values="fresh", sizes=change) for change in changes]
         probes += [Probe(capture=capture.id, widened=True)] * (sizes.has_halves and room >= 2)
     return probes

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from kernelhone.errors import SandboxError
-from kernelhone.evidence import Launch, Probe
+from kernelhone.evidence import Probe
+from kernelhone.kernels.generated import describe
 from kernelhone.kernels.guards import Guard, Point, narrow
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.moves import Choice
 from kernelhone.kernels.probes import spread
 from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, race
-from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, reached
+from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, code_of, reached
 from kernelhone.sandbox.workers import Worker
 
 MIN_GAIN = 1.03
@@ -60,7 +61,7 @@ class Guarding:
         return why
 
     def _guard(self, trial: Trial[M]) -> Guard | str:
-        site, captures = trial.move.subject.site, reached(trial.move)
+        site, device, captures = trial.move.subject.site, trial.move.subject.device, reached(trial.move)
         trial.variant = trial.variant or self.lab.backend.variant(trial.move.edit(trial.choice, Guard()))
         pairs = {}
         for capture in captures:
@@ -72,17 +73,21 @@ class Guarding:
         captured = [Probe(capture=name) for name in pairs]
         others = self.lab.well_defined(site, spread(site.model_copy(update={"captures": captures}), self.named_shapes))
         others += [probe for probe in self.lost_on if probe not in captured + others]
-        self.worker.compile([(call_of(site, each), variant) for each in others for variant in (None, trial.variant)])
+        jobs = [(call_of(site, each), variant) for each in captured + others for variant in (None, trial.variant)]
+        compiled = self.worker.compile(jobs, describe=True)
         points = []
-        timed = [*pairs.values(), *(self._race(trial, each) for each in others)]
-        for probe, (old, new) in zip(captured + others, timed, strict=True):
-            assert old.warm and new.warm
-            # Stricter than the judge, so that noise does not send the candidate back.
-            is_slower = new.median_us > old.median_us * (1 + MAX_LOSS) / 2 + RESOLUTION_US / 2
-            # Where the move's own conditions fail, both sides ran the same code.
-            loses = (is_slower and _plain(old.warm.launches) != _plain(new.warm.launches)) or probe in self.lost_on
-            if (terms := trial.move.guard_terms(old.warm.launches)) is not None:
-                points.append(Point(terms, loses, probe in captured and old.median_us > new.median_us * MAX_LOSS))
+        for probe, before, after in zip(captured + others, compiled[::2], compiled[1::2], strict=True):
+            if (terms := trial.move.guard_terms([describe(each, device) for each in before.launches])) is None:
+                continue
+            # Where the move's own conditions fail, both sides run the same code.
+            if code_of(before) == code_of(after) and not trial.move.edits_only_the_host:
+                continue
+            old, new = pairs[probe.capture] if probe in captured else self._race(trial, probe)
+            # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
+            allowed = 0.5 if terms else 1
+            loses = new.median_us - old.median_us > (old.median_us * (MAX_LOSS - 1) + RESOLUTION_US) * allowed
+            is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
+            points.append(Point(terms, loses or probe in self.lost_on, is_needed))
         guard = narrow(points)
         return "it loses on nearby shapes that no guard can tell from the workload's" if guard is None else guard
 
@@ -90,7 +95,3 @@ class Guarding:
         pair = [Contender(self.worker), Contender(self.worker, trial.variant)]
         race(call_of(trial.move.subject.site, probe), pair, _TURNS)
         return pair
-
-
-def _plain(launches: list[Launch]) -> list[Launch]:
-    return [each.model_copy(update={"caller": None}) for each in launches]

@@ -59,6 +59,11 @@ class Trial(Generic[M]):
         return Trial(move, self.choice, times_us=times_us)
 
 
+def code_of(result: Compilation) -> str:
+    """Calls that agree in this give the device the same launches."""
+    return str([(each.grid, each.artifact and code_digest(each.artifact.assembly)) for each in result.launches])
+
+
 def reached(move: Tunable) -> list[Capture]:
     launches = move.subject.launches
     return [each for each in move.subject.site.captures if move.guard_terms(launches[each.id]) is not None]
@@ -99,9 +104,8 @@ class Screen:
                 result
                 and sum(each.artifact.spill_bytes or 0 for each in result.launches if each.artifact) <= spill_bytes
             ):
-                code = [(each.grid, each.artifact and code_digest(each.artifact.assembly)) for each in result.launches]
                 own = Contender(self.worker, trial.variant)
-                contenders[trial] = own if trial.move.edits_only_the_host else by_code.setdefault(str(code), own)
+                contenders[trial] = own if trial.move.edits_only_the_host else by_code.setdefault(code_of(result), own)
         self._race(call, incumbent, [each for each in dict.fromkeys(contenders.values()) if each is not incumbent])
         for trial, contender in contenders.items():
             if contender.device_us:

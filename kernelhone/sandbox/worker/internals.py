@@ -92,6 +92,12 @@ class Launch:
         given = defaults | dict(zip(parameters, self.args, strict=False)) | self.kwargs
         return {name: _plain(given[name]) for name in parameters if name in given}
 
+    def blocks(self) -> dict[str, int]:
+        """The arguments that size a tile or an unrolled loop, and so the compiled code."""
+        sized = " ".join(re.findall(r"(?:static_range|arange)\((.*?)\)", inspect.getsource(self.function)))
+        names = set(re.findall(r"\w+", sized))
+        return {name: value for name, value in self.arguments().items() if name in names and isinstance(value, int)}
+
     def module_constants(self) -> dict[str, Any]:
         module, names = self.function.__globals__, self.function.__code__.co_names
         return {name: module[name].value for name in names if isinstance(module.get(name), tl.constexpr)}

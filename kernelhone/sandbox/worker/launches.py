@@ -30,6 +30,7 @@ class Noted:
     compilations: list[Compiler] = field(default_factory=list)
     # Configurations that an autotuner would try. They may fail to compile.
     alternatives: list[Compiler] = field(default_factory=list)
+    largest_block: int | None = None
 
 
 _noted: Noted | None = None
@@ -72,6 +73,9 @@ def _around(launch: internals.Launch) -> Any:
         raise loader.WorkloadReachedError
     if _noted is None:
         return launch.run()
+    for name, size in launch.blocks().items() if _noted.largest_block else ():
+        if size > (_noted.largest_block or size):
+            raise OverflowError(f"`{name}` would be {size}, which is too large to compile")
     if not launch.tuning:
         _noted.launches.append(_describe(launch))
     _noted.coverage.note_launch(launch)

@@ -1,0 +1,169 @@
+"""The built-in proposer on real kernels and a real compiler. Only the times are made up, by a rule that each test gives."""
+
+import dataclasses
+import math
+
+import pytest
+
+from kernelhone.agent import builtin
+from kernelhone.agent.builtin import BuiltinProposer
+from kernelhone.agent.proposer import Brief, Proposal
+from kernelhone.errors import WorkerLostError
+from kernelhone.evidence import Ceilings
+from kernelhone.kernels.generated import describe
+from kernelhone.kernels.lab import Version
+from kernelhone.ledger import Screening
+from kernelhone.records import Candidate, Ruling, Wish
+from kernelhone.sandbox.messages import Times
+from kernelhone.skills.loader import read_skills
+from tests.court import court_for
+from tests.kernels.rewrites.cases import subject_of
+from tests.repos import HEADER
+
+OPS = (
+    HEADER
+    + """
+
+@triton.jit
+def centre_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0)
+    tl.store(y_ptr + tl.program_id(0) * n + cols, x - tl.sum(x) / n, mask=cols < n)
+
+
+def centre(x):
+    n_rows, n = x.shape
+    y = torch.empty_like(x)
+    centre_kernel[(n_rows,)](x, y, n, BLOCK=triton.next_power_of_2(n))
+    return y
+"""
+)
+MAIN = "import torch\nimport ops\n\nops.centre(torch.randn(64, 48, device=ops.DEVICE))\n"
+
+
+class ImaginedDevice:
+    def __init__(self, court, time_us):
+        self._court, self._time_us, self._known = court, time_us, {}
+        self.compile = court.lab.baseline.compiler.compile
+
+    def warm_up(self, call, variant=None):
+        return self.time(call, 3, 0, variant)
+
+    def time(self, call, calls, lead_us, variant=None):
+        if (key := (call.model_dump_json(), variant)) not in self._known:
+            (result,) = self.compile([(call, variant)], describe=True)
+            self._known[key] = describe(result.launches[0], self._court.profile.device)
+        return Times(device_us=[self._time_us(self._known[key])] * calls, host_us=[1] * calls)
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("builtin"), {"ops.py": OPS, "main.py": MAIN}) as opened:
+        yield opened
+
+
+def brief_for(court, time_us, names="launch-options", candidates=(), passes=(), policy="safe", out_of_time=False):
+    ceilings = Ceilings(copy_bytes_per_s=1, matrix_flops_per_s=1, vector_flops_per_s=1)
+    subject = subject_of(court, "centre", policy=policy, ceilings=ceilings)
+    skill, device = dataclasses.replace(read_skills(None)[0], rewrites=names.split()), ImaginedDevice(court, time_us)
+    return Brief(
+        subject=subject,
+        skills=[skill],
+        shelf=[skill],
+        wish=Wish(),
+        ledger=court.ledger,
+        candidates=list(candidates),
+        passes=list(passes),
+        profile=court.profile.model_copy(update={"device": subject.device}),
+        settings=court.run.settings,
+        lab=court.lab,
+        incumbent=Version({}, device, device),
+        screening=Screening(),
+        out_of_time=lambda: out_of_time,
+        say=print,
+    )
+
+
+def away(value, best):
+    return abs(math.log2(value / best))
+
+
+def best_with_one_warp(launch):
+    return 100 + 20 * away(launch.compiled.num_warps, 1)
+
+
+def best_with_four_rows(launch):
+    return 50 + 20 * away(launch.scalars.get("ROWS", 1), 4) + 10 * away(launch.compiled.num_warps, 2)
+
+
+def failure(proposal, gate, correct):
+    ruling = Ruling(verdict="rejected", gate=gate, reason="")
+    fields = {"title": "", "record": None, "diff": "", "files": {}}
+    return Candidate(number=1, site="", origin=proposal.origin, ruling=ruling, correct=correct, **fields)
+
+
+def test_search_finds_the_best_structure_and_its_best_options_without_trying_all(court):
+    brief = brief_for(court, best_with_four_rows, "several-rows launch-options")
+    proposal = BuiltinProposer().propose(brief)
+    assert proposal.origin.choice == {"rows": 4, "num_warps": 2}
+    assert proposal.record.predicted_effect.ratio == pytest.approx(2)
+    assert 0 < brief.screening.configurations < 8 * 6 / 1.5
+    assert court.judge(proposal.sources, record=proposal.record).correct
+
+
+def test_guard_leaves_out_the_shapes_on_which_other_warps_lose(court):
+    def time_us(launch):
+        return 100 + 20 * away(launch.compiled.num_warps, 1 if launch.scalars["n"] < 150 else 4)
+
+    proposal = BuiltinProposer().propose(brief_for(court, time_us))
+    assert "num_warps=1 if n <= 96 else 4" in proposal.sources["ops.py"].decode()
+
+
+def test_change_that_loses_on_both_sides_of_one_exact_shape_is_not_proposed(court):
+    def time_us(launch):
+        return 100 + 20 * away(launch.compiled.num_warps, 1 if launch.scalars["n"] == 48 else 4)
+
+    assert "no guard can tell" in BuiltinProposer().propose(brief_for(court, time_us)).why
+
+
+def test_site_is_closed_once_a_search_has_found_nothing(court):
+    proposer = BuiltinProposer()
+    first = proposer.propose(brief_for(court, lambda launch: 100 - (launch.compiled.num_warps == 2)))
+    assert first.move and "1.010×: num_warps=2" in first.why
+    again = brief_for(court, best_with_one_warp, passes=[first])
+    assert (proposer.propose(again).move, again.screening.configurations) == ("", 0)
+
+
+def test_variant_that_kills_its_worker_costs_only_itself(court):
+    def time_us(launch):
+        if launch.compiled.num_warps == 1:
+            raise WorkerLostError("an illegal access")
+        return best_with_one_warp(launch)
+
+    assert BuiltinProposer().propose(brief_for(court, time_us)).origin.choice == {"num_warps": 2}
+
+
+def test_structure_that_was_wrong_gives_way_to_the_next_best_with_nothing_timed_twice(court):
+    proposer, names = BuiltinProposer(), "several-rows launch-options"
+    wrong = failure(proposer.propose(brief_for(court, best_with_four_rows, names)), "correctness", correct=False)
+    brief = brief_for(court, best_with_four_rows, names, candidates=[wrong])
+    assert (proposer.propose(brief).title, brief.screening.configurations) == ("num_warps=2", 0)
+
+
+def test_policy_exact_leaves_out_what_reorders_a_sum(court):
+    brief = brief_for(court, best_with_four_rows, "several-rows", policy="exact")
+    assert BuiltinProposer().propose(brief).why == "no built-in rewrite fits it"
+
+
+def test_nothing_is_compiled_once_the_budget_is_spent(court):
+    brief = brief_for(court, best_with_one_warp, out_of_time=True)
+    assert (BuiltinProposer().propose(brief).why, brief.screening.configurations) == ("the budget ran out", 0)
+
+
+def test_rewrite_that_breaks_on_a_source_is_named_and_the_others_go_on(court, monkeypatch, capsys):
+    known = builtin.rewrites() | {"broken": lambda subject: [][0]}
+    monkeypatch.setattr(builtin, "rewrites", lambda: known)
+    assert isinstance(
+        BuiltinProposer().propose(brief_for(court, best_with_one_warp, "broken launch-options")), Proposal
+    )
+    assert "the rewrite `broken` failed on this source" in capsys.readouterr().out
