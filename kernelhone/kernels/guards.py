@@ -46,7 +46,10 @@ def narrow(points: list[Point]) -> Guard | None:
     needed = [point for point in points if point.needed and not point.loses]
     if not needed:
         return None
-    terms = [term for term in needed[0].terms if all(term in point.terms for point in points)]
+    shared = [term for term in needed[0].terms if all(term in point.terms for point in points)]
+    # Of two names for one size, the plainer.
+    columns = {term: [point.terms[term] for point in points] for term in shared}
+    terms = [term for place, term in enumerate(shared) if columns[term] not in map(columns.get, shared[:place])]
     guard = Guard()
     while losers := [point for point in points if point.loses and guard.admits(point.terms)]:
         inside = [point for point in points if guard.admits(point.terms) and not point.loses]
@@ -59,7 +62,9 @@ def narrow(points: list[Point]) -> Guard | None:
             return sum(option.admits(each.terms) for each in inside), -sum(option.admits(each.terms) for each in losers)
 
         guard = max(options, key=merit)
-    return guard
+    # Bounds on several terms can pin one shape as surely as an equation.
+    admitted = {tuple(point.terms[term] for term in terms) for point in points if guard.admits(point.terms)}
+    return guard if len(admitted) > 1 or len(guard.bounds) < 2 else None
 
 
 def _excluding(guard: Guard, term: str, loser: Point, inside: list[Point]) -> Guard:

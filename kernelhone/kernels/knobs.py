@@ -104,3 +104,6 @@ class Knobs:
     def edit(self, choice: Choice, guard: Guard) -> Sources:
         edited = settled(self._draft, choice)
         return {file: content for file, content in edited.items() if content != self.subject.code.content(file)}
+
+    def sample(self, choice: Choice) -> Sources:
+        return self.edit(choice, Guard())

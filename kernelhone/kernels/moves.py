@@ -54,6 +54,9 @@ class Tunable(Protocol):
 
     def edit(self, choice: Choice, guard: Guard) -> Sources: ...
 
+    def sample(self, choice: Choice) -> Sources:
+        """What is timed while searching."""
+
 
 class Move(ABC):
     """`axes` holds the values to try, and the search starts from `guesses`."""
@@ -140,6 +143,9 @@ class Move(ABC):
         self.change(choice, change)
         self.set_warps(choice, change)
         return change.finish(self.subject.device.generation)
+
+    def sample(self, choice: Choice) -> Sources:
+        return self.edit(choice, Guard())
 
     def needs_a_copy(self, guard: Guard) -> bool:
         """The judge could not check a caller that the site never runs."""

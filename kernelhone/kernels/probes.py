@@ -203,7 +203,10 @@ def spread(site: Site, named: list[dict[int, int]]) -> list[Probe]:
             for factor in (factor for factor in (2, 4, 8) if width * factor <= _MAX_WIDTH):
                 fewer = {rows: rows // factor} if rows >= factor and rows != width else {}
                 changes += [fewer | {width: width * factor}] * (bool(fewer) or room >= factor * factor)
-            # With all its rows, so that a guard on the rows cannot pass for one on the width.
+            # Narrow but no smaller, and wide with all its rows: else a guard could test the wrong size.
+            changes += [{width: width // 4, rows: rows * 4}] * (
+                width >= 16 and rows not in (0, width) and not sizes.indexed
+            )
             wider = [width * factor for factor in (4, 2) if factor <= room and width * factor <= _MAX_WIDTH]
             changes += [{width: each} for each in wider[:1] if rows != width and {width: each} not in changes]
         probes += [Probe(capture=capture.id, values="fresh", sizes=change) for change in changes]

@@ -42,3 +42,8 @@ def test_change_that_never_loses_needs_no_guard():
 
 def test_one_exact_shape_is_no_guard():
     assert narrow([point(8, 8, needed=True), point(8, 4, True), point(8, 16, True)]) is None
+
+
+def test_two_names_for_one_size_cannot_pin_it_between_them():
+    sizes = [(8, False, True), (4, True, False), (16, True, False)]
+    assert narrow([Point({"n": size, "x.shape[-1]": size}, loses, needed) for size, loses, needed in sizes]) is None

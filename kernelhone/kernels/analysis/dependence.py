@@ -29,7 +29,7 @@ def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:
         return False
     slope = flow.slope(store.offset, loop.counter)
     if store.offset == other.offset:
-        return loop.counter in store.address.sources if slope is None else slope != 0
+        return _is_one_to_one(flow, loop, store) if slope is None else _clears_its_lanes(flow, loop, store, slope)
     gap = sympy.expand(store.offset - other.offset)
     if gap.has(loop.counter) or not (distance := flow.number(gap)):
         return False
@@ -40,6 +40,30 @@ def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:
     return (
         abs(distance) < step if not store.address.shape else passes is not None and abs(distance) > step * (passes - 1)
     )
+
+
+def _is_one_to_one(flow: Flow, loop: Loop, store: Access) -> bool:
+    """It hides the pass only in quotients, each of which stands beside its remainder."""
+    terms = [flow.terms[each] for each in store.offset.free_symbols & flow.terms.keys()]
+    hiding = {(kind, given) for kind, given in terms if any(loop.counter in each.sources for each in given)}
+    return bool(hiding) and hiding == {(kind, given) for _, given in hiding for kind in ("FloorDiv", "Mod")}
+
+
+def _clears_its_lanes(flow: Flow, loop: Loop, store: Access, slope: sympy.Expr) -> bool:
+    """Along each of its axes, a pass moves it past its own tile, or all passes stay between two lanes."""
+
+    def least(formula: sympy.Expr | None) -> int:
+        unknown = [each for each in formula.free_symbols if flow.number(each) is None] if formula else []
+        return abs(flow.number(sympy.sympify(formula.xreplace(dict.fromkeys(unknown, 1)))) or 0) if formula else 0
+
+    step, passes = least(slope), flow.passes(loop)
+    for lane in store.address.sources & flow.lanes.keys():
+        bounds = [flow.number(limit) for index, limit in store.below if index == lane]
+        count = min(filter(None, [flow.number(flow.lanes[lane]), *bounds]), default=1)
+        apart = least(flow.slope(store.offset, lane))
+        if not (step > apart * (count - 1) or (passes is not None and apart > step * (passes - 1))):
+            return False
+    return step > 0
 
 
 def _steered_by_pass(flow: Flow, loop: Loop, access: Access) -> bool:

@@ -2,15 +2,18 @@
 
 import ast
 
+from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
-from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, nearest
+from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import walk
+from kernelhone.kernels.trees import argument, walk
+from kernelhone.ledger import Sources
 
 NAME = "launch-options"
 _OPTIONS = ("num_warps", "num_stages")
@@ -109,6 +112,14 @@ class LaunchOptions(Move):
 class AutotuneConfig(LaunchOptions):
     """An autotuned kernel gets one more configuration. Its autotuner is then the guard."""
 
+    def __init__(self, subject: Subject, place: Place) -> None:
+        tuner = place.host.kernel.autotune
+        given = argument(tuner, 0, "configs") if isinstance(tuner, ast.Call) else None
+        if given is None:
+            raise DeclinedError("it is not autotuned")
+        self._configs, self._model = given, _model(place.host, given)
+        super().__init__(subject, place)
+
     def _may_set(self, block: str) -> bool:
         return block not in self.host.arguments
 
@@ -119,49 +130,57 @@ class AutotuneConfig(LaunchOptions):
         return guard
 
     def change(self, choice: Choice, change: Change) -> None:
-        configs, kernel = _configs(self.host), change.kernel
-        assert configs
-        model = calls(configs, "Config")[0]
+        config, kernel = self._config(choice, change.kernel), change.kernel
+        if isinstance(self._configs, ast.List):
+            kernel.add_element(self._configs, config)
+        else:
+            kernel.replace(self._configs, f"{kernel.text(self._configs)} + [{config}]")
+
+    def sample(self, choice: Choice) -> Sources:
+        """With that configuration alone, so that the autotuner need not time all the others again."""
+        change = Change(self.host, Guard())
+        change.kernel.replace(self._configs, f"[{self._config(choice, change.kernel)}]")
+        return change.finish(None)
+
+    def _config(self, choice: Choice, edits: Edits) -> str:
+        model = self._model
         assert isinstance(model.args[0], ast.Dict)
         keys = [key for key in model.args[0].keys if isinstance(key, ast.Constant)]
         values = self.launch.scalars | {"num_stages": self.compiled.num_stages} | choice
-        entries = ", ".join(f"{kernel.text(key)}: {values[str(key.value)]}" for key in keys)
+        require(all(key.value in values for key in keys), "a configuration holds more than integers")
+        entries = ", ".join(f"{edits.text(key)}: {values[str(key.value)]}" for key in keys)
         options = [name for name in _OPTIONS if name in self.axes or any(each.arg == name for each in model.keywords)]
-        config = f"{kernel.text(model.func)}({{{entries}}}{''.join(f', {name}={values[name]}' for name in options)})"
-        kernel.add_element(configs, config)
+        return f"{edits.text(model.func)}({{{entries}}}{''.join(f', {name}={values[name]}' for name in options)})"
 
     def title(self, choice: Choice) -> str:
         return f"autotune also {super().title(choice)}"
 
 
-def _configs(host: Host) -> ast.List | None:
-    """The autotuner's configurations, if they are a written-out list of two or more plain ones."""
-    tuner = host.kernel.autotune
-    if not isinstance(tuner, ast.Call):
-        return None
-    given = next(
-        (each.value for each in tuner.keywords if each.arg == "configs"), tuner.args[0] if tuner.args else None
-    )
-    # A second configuration would make a kernel that is never benchmarked today run many times on its first call.
-    if not isinstance(given, ast.List) or len(given.elts) < 2:
-        return None
-    plain = all(
-        isinstance(each, ast.Call)
+def _model(host: Host, configs: ast.expr) -> ast.Call:
+    """One of the autotuner's configurations, if they are plain, and listed there or in a constant of the file."""
+    bindings = host.code[host.kernel.symbol.file].symbols.get(configs.id, []) if isinstance(configs, ast.Name) else []
+    match getattr(bindings[0], "value", None) if len(bindings) == 1 else configs:
+        # A second one would make a kernel that is never benchmarked today run many times on its first call.
+        case ast.List([_, _, *_] as listed):
+            pass
+        case ast.ListComp(one):
+            listed = [one]
+        case _:
+            raise DeclinedError("its configurations are not a list of several")
+    plain = [
+        each
+        for each in listed
+        if isinstance(each, ast.Call)
         and last_name(each) == "Config"
         and each.args
         and isinstance(each.args[0], ast.Dict)
+        and all(isinstance(key, ast.Constant) for key in each.args[0].keys)
         and all(keyword.arg in _OPTIONS for keyword in each.keywords)
-        and all(isinstance(value, ast.Constant) and type(value.value) is int for value in each.args[0].values)
-        for each in given.elts
-    )
-    return given if plain else None
+    ]
+    require(plain == listed, "a configuration has a hook, or is built elsewhere")
+    return plain[0]
 
 
 def find(subject: Subject) -> list[Move]:
-    moves: list[Move] = []
-    for place in subject.places:
-        if place.host.kernel.autotune:
-            moves += [AutotuneConfig(subject, place)] if _configs(place.host) else []
-        elif not place.host.hides_options:
-            moves.append(LaunchOptions(subject, place))
-    return moves
+    plain = [each for each in subject.places if not (each.host.kernel.autotune or each.host.hides_options)]
+    return [LaunchOptions(subject, place) for place in plain] + at_each_place(subject, AutotuneConfig)

@@ -62,7 +62,7 @@ class Guarding:
 
     def _guard(self, trial: Trial[M]) -> Guard | str:
         site, device, captures = trial.move.subject.site, trial.move.subject.device, reached(trial.move)
-        trial.variant = trial.variant or self.lab.backend.variant(trial.move.edit(trial.choice, Guard()))
+        trial.variant = self.lab.backend.variant(trial.move.edit(trial.choice, Guard()))
         pairs = {}
         for capture in captures:
             old, new = pairs[capture.id] = self._race(trial, Probe(capture=capture.id))

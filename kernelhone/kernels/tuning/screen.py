@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 from kernelhone.errors import DeclinedError, SandboxError
 from kernelhone.evidence import Capture, Probe
 from kernelhone.kernels.generated import code_digest
-from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.moves import Choice, Tunable
 from kernelhone.kernels.stopwatch import Contender, race
@@ -80,7 +79,7 @@ class Screen:
         began = time.monotonic()
         for trial in trials:
             with contextlib.suppress(DeclinedError):
-                trial.variant = self.lab.backend.variant(trial.move.edit(trial.choice, Guard()))
+                trial.variant = self.lab.backend.variant(trial.move.sample(trial.choice))
         captures = {trial: reached(trial.move) for trial in trials if trial.variant}
         for capture in self.subject.site.captures:
             due = [trial for trial, wanted in captures.items() if capture in wanted]

@@ -73,6 +73,19 @@ def autotuned(x):
     return y
 
 
+@triton.autotune([triton.Config({"BLOCK": block}, num_warps=4) for block in (64, 128)], key=["n"])
+@triton.jit
+def swept(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < n) * 2, mask=at < n)
+
+
+def comprehended(x):
+    y = torch.empty_like(x)
+    swept[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+    return y
+
+
 @triton.jit
 def wide(x_ptr, y_ptr, n_cols, BLOCK: tl.constexpr):
     start = tl.program_id(axis=0) * n_cols
@@ -158,7 +171,7 @@ import ops
 torch.manual_seed(0)
 with torch.device(ops.DEVICE):
     vector, rows, a, b = torch.randn(700), torch.randn(3, 2100), torch.randn(128, 96).half(), torch.randn(96, 32).half()
-for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned"):
+for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned", "comprehended"):
     getattr(ops, name)(vector)
 for name in ("wide_rows", "reduced_rows", "persistent", "fixed_programs"):
     getattr(ops, name)(rows)

@@ -18,6 +18,7 @@ CASES = {
     "constant_block": ("launch-options", {"BLOCK": 512, "num_warps": 4}),
     "meta_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "autotuned": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
+    "comprehended": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "matmul": ("launch-options", {"BM": 32, "BK": 64, "num_warps": 4, "num_stages": 4}),
     "wide_rows": ("column-tiles", {"BLOCK": 1024, "num_warps": 4}),
     "persistent": ("programs-per-sm", {"programs_per_sm": 4}),
@@ -107,3 +108,9 @@ def test_bytes_and_operations_are_counted_through_loops(court):
 def test_padding_lanes_are_requested_but_not_moved(court):
     compiled = court.site("wide_rows").captures[0].launches[0].compiled
     assert (compiled.moved_bytes, compiled.requested_bytes) == (2 * 3 * 2100 * 4, 2 * 3 * 4096 * 4)
+
+
+def test_autotuned_kernel_is_searched_with_the_new_configuration_alone(court):
+    sample = only_move(court, "comprehended", "launch-options").sample({"BLOCK": 512, "num_warps": 8})
+    (launch,) = court.launches("comprehended", sample)
+    assert (launch.scalars["BLOCK"], launch.compiled.num_warps) == (512, 8)

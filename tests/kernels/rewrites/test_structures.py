@@ -109,3 +109,10 @@ def test_rewrites_compose(court, site):
             launches = version.launches(court.site(site), court.profile.device)
     candidate = court.judge(sources)
     assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_code_for_one_generation_is_checked_even_where_there_is_no_such_gpu(court):
+    move = only_move(court, "norm", "deferred-sums", generation=court.profile.device.generation or 9)
+    sources = move.edit(move.guesses[0], Guard())
+    assert court.judge(sources).correct
+    assert court.judge({"loops.py": sources["loops.py"].replace(b"_lanes += x * x", b"_lanes += x")}).correct is False
