@@ -25,6 +25,9 @@ def is_free(host: Host, block: str) -> bool:
     kernel, given = host.kernel, host.arguments.get(block)
     if not kernel.shapes_tiles(block) or (given is None and not kernel.autotune):
         return False
+    # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.
+    if isinstance(given, ast.Name) and host.is_parameter(given.id) and kernel.crosses_lanes and not kernel.has_dot:
+        return False
     grid = ast.dump(host.value(host.subscript))
     in_grid = f"Constant(value={block!r})" in grid or bool(given and grid_mentions(host, given))
     if (in_grid and host.shares_grid()) or (given and _sizes_a_buffer(host, given)):

@@ -129,6 +129,18 @@ def column_sums(x_ptr, partial_ptr, n_rows, n_cols, BLOCK: tl.constexpr):
     tl.store(partial_ptr + tl.program_id(0) * n_cols + cols, sums, mask=cols < n_cols)
 
 
+@triton.jit
+def peaks(x_ptr, y_ptr, n, GROUP: tl.constexpr):
+    at = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
+    tl.store(y_ptr + tl.program_id(0), tl.max(tl.load(x_ptr + at, mask=at < n, other=0)))
+
+
+def group_peaks(x, group=64):
+    y = x.new_empty(triton.cdiv(x.numel(), group))
+    peaks[(triton.cdiv(x.numel(), group),)](x, y, x.numel(), group)
+    return y
+
+
 def count_sms(x):
     return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
 
@@ -171,7 +183,7 @@ import ops
 torch.manual_seed(0)
 with torch.device(ops.DEVICE):
     vector, rows, a, b = torch.randn(700), torch.randn(3, 2100), torch.randn(128, 96).half(), torch.randn(96, 32).half()
-for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned", "comprehended"):
+for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned", "comprehended", "group_peaks"):
     getattr(ops, name)(vector)
 for name in ("wide_rows", "reduced_rows", "persistent", "fixed_programs"):
     getattr(ops, name)(rows)
