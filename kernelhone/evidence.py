@@ -140,6 +140,8 @@ class Launch(Model):
     tensors: dict[str, TensorSpec]
     # Its other plain arguments, and the module's constants that the kernel reads.
     constants: dict[str, Scalar | str | None] = {}
+    # The tensors that its caller holds in variables or in attributes of `self`, and with None, the numbers.
+    beside: dict[str, TensorSpec | None] = {}
     compiled: Compiled | None = None
 
     @property

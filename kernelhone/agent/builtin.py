@@ -46,6 +46,11 @@ class BuiltinProposer:
         except SandboxError as error:
             return Pass(site=site.id, move=history.label(_SEARCH), why=f"tuning failed: {error}")
         if not (best := next((each for each in trials if each.speedup >= MIN_GAIN), None)):
+            untimed = [
+                move for move, tried in search.tried.items() if tried and not any(each.times_us for each in tried)
+            ]
+            if spilled := _guess(history, [each for each in untimed if each.is_judged_if_it_spills]):
+                return spilled
             why = (
                 "the budget ran out" if brief.out_of_time() else _summary(trials, sum(map(len, search.tried.values())))
             )
@@ -86,7 +91,10 @@ def _guess(history: History, moves: list[Move]) -> Proposal | None:
     """With nothing to time, a second change in one function would be a guess built on a guess."""
     won = [each.origin.move for each in history.wins]
     # Structure first, since the best options move with it.
-    for move in sorted((each for each in moves if each.is_evident), key=lambda each: bool(each.current)):
+    for move in sorted(
+        (each for each in moves if each.is_evident),
+        key=lambda each: (bool(each.current), not each.is_judged_if_it_spills),
+    ):
         guesses = [each for each in move.guesses if not history.rules_out(move, each)]
         if guesses and not any(key.endswith(f" in {move.host.function.name}") for key in won):
             return _proposal(move, Tuned(guesses[0], Guard(), speedup=None, screened=0))

@@ -10,6 +10,8 @@ AT_ROOFLINE = 0.92
 MIN_POSSIBLE_GAIN = 0.001
 # With the device idle this much of the time, a faster kernel only waits longer for the host.
 HOPELESSLY_IDLE = 0.7
+# In one call. Then the site is itself what keeps the host busy.
+_MANY_LAUNCHES = 4
 _UNKNOWN_ROOF_FRACTION = 0.5
 _DISCOUNT_PER_ATTEMPT = 0.7
 
@@ -29,7 +31,8 @@ def reason_to_pass(site: Site, profile: Profile, is_named: bool = False) -> str:
         return site.caveat or "it was not named"
     if site.share is None or is_named:
         return ""
-    if profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE:
+    is_many_launches = any(len(each.launches) >= _MANY_LAUNCHES for each in site.captures)
+    if profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE and not is_many_launches:
         return "the host is the limit"
     launches = [launch.compiled for capture in site.captures for launch in capture.launches if launch.compiled]
     if (site.roof_fraction or 0) >= AT_ROOFLINE and all(each.counts_are_complete for each in launches):

@@ -40,6 +40,11 @@ class Change:
         self._names = names_in(host.kernel.node) | taken
         self.launch = Edits(host.code[host.file]) if forks and guard else self.host
         self.is_copy = bool(suffix)
+        # What the guard chooses between: the launch, or a loop around it.
+        self.statement = host.statement
+        # What runs where the guard fails, if that is more than the old launch. Its statements leave their places.
+        self.fallback: list[ast.stmt] = []
+        self._test = str(guard)
         self._imported: set[str] = set()
         self._merged: dict[ast.expr, dict[str, str]] = {}
 
@@ -59,6 +64,12 @@ class Change:
         self.kernel.add_parameter(self._host.kernel.node, f"{name}: {self._host.kernel.language}constexpr = {default}")
         self.overrides.set(name, value, default=default)
         return name
+
+    def test_early(self, statement: ast.stmt, name: str) -> str:
+        """A variable, set before that statement, that says whether the guard holds."""
+        self._test = self.host_name(name)
+        self.host.insert_before(statement, f"{self._test} = {self.guard}")
+        return self._test
 
     def ceil_div(self, size: str, part: str) -> str:
         if "triton" in self._host.code[self._host.file].imports:
@@ -111,8 +122,11 @@ class Change:
             self.launch.replace(starred, f"{{**{self.host.text(starred)}, {listed}}}")
         if self._copy and self.kernel:
             self._launch_the_copy()
+        for statement in self.fallback:
+            if statement is not self.statement:
+                self.host.remove(statement)
         if self.launch is not self.host:
-            self.host.branch(host.statement, str(self.guard), self.launch)
+            self.host.branch(self.statement, self._test, self.launch, self.fallback)
         if generation and generation_test(generation) in self.guard.conditions:
             self._define_generation_test(generation)
         edited = {file: each.apply() for file, each in self._files.items() if each}

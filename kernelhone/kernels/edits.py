@@ -7,7 +7,7 @@ import ast
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import libcst as cst
@@ -31,6 +31,20 @@ def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange],
     for node, span in positions.items():
         by_line[span.start.line].append(node)
     return wrapper.module, positions, by_line, lines
+
+
+def _closed_up(block: Sequence[Any], moved: Any) -> list[Any]:
+    """Without empty lines, and without the comments that now stand before the whole branch."""
+    return [
+        each.with_changes(
+            leading_lines=[
+                line
+                for line in each.leading_lines
+                if line.comment and not any(map(line.deep_equals, moved.leading_lines))
+            ]
+        )
+        for each in block
+    ]
 
 
 class Edits:
@@ -67,13 +81,14 @@ class Edits:
     def remove(self, statement: ast.stmt) -> None:
         self._changes[self._statement(statement)].append(lambda _: cst.RemoveFromParent())
 
-    def branch(self, statement: ast.stmt, test: str, other: "Edits") -> None:
-        """Where the test holds, the statement runs as the other edits leave it."""
+    def branch(self, statement: ast.stmt, test: str, other: "Edits", fallback: Sequence[ast.stmt] = ()) -> None:
+        """Where the test holds, the statement runs as the other edits leave it. Elsewhere it, or `fallback`, runs."""
         edited, condition = other.edited(statement), self._styled(cst.parse_expression(test))
         new = edited.nodes if isinstance(edited, cst.FlattenSentinel) else [edited]
 
         def choose(old: Any) -> cst.If:
-            arms = [cst.IndentedBlock([each.with_changes(leading_lines=()) for each in arm]) for arm in (new, [old])]
+            rest = [old if each is statement else self._statement(each) for each in fallback]
+            arms = [cst.IndentedBlock(_closed_up(arm, old)) for arm in (new, rest or [old])]
             return cst.If(condition, arms[0], cst.Else(arms[1]), leading_lines=old.leading_lines)
 
         self._changes[self._statement(statement)].append(choose)
@@ -87,6 +102,10 @@ class Edits:
             return outer.with_changes(body=body, leading_lines=old.leading_lines)
 
         self._changes[self._statement(statement)].append(nested)
+
+    def unnest(self, loop: ast.For) -> None:
+        """Its one statement takes its place."""
+        self._changes[self._statement(loop)].append(lambda node: node.body.body[0])
 
     def edited(self, statement: ast.stmt) -> Any:
         return self._statement(statement).visit(_Apply(self))

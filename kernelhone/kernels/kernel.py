@@ -26,6 +26,10 @@ class Kernel:
     def with_body(self, body: list[ast.stmt]) -> "Kernel":
         return Kernel(self._code, self.symbol, changed(self.node, body=body))
 
+    def with_parameters(self, names: list[str]) -> "Kernel":
+        given = changed(self.node.args, args=[*self.node.args.args, *map(ast.arg, names)])
+        return Kernel(self._code, self.symbol, changed(self.node, args=given))
+
     @property
     def first_statement(self) -> ast.stmt:
         return next((each for each in self.node.body if not is_text(each)), self.node.body[0])

@@ -69,6 +69,8 @@ class Move(ABC):
     is_evident = False
     # Results keep their bits, so the policy `exact` allows it.
     keeps_bits = True
+    # If no variant can be timed, the judge still gets one, so that the ledger says why the obvious change was not made.
+    is_judged_if_it_spills = False
     # Its launches stay as they are.
     edits_only_the_host = False
 

@@ -76,6 +76,10 @@ class Flow(Expressions):
     def inside(self, loop: Loop) -> list[Access]:
         return [each for each in self.accesses if loop.node in each.around]
 
+    def statement_of(self, access: Access) -> ast.stmt:
+        holders = [each for each in self.known if each not in access.around and access.call in ast.walk(each)]
+        return holders[-1]
+
     def loops_around(self, access: Access) -> list[Loop]:
         return [loop for each in access.around if (loop := self.loop(each))]
 

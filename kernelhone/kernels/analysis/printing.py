@@ -6,7 +6,7 @@ from collections.abc import Callable
 import sympy
 
 from kernelhone.errors import DeclinedError
-from kernelhone.kernels.analysis.facts import PROGRAMS
+from kernelhone.kernels.analysis.facts import PROGRAMS, Access
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.trees import assigned, expression, operand, walk
 
@@ -54,6 +54,19 @@ def in_kernel(flow: Flow, formula: sympy.Expr, at: ast.stmt, more: dict[sympy.Sy
         ):
             del names[sympy.Symbol(name)]
     return printed(flow, formula, lambda symbol: (names | more).get(symbol, ""), f"{flow.kernel.language}cdiv")
+
+
+def at_access(flow: Flow, formula: sympy.Expr, access: Access, more: dict[sympy.Symbol, str] | None = None) -> str:
+    """As it may be written just before the access, with its lanes and the variables of the loops around it."""
+    names = dict(more or {})
+    for lane, size in flow.lanes.items():
+        later_axes = len(lane.name) - len(lane.name.rstrip("'"))
+        names[lane] = f"{flow.kernel.language}arange(0, {size})" + f"[:{', None' * later_axes}]" * bool(later_axes)
+    for loop in flow.loops_around(access):
+        target = sympy.Symbol(f"<target of {loop.counter}>")
+        names[target] = ast.unparse(loop.node.target)
+        formula = formula.xreplace({loop.counter: (target - loop.start.formula) / loop.step.formula})
+    return in_kernel(flow, formula, flow.statement_of(access), names)
 
 
 def _is_store(name: ast.Name) -> bool:

@@ -9,7 +9,7 @@ from kernelhone.kernels.host_moves import HostMove, made_for_launches
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import last_name, loads
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import expression, operand, walk
+from kernelhone.kernels.trees import expression, operand
 
 NAME = "device-scalars"
 _MAKES_A_TENSOR = ("sum", "mean", "max", "min", "amax", "amin", "norm", "std", "var", "count_nonzero")
@@ -21,8 +21,8 @@ class DeviceScalars(HostMove):
     def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
         super().__init__(subject, place, statement)
         assert isinstance(call.func, ast.Attribute)
-        self._call, self._tensor, parameters = call, call.func.value, self.parameters_of(name)
-        require(len(parameters) == 1 and not self.other_uses(name), "the host needs the value too")
+        self._call, self._tensor, parameters = call, call.func.value, self.host.parameters_of(name)
+        require(len(parameters) == 1 and not self.host.other_uses(name, statement), "the host needs the value too")
         self._parameter, kernel = parameters[0], self.host.kernel
         annotation = next((each.annotation for each in kernel.node.args.args if each.arg == self._parameter), None)
         is_tuned_by = any(repr(self._parameter) in ast.unparse(each) for each in kernel.node.decorator_list)
@@ -31,12 +31,8 @@ class DeviceScalars(HostMove):
         self._type = "float32" if is_float else "int64"
         roots = sorted(loads(self._tensor))
         require(len(roots) == 1 and roots[0] != name, "it does not come from one tensor")
-        between = self.host.path[self.host.path.index(statement) + 1 : -1]
-        targets = written(self.flow)
-        changers = [*between, *(self.host.arguments.get(each, call) for each in targets or ())]
         is_computed = last_name(self._tensor) in _MAKES_A_TENSOR or isinstance(self._tensor, ast.BinOp)
-        require(targets is not None, "the kernel cannot be followed")
-        require(is_computed or not any(each in walk(changers) for each in self.other_uses(roots[0])), "it may change")
+        require(is_computed or not self.host.may_change(roots[0], statement, written(self.flow)), "it may change")
         peer = self.given(next(iter(self.launch.tensors)))
         require(self.host.available(expression(f"{peer}, {roots[0]}"), statement), "a tensor is made after it")
         self.conditions = [f"{roots[0]}.device == {operand(peer)}.device"] * (roots[0] != peer)

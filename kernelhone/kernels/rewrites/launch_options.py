@@ -7,7 +7,7 @@ from kernelhone.evidence import Launch
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.host import Host
+from kernelhone.kernels.host import ALLOCATORS, Host
 from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
@@ -37,7 +37,7 @@ def is_free(host: Host, block: str) -> bool:
 
 def _sizes_a_buffer(host: Host, given: ast.expr) -> bool:
     """One that would keep its size, and so be overrun."""
-    made = [call for each in host.arguments.values() for call in calls(host.value(each), "empty", "zeros", "new_empty")]
+    made = [call for each in host.arguments.values() for call in calls(host.value(each), *ALLOCATORS)]
     is_named = any(ast.dump(each) == ast.dump(given) for each in walk(made))
     return is_named and not (isinstance(given, ast.Name) and host.owns(given.id))
 

@@ -9,7 +9,6 @@ from kernelhone.kernels.analysis.dependence import written
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.host_moves import HostMove, made_for_launches
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
-from kernelhone.kernels.source import loads
 from kernelhone.kernels.subject import Place, Subject
 
 NAME = "needless-copies"
@@ -21,16 +20,13 @@ class NeedlessCopies(HostMove):
     def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
         super().__init__(subject, place, statement)
         assert isinstance(call.func, ast.Attribute)
-        self._call, self._source, parameters = call, ast.unparse(call.func.value), self.parameters_of(name)
+        self._call, self._source, parameters = call, ast.unparse(call.func.value), self.host.parameters_of(name)
         require(self._source.isidentifier() and not call.args and not call.keywords, "it is no plain copy")
-        require(len(parameters) == 1 and not self.other_uses(name), "something else uses the copy")
+        require(len(parameters) == 1 and not self.host.other_uses(name, statement), "something else uses the copy")
         targets = written(self.flow)
         require(targets is not None and parameters[0] not in targets, "the kernel may write into the copy")
-        between = self.host.path[self.host.path.index(statement) + 1 : -1]
-        changers = [each for each in self.other_uses(self._source) if any(each in ast.walk(one) for one in between)]
-        aliases = [self.host.value(given) for each in targets or () if (given := self.host.arguments.get(each))]
-        views = [each for each in aliases if self._source in loads(each) and not _allocates(each)]
-        require(not (changers or views), "the original may change while the copy is read")
+        is_rebound = name == self._source
+        require(is_rebound or not self.host.may_change(self._source, statement, targets), "the original may change")
         if call.func.attr == "clone":
             self.conditions = [f"{self._source}.is_contiguous()"]
         else:
@@ -70,10 +66,6 @@ class NeedlessCopies(HostMove):
             predicted_evidence=[self.expects("peak_bytes", "<")],
             new_cost="Strided reads, where the original is not contiguous.",
         )
-
-
-def _allocates(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and any(each in ast.unparse(node.func) for each in ("empty", "zeros"))
 
 
 def find(subject: Subject) -> list[Move]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import sympy
 
 from kernelhone.errors import DeclinedError
-from kernelhone.kernels.analysis.facts import Access, Loop
-from kernelhone.kernels.analysis.printing import in_kernel
+from kernelhone.kernels.analysis.facts import Access
+from kernelhone.kernels.analysis.printing import at_access
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
@@ -41,7 +41,7 @@ class TensorDescriptors(Fork):
             self.host.kernel.has_dot and (subject.device.generation or _HOPPER) >= _HOPPER, "nothing would serve them"
         )
         self._tiles = [
-            self._tile(each, loop)
+            self._tile(each)
             for loop in self.flow.innermost
             for each in self.flow.inside(loop)
             if not each.writes and len(each.address.shape) == 2
@@ -50,7 +50,7 @@ class TensorDescriptors(Fork):
         self.vary_warps()
         self.vary_stages()
 
-    def _tile(self, load: Access, loop: Loop) -> _Tile:
+    def _tile(self, load: Access) -> _Tile:
         flow, other = self.flow, argument(load.call, 2, "other")
         require(load.base and len(self.launch.tensors[load.base].shape) == 2, "a tile is not from a matrix")
         require(
@@ -78,12 +78,7 @@ class TensorDescriptors(Fork):
         for index, limit in sorted(load.below, key=str):
             axis = int(index.has(fast))
             self.conditions.append(f"{tensor}.shape[{axis}] == {self.on_host(indices[axis] - index + limit)}")
-        target = sympy.Symbol("<target>")
-        passes = {loop.counter: (target - loop.start.formula) / loop.step.formula}
-        codes = [
-            in_kernel(flow, each.xreplace(passes), loop.node, {target: ast.unparse(loop.node.target)})
-            for each in corner
-        ]
+        codes = [at_access(flow, each, load) for each in corner]
         return _Tile(load, tensor, codes, sides, is_transposed=fast is not None and fast.name.endswith("'"))
 
     def _require_layout(self, given: str, tensor: str, steps: list[sympy.Expr], sides: list[str]) -> None:

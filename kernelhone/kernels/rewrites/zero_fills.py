@@ -23,10 +23,11 @@ class ZeroFills(HostMove):
 
     def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
         super().__init__(subject, place, statement)
-        flow, self._name, self._call, parameters = self.flow, name, call, self.parameters_of(name)
+        flow, self._name, self._call, parameters = self.flow, name, call, self.host.parameters_of(name)
         require(flow.is_understood and len(parameters) == 1, "the kernel cannot be followed")
         require(
-            all(each.lineno > (self.host.call.end_lineno or 0) for each in self.other_uses(name)), "it is read first"
+            all(each.lineno > (self.host.call.end_lineno or 0) for each in self.host.other_uses(name, statement)),
+            "it is read first",
         )
         require(not any(isinstance(each, ast.Return) for each in flow.known), "a program may return early")
         require(all(each.address.pointers for each in flow.accesses), "an address is not known")
@@ -50,8 +51,8 @@ class ZeroFills(HostMove):
                 given = sizes
             case [ast.Attribute(like, "shape")]:
                 return [f"{operand(like)}.numel()"]
-        is_listed = len(given) == len(self.launch.tensors[parameter].shape)
-        require(is_listed and not any(isinstance(each, ast.Starred) for each in given), "its shape is not written out")
+        are_sizes = not any(isinstance(self.host.value(each), ast.Starred | ast.Tuple | ast.IfExp) for each in given)
+        require(are_sizes and len(given) == len(self.launch.tensors[parameter].shape), "its shape is not written out")
         return list(map(ast.unparse, given))
 
     @property

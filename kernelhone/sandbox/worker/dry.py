@@ -13,9 +13,6 @@ from .faults import classify, explain
 from .memory import ZEROS, Arena
 from .replay import Observation, Replay, parts
 
-# A block or an unrolled loop that grows with a giant size would never finish compiling.
-_LARGEST_BLOCK = 65536
-
 
 @dataclass
 class DryRun:
@@ -46,7 +43,7 @@ def run_hollow(call: dict[str, Any]) -> DryRun:
 
     fault, mode = None, FakeTensorMode(allow_non_fake_inputs=True)
     with launches.noting(dry=True) as noted, contextlib.ExitStack() as stack:
-        noted.largest_block = _LARGEST_BLOCK
+        noted.is_giant = True
         try:
             variants.activate(None)
             # What is read is kept, and so must not be read under the mode.

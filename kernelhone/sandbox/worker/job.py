@@ -56,6 +56,14 @@ def stack() -> tuple[tuple[str, int], ...]:
     return tuple(reversed(frames))
 
 
+def variables() -> dict[str, Any]:
+    """Of the repository's innermost frame on this thread."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not relative(frame.f_code.co_filename):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame and frame.f_locals is not frame.f_globals else {}
+
+
 def loaded_modules() -> dict[str, str]:
     """Module names by the repository's file. An importable name wins over `__main__`."""
     found: dict[str, str] = {}

@@ -18,6 +18,8 @@ from .freeze import describe
 from .pauses import hold_stream
 
 Compiler = Callable[[], Any]
+_LARGEST_BLOCK = 65536
+_MOST_LAUNCHES = 256
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Noted:
     compilations: list[Compiler] = field(default_factory=list)
     # Configurations that an autotuner would try. They may fail to compile.
     alternatives: list[Compiler] = field(default_factory=list)
-    largest_block: int | None = None
+    is_giant: bool = False
 
 
 _noted: Noted | None = None
@@ -52,6 +54,21 @@ def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
 
+def _beside() -> dict[str, Any]:
+    found = job.variables()
+    own = getattr(found.get("self"), "__dict__", {})
+    found |= {
+        f"self.{name}": each
+        for held in (own, own.get("_parameters", {}), own.get("_buffers", {}))
+        for name, each in held.items()
+    }
+    plain = {
+        name: each for name, each in found.items() if isinstance(each, torch.Tensor) and each.layout == torch.strided
+    }
+    numbers = [name for name, each in found.items() if type(each) in (int, float)]
+    return {name: describe(each) for name, each in plain.items() if not each.is_nested} | dict.fromkeys(numbers)
+
+
 def _describe(launch: internals.Launch) -> dict[str, Any]:
     path, arguments, stack = launch.function.__code__.co_filename, launch.arguments(), job.stack()
     return {
@@ -60,6 +77,7 @@ def _describe(launch: internals.Launch) -> dict[str, Any]:
         "grid": launch.programs(),
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
+        "beside": _beside() if _noted and _noted.dry else {},
         "constants": {
             name: value
             for name, value in (launch.module_constants() | arguments).items()
@@ -68,14 +86,22 @@ def _describe(launch: internals.Launch) -> dict[str, Any]:
     }
 
 
+def _refuse_endless_work(launch: internals.Launch, earlier: int) -> None:
+    """A block, an unrolled loop or a host loop that grows with a giant size would never be done."""
+    for name, size in launch.blocks().items():
+        if size > _LARGEST_BLOCK:
+            raise OverflowError(f"`{name}` would be {size}, which is too large to compile")
+    if earlier >= _MOST_LAUNCHES:
+        raise OverflowError(f"it would make over {_MOST_LAUNCHES} launches")
+
+
 def _around(launch: internals.Launch) -> Any:
     if loader.loading_script:
         raise loader.WorkloadReachedError
     if _noted is None:
         return launch.run()
-    for name, size in launch.blocks().items() if _noted.largest_block else ():
-        if size > (_noted.largest_block or size):
-            raise OverflowError(f"`{name}` would be {size}, which is too large to compile")
+    if _noted.is_giant:
+        _refuse_endless_work(launch, len(_noted.launches))
     if not launch.tuning:
         _noted.launches.append(_describe(launch))
     _noted.coverage.note_launch(launch)

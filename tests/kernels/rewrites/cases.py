@@ -46,6 +46,13 @@ APPLIED = {
     ("packed", "needless-copies"): {},
     ("waiting", "needless-waits"): {},
     ("by_peak", "device-scalars"): {},
+    ("quantized", "epilogue-fusion"): {},
+    ("with_its_input", "epilogue-fusion"): {},
+    ("trained_bias", "epilogue-fusion"): {},
+    ("added_then_normed", "prologue-fusion"): {},
+    ("gated_then_normed", "merged-launches"): {},
+    ("gated_and_kept", "merged-launches"): {},
+    ("each_layer", "batched-launches"): {},
 }
 # With the reason.
 DECLINED = {
@@ -82,6 +89,11 @@ DECLINED = {
     ("packed_for_a_fixed_stride", "needless-copies"): "the kernel is told no stride",
     ("timed", "needless-waits"): "a clock",
     ("by_reported_peak", "device-scalars"): "the host returns the value",
+    ("normalised", "epilogue-fusion"): "a reduction",
+    ("unclamped", "epilogue-fusion"): "a cast that may overflow",
+    ("added_and_returned", "prologue-fusion"): "the host returns the input",
+    ("gated_then_flipped", "merged-launches"): "a program reads another's row",
+    ("layer_after_layer", "batched-launches"): "a pass reads what the last wrote",
 }
 
 

@@ -1,4 +1,5 @@
 import ast
+import builtins
 import contextlib
 
 import pytest
@@ -16,6 +17,8 @@ from kernelhone.kernels.tuning.guarding import Tuned
 from tests.court import court_for
 from tests.kernels.rewrites.cases import APPLIED, DECLINED, FILES, subject_of
 from tests.kernels.rewrites.goldens import assert_golden
+
+HOST_MOVES = {"zero-fills", "needless-copies", "needless-waits", "device-scalars"}
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +81,10 @@ def test_any_choice_under_any_guard_edits_only_its_site_and_names_nothing_undefi
         for each in ast.walk(ast.parse(content))
         if isinstance(getattr(each, "ctx", 0), ast.Store) and hasattr(each, "id")
     }
-    assert loads(ast.parse(content)) <= bound | stored | {"range", "min", "float"}
+    assert loads(ast.parse(content)) <= bound | stored | set(dir(builtins))
 
 
-@pytest.mark.parametrize(
-    ("site", "rewrite"), [each for each in APPLIED if not each[0].startswith(("zero", "clone", "pack", "wait", "by_"))]
-)
+@pytest.mark.parametrize(("site", "rewrite"), [each for each in APPLIED if each[1] not in HOST_MOVES])
 def test_choice_tuned_on_one_generation_leaves_the_code_of_other_devices_as_it_was(court, site, rewrite):
     move = only_move(court, site, rewrite, generation=10)
     before, after = court.launches(site), court.launches(site, move.edit(move.guesses[0], Guard()))

@@ -1,5 +1,6 @@
 """The workload on which the rewrites are tested."""
 
+import fusions
 import loops
 import products
 import rows
@@ -53,3 +54,15 @@ for name in [
     getattr(wrappers, name)(torch.randn(3, 20))
 for function in (wrappers.packed, wrappers.packed_for_a_fixed_stride):
     function(torch.randn(3, 50)[:, :20])
+
+fusions.quantized(half(70, 16), half(16, 40), half(40), 9 * torch.rand(40))
+fusions.with_its_input(half(70, 16), half(16, 40), half(70), half(70, 40), 0.5)
+fusions.normalised(half(70, 16), half(16, 40))
+fusions.trained_bias(half(5, 24), half(24))
+fusions.unclamped(half(5, 24))
+fusions.added_then_normed(half(5, 24), half(5, 24), half(24))
+fusions.added_and_returned(half(5, 24), half(5, 24))
+for function in (fusions.gated_then_normed, fusions.gated_and_kept, fusions.gated_then_flipped):
+    function(half(5, 24), half(24))
+fusions.each_layer(half(3, 5, 24), half(3, 24))
+fusions.layer_after_layer(half(5, 24), half(3, 24))

@@ -1,0 +1,1 @@
+"""What the rewrites that move tensor operations into a kernel share."""

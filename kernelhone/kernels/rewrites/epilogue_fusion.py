@@ -1,0 +1,205 @@
+"""Moves the elementwise operations that follow a launch into the kernel's store."""
+
+import ast
+import functools
+import re
+from dataclasses import dataclass, field
+
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.analysis.facts import Access
+from kernelhone.kernels.change import Change
+from kernelhone.kernels.fusion.elementwise import Elementwise, Term, Type
+from kernelhone.kernels.fusion.fused import Fusion
+from kernelhone.kernels.fusion.operands import Needs, Position
+from kernelhone.kernels.host import UNFILLED
+from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
+from kernelhone.kernels.source import last_name, loads, stores
+from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import argument, changed, exposed, expression, replaced, statements, walk, with_argument
+
+NAME = "epilogue-fusion"
+_QUANTIZES = re.compile(r"int8|float8|round")
+
+
+@dataclass
+class _Chain:
+    """Whole statements, then perhaps one `part` of the next. `results` are the values that later code reads."""
+
+    needs: Needs
+    position: Position
+    writer: Elementwise
+    whole: list[ast.stmt] = field(default_factory=list)
+    part: ast.expr | None = None
+    results: dict[str, Term] = field(default_factory=dict)
+
+
+class EpilogueFusion(Fusion):
+    rewrite, purpose = NAME, "with the operations that followed it"
+
+    def __init__(self, subject: Subject, place: Place, store: Access) -> None:
+        super().__init__(subject, place)
+        host, given = self.host, self.host.arguments.get(store.base)
+        if not isinstance(given, ast.Name) or (made := host.definition(given.id)) is None:
+            raise DeclinedError("its result is not made here")
+        self._store, self._name, self._spec = store, given.id, self.launch.tensors[store.base]
+        require(
+            last_name(host.value(given)) in UNFILLED and self._spec.is_float, "its result is no fresh buffer of floats"
+        )
+        others = [each for each in self.flow.accesses if each is not store and store.base in each.address.pointers]
+        require(not others and len(host.parameters_of(given.id)) == 1, "its result is not written by one store")
+        require(
+            all(each.lineno > (host.statement.end_lineno or 0) for each in host.other_uses(given.id, made)),
+            "it has an alias",
+        )
+        self._own = Type(f"{given.id}.dtype", f"{store.base}.dtype.element_ty")
+        # A rounding that is left out would move many more quantized values than the judge allows.
+        self._chain = self._longest(rounds=any(_QUANTIZES.search(ast.unparse(each)) for each in host.later))
+        writer = self._chain.writer
+        written = {
+            ast.unparse(host.arguments[each.base])
+            for each in self.flow.accesses
+            if each.writes and each.base in host.arguments
+        }
+        require(not written & writer.tensors.keys(), "the kernel writes an operand")
+        self.conditions += [f"{given.id}.is_contiguous()", f"{given.id}.element_size() <= 4"]
+        self.conditions += self._chain.needs.conditions + writer.conditions_on_gradients
+        self.vary_warps()
+
+    @property
+    def key(self) -> str:
+        return f"`{self._name}`: {super().key}"
+
+    def _longest(self, rounds: bool) -> _Chain:
+        later, count = self.host.later, 0
+        while count < len(later) and self._attempt(later[: count + 1], None, rounds):
+            count += 1
+        plain = [each for each in later[count : count + 1] if isinstance(each, ast.Assign | ast.Return | ast.Expr)]
+        parts = [each for statement in plain for each in _always_evaluated(statement)]
+        attempts = (self._attempt(later[:count], part, rounds) for part in [*parts, None])
+        if chain := next((each for each in attempts if each and each.writer.steps and each.results), None):
+            return chain
+        raise DeclinedError("no elementwise operation follows it")
+
+    def _attempt(self, whole: list[ast.stmt], part: ast.expr | None, rounds: bool) -> _Chain | None:
+        needs, language = Needs.of(self), self.language
+        position = Position(self, self._store, self._name, needs)
+        chain = _Chain(needs, position, Elementwise(self, position, needs, self._own, self._name, rounds), whole, part)
+        value = ast.unparse(argument(self._store.call, 1, "value") or self._store.call)
+        start = (
+            f"{language}cast({value}, {self._own.in_kernel}).to({language}float32)"
+            if rounds
+            else f"{language}cast({value}, {language}float32)"
+        )
+        chain.writer.known[self._name] = self._first = Term(needs.let("result", start), self._own)
+        try:
+            for statement in whole:
+                self._absorb(statement, chain.writer)
+            require(not part or loads(part) & chain.writer.known.keys(), "it is not of the result")
+            steps = len(chain.writer.steps)
+            chain.results = {"": chain.writer.term(part)} if part else {}
+            require(not part or len(chain.writer.steps) > steps, "it computes nothing")
+        except DeclinedError:
+            return None
+        chain.results |= {
+            name: each for name, each in chain.writer.known.items() if name in self._read_after(whole, part)
+        }
+        return chain
+
+    def _absorb(self, statement: ast.stmt, writer: Elementwise) -> None:
+        require(
+            loads(statement) & writer.known.keys() or stores(statement) & writer.known.keys(), "it is not of the result"
+        )
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.BinOp() | ast.Call() | ast.UnaryOp() as value) if (
+                loads(value) & writer.known.keys()
+            ):
+                steps, term = len(writer.steps), writer.term(value)
+                require(len(writer.steps) > steps and term not in writer.known.values(), "it may be an alias")
+                writer.known[name] = term
+                return
+            case ast.AugAssign(ast.Name(name), sign, value) if name in writer.known:
+                term = writer.term(ast.BinOp(expression(name), sign, value))
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method)) as call) if (
+                name in writer.known and method.endswith("_")
+            ):
+                term = writer.call(call)
+            case _:
+                raise DeclinedError("it is no elementwise statement")
+        # What works in place keeps its type.
+        writer.known[name] = Term(term.code, writer.known[name].type, is_clamped=term.is_clamped)
+
+    def _read_after(self, whole: list[ast.stmt], part: ast.expr | None) -> set[str]:
+        host = self.host
+        rest = replaced(host.later[len(whole) :], {part: "0"} if part else {})
+        if rest and isinstance(rest[-1], ast.Return):
+            return exposed(rest)
+        ours = {*walk([host.statement, *host.later])}
+        repeats = any(isinstance(each, ast.For | ast.While) and host.call in ast.walk(each) for each in host.path)
+        outside = [each for each in ast.walk(host.function) if isinstance(each, ast.Name) and each not in ours]
+        return exposed(rest) | {each.id for each in outside if repeats or each.lineno > host.statement.lineno}
+
+    def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
+        chain, store, host = self._chain, self._store, self.host
+        statement, result = self.flow.statement_of(store), change.host_name("result")
+        results = {name or result: term for name, term in chain.results.items()}
+        keeps_own = results.get(self._name) == Term(self._first.code, self._own)
+        new = [*statements("\n".join(chain.needs.lines)), *[statement] * keeps_own]
+        is_free, names = not keeps_own, {}
+        mask = argument(store.call, 2, "mask")
+        for name, term in results.items():
+            assert term.type
+            if name == self._name and keeps_own:
+                continue
+            if is_free and term.type == self._own:
+                new.append(changed(statement, value=with_argument(store.call, 1, "value", expression(term.code))))
+                is_free, names[name] = False, self._name
+                continue
+            names[name] = change.host_name(f"fused_{name}") if name in chain.writer.known else name
+            change.import_torch()
+            kind = f", dtype={term.type.on_host}" * (term.type != self._own)
+            change.launch.insert_before(host.statement, f"{names[name]} = torch.empty_like({self._name}{kind})")
+            pointer = change.parameter(f"{name}_ptr", names[name], is_constant=False)
+            masking = f", mask={ast.unparse(mask)}" if mask else ""
+            new += statements(f"{self.language}store({pointer} + {chain.position.flat}, {term.code}{masking})")
+        if moved := {name: buffer for name, buffer in names.items() if name not in (buffer, result)}:
+            change.launch.insert_after(host.statement, f"{', '.join(moved)} = {', '.join(moved.values())}")
+        change.fallback = [host.statement, *host.later[: len(chain.whole) + bool(chain.part)]]
+        if chain.part:
+            rest = replaced(change.fallback[-1], {chain.part: names[result]})
+            change.launch.insert_after(host.statement, ast.unparse(rest))
+        return self.with_parameters(replaced(self.body, {statement: new}), chain.needs, change)
+
+    def title(self, choice: Choice) -> str:
+        return f"fuse {', '.join(self._chain.writer.steps)} into the store{self.warps_title(choice)}"
+
+    def reasoning(self, choice: Choice) -> Reasoning:
+        steps, kept = len(self._chain.writer.steps), [each for each in self._chain.results if each]
+        return Reasoning(
+            bad_relation=(
+                f"{steps} operations each read and write all of `{self._name}`, {self._spec.stored_bytes} bytes, "
+                "after the kernel has held it in registers."
+            ),
+            preconditions=[
+                f"One store writes `{self._name}`, and every operand is known at the launch",
+                "Autograd would record none of the operations",
+                *(f"Later code reads `{each}`, so it is still written" for each in kept),
+            ],
+            changed_relation="Lifetime: the intermediates stay in registers, in fp32.",
+            predicted_evidence=[self.expects("dram_bytes", "<")],
+            new_cost="Registers for the operands, and their arithmetic, in a second kernel.",
+        )
+
+
+def _always_evaluated(node: ast.AST) -> list[ast.expr]:
+    """The expressions in it that run whenever it does, the largest first."""
+    if isinstance(
+        node, ast.IfExp | ast.BoolOp | ast.Lambda | ast.ListComp | ast.GeneratorExp | ast.DictComp | ast.SetComp
+    ):
+        return []
+    inner = [each for child in ast.iter_child_nodes(node) for each in _always_evaluated(child)]
+    return [node, *inner] if isinstance(node, ast.BinOp | ast.Call | ast.UnaryOp) else inner
+
+
+def find(subject: Subject) -> list[Move]:
+    ends = [(place, each) for place in subject.places for each in place.as_compiled[0].accesses if each.kind == "store"]
+    return viable(*(functools.partial(EpilogueFusion, subject, *each) for each in ends))
