@@ -14,7 +14,7 @@ from kernelhone.kernels.trees import expression, operand, statements
 
 NAME = "batched-launches"
 # The grid would take 65535, but the judge must run the old loop on both sides of the bound.
-_MOST_PASSES = 512
+_MOST_PASSES = 256
 
 
 class BatchedLaunches(Fork):

@@ -26,12 +26,12 @@ def linear_int8(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tenso
     y = x.new_empty((M, N))
     grid = (triton.cdiv(N, 128), triton.cdiv(M, 128))
     _matmul_kernel[grid](x, weight, y, M, N, K, BLOCK_M=128, BLOCK_N=128, BLOCK_K=64, num_warps=8)
-    y = functional.gelu(y + bias) * scale
+    y = functional.gelu(y + bias, approximate="tanh") * scale
     return y.round().clamp(-128, 127).to(torch.int8)
 
 
 def linear_int8_in_torch(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor) -> Tensor:
-    y = functional.gelu(x @ weight.T + bias) * scale
+    y = functional.gelu(x @ weight.T + bias, approximate="tanh") * scale
     return y.round().clamp(-128, 127).to(torch.int8)
 
 
