@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Estimate",
     "InputError",
     "Profile",
     "Record",
@@ -11,16 +12,21 @@ __all__ = [
     "Settings",
     "Timing",
     "benchmark",
+    "estimate",
     "optimize",
     "profile",
+    "tuned",
     "verify",
 ]
+_HOMES = {"Estimate": "estimates", "estimate": "estimates", "tuned": "runtime"}
 
 if TYPE_CHECKING:
     from kernelhone.api import Result, Timing, benchmark, optimize, profile, verify
     from kernelhone.errors import InputError
+    from kernelhone.estimates import Estimate, estimate
     from kernelhone.evidence import Profile
     from kernelhone.records import Record
+    from kernelhone.runtime import tuned
     from kernelhone.settings import Settings
 else:
 
@@ -28,4 +34,4 @@ else:
         """Loaded on first use, so that `--help` is quick."""
         if name not in __all__:
             raise AttributeError(f"module 'kernelhone' has no attribute {name!r}")
-        return getattr(importlib.import_module("kernelhone.api"), name)
+        return getattr(importlib.import_module(f"kernelhone.{_HOMES.get(name, 'api')}"), name)

@@ -56,6 +56,8 @@ class Settings(BaseModel):
     probe: str | None = None
     shapes: list[Annotated[dict[int, int], BeforeValidator(_resizings)]] = []
     skills: Path | None = None
+    target: Literal["sm_90", "gfx942"] = "sm_90"
+    tuning_cache: bool = True
     workload_timeout: Seconds = 600
     worker_timeout: Seconds = 120
     memory_limit_gb: float | None = Field(None, gt=0)

@@ -31,6 +31,11 @@ def no_settings_from_the_environment(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def empty_tuning_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def add_repo(tmp_path):
     return make_repo(tmp_path / "repo", {"ops.py": ADD, "main.py": RUN_ADD})

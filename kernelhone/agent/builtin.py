@@ -1,10 +1,10 @@
 """The default proposer: the rewrites that the loaded skills call for, tuned by measurement. It needs no key."""
 
 from kernelhone.agent.history import History
+from kernelhone.agent.memory import Memory, keep
 from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.agent.recording import record_of
 from kernelhone.errors import SandboxError
-from kernelhone.evidence import Probe
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice, Move
 from kernelhone.kernels.rewrites import rewrites
@@ -20,8 +20,7 @@ _SEARCH = "the built-in rewrites"
 
 class BuiltinProposer:
     def __init__(self) -> None:
-        # By move and by what its launches compile to: a win in one kernel leaves the timings of another valid.
-        self._timed: dict[str, list[Trial[Move]]] = {}
+        self._memory = Memory()
 
     def propose(self, brief: Brief) -> Proposal | Pass:
         site, history = brief.subject.site, History(brief.candidates, brief.passes)
@@ -40,11 +39,13 @@ class BuiltinProposer:
         site, worker = brief.subject.site, brief.incumbent.runner
         brief.say(f"tuning {site.root.name}: {', '.join(dict.fromkeys(each.rewrite for each in moves))}")
         search = Search(Screen(brief.lab, worker, brief.subject, brief.screening), brief.out_of_time, history.rules_out)
-        search.tried = {move: self._recall(move, history) for move in moves}
+        search.tried = {move: self._memory.recall(move, history, brief.settings.tuning_cache) for move in moves}
         try:
             trials = search.run(moves)
         except SandboxError as error:
             return Pass(site=site.id, move=history.label(_SEARCH), why=f"tuning failed: {error}")
+        if brief.settings.tuning_cache:
+            keep(search.tried)
         if not (best := next((each for each in trials if each.speedup >= MIN_GAIN), None)):
             untimed = [
                 move for move, tried in search.tried.items() if tried and not any(each.times_us for each in tried)
@@ -60,20 +61,6 @@ class BuiltinProposer:
         if isinstance(tuned, str):
             return Pass(site=site.id, move=history.label(best.move.key), why=tuned)
         return _proposal(best.move, tuned)
-
-    def _recall(self, move: Move, history: History) -> list[Trial[Move]]:
-        """What each choice saved, now taken from the site's time with every win."""
-        launches = [(each.launch.grid, each.compiled.code_sha256) for each in move.places]
-        key = f"{move.subject.site.id} {move.key} {launches}"
-        now_us = {
-            capture.id: timing.candidate_us * capture.calls
-            for win in history.wins[-1:]
-            for timing in win.timings
-            for capture in move.subject.site.captures
-            if timing.probe == Probe(capture=capture.id)
-        }
-        self._timed[key] = [each.carried_over(move, now_us) for each in self._timed.get(key, [])]
-        return self._timed[key]
 
 
 def _moves(brief: Brief) -> list[Move]:

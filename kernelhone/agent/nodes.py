@@ -4,6 +4,7 @@ import os
 import shlex
 
 from kernelhone.agent.context import Context
+from kernelhone.agent.memory import keep_times
 from kernelhone.agent.proposer import Proposal
 from kernelhone.agent.ranking import next_site, reason_to_pass
 from kernelhone.agent.signals import read_signals
@@ -144,7 +145,9 @@ def hear(context: Context, number: int, gate: Gate) -> bool:
         return False
     if gate in _GATE_WORDS and (gate == "correctness" or context.profile.device.can_time):
         context.say(f"  {_GATE_WORDS[gate]} it")
-    gates.hear(gate, context.case(candidate))
+    gates.hear(gate, case := context.case(candidate))
+    if gate == "time_alone" and context.run.settings.tuning_cache and not case.bundle:
+        keep_times(candidate, case.sites, case.before, context.profile.device)
     if candidate.counterexample:
         candidate.counterexample.command = _reproduction(context, candidate, candidate.counterexample.probe)
     ledger.save(candidate)

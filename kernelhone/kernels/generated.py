@@ -11,6 +11,7 @@ from kernelhone.sandbox.messages import Artifact, CompiledLaunch
 _MAX_PROGRAMS_PER_SM = 32
 _REGISTER_GRANULE = 8
 _RESERVED_SHARED_BYTES = 1024
+_AMD_BYTES = {"byte": 1, "short": 2, "dword": 4}
 _INSTRUCTIONS = {
     "matrix_instructions": r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma|v_wmma)",
     "async_copies": r"\bcp\.async\.(?:ca|cg|bulk\.tensor)",
@@ -56,15 +57,18 @@ def resident_programs(artifact: Artifact, device: Device) -> int:
 
 def _vector_bytes(assembly: str) -> int:
     accesses = re.findall(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", assembly)
-    return max((int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses), default=0)
+    widths = [int(lanes or 1) * int(bits) // 8 for lanes, bits in accesses]
+    on_amd = re.findall(r"\b(?:global|buffer)_(?:load|store)_[su]?(byte|short|dword)(?:x(\d))?", assembly)
+    return max([*widths, *(_AMD_BYTES[unit] * int(count or 1) for unit, count in on_amd)], default=0)
 
 
 def code_digest(assembly: str) -> str:
     """Of the instructions alone: comments, labels and line tables change when a comment moves."""
-    code = re.split(r"\n\s*\.(?:section\s+\.debug|file\s)", assembly)[0]
-    lines = (re.sub(r"//.*", "", line).strip() for line in code.splitlines())
-    kept = [line for line in lines if line and not line.startswith((".loc", "$L__tmp", "$L__func"))]
-    name = re.search(r"\.entry (\w+)", code)
+    code = re.split(r"\n\s*\.section\s+\.(?:debug|rodata)", assembly)[0]
+    comment = r";.*" if ".amdgcn_target" in code else r"//.*"
+    lines = (re.sub(comment, "", line).strip() for line in code.splitlines())
+    kept = [line for line in lines if line and not line.startswith((".loc", ".file", "$L__tmp", "$L__func", ".Ltmp"))]
+    name = re.search(r"\.(?:entry|globl)\s+(\w+)", code)
     return hashlib.sha256("\n".join(kept).replace(name[1] if name else "\0", "").encode()).hexdigest()
 
 

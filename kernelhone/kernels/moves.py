@@ -25,6 +25,7 @@ Choice = dict[str, int]
 WARPS = [1, 2, 4, 8, 16, 32]
 VECTOR_BYTES = 16
 _MAX_PER_THREAD = 64
+_MAX_THREADS = 1024
 NO_NEW_SPILLS = Condition(metric="spill_bytes", relation=">", value=1, of_baseline=True)
 
 
@@ -97,9 +98,14 @@ class Move(ABC):
         """The best number of warps moves with the structure. A guess for so many lanes aims at 16 bytes a thread."""
         if self.host.hides_options or self.host.kernel.autotune:
             return
-        self.axes["num_warps"] = WARPS[1:4] if self.host.kernel.has_dot else WARPS
+        self.axes["num_warps"] = self.possible_warps
         ideal = self.compiled.num_warps if lanes is None else lanes / self.warp_lanes
         self.guesses = [each | {"num_warps": nearest(self.axes["num_warps"], ideal)} for each in self.guesses]
+
+    @property
+    def possible_warps(self) -> list[int]:
+        fitting = [each for each in WARPS if each * self.subject.device.warp_size <= _MAX_THREADS]
+        return fitting[1:4] if self.host.kernel.has_dot else fitting
 
     @property
     def warp_lanes(self) -> int:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kernelhone.errors import InputError
 
-_SAMPLES = Path(__file__).parent / "samples"
+SAMPLE_FOLDER = Path(__file__).parent / "samples"
 
 
 def find_sample(name: str) -> Path:
-    samples = {file.stem: file for file in sorted(_SAMPLES.glob("[!_]*.py"))}
+    samples = {file.stem: file for file in sorted(SAMPLE_FOLDER.glob("[!_]*.py"))}
     if name not in samples:
         raise InputError(f"there is no sample `{name}`", f"The samples are: {', '.join(samples)}.")
     return samples[name]

@@ -97,9 +97,10 @@ class Cells:
         inherited = credentials.without_secrets(os.environ) if confined and self._isolation else dict(os.environ)
         environment = {name: inherited[name] for name in inherited.keys() - credentials.OWN_VARIABLES} | variables
         places = {"origin": self._repo, "captures": self._work / "captures", "bytecode": self._work / "bytecode"}
+        shared = {**places, "target": self._run.settings.target}
         return environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), environment.get("PYTHONPATH")])),
             "PYTHONDONTWRITEBYTECODE": "1",
-            "_KERNELHONE_JOB": json.dumps(job | {name: str(path) for name, path in places.items()}),
+            "_KERNELHONE_JOB": json.dumps(job | {name: str(each) for name, each in shared.items()}),
             warden.VARIABLE: self._token,
         }

@@ -195,3 +195,19 @@ class Times(BaseModel):
     host_us: list[float]
     launches: list[Launch] = []
     elapsed_s: float = 0
+
+
+class LibraryCall(BaseModel):
+    name: str
+    flops: int | None
+    moved_bytes: int
+    is_narrow: bool
+    time_us: float | None
+
+
+class LibraryUse(BaseModel):
+    """With the numbers of copies and casts, and of other tensor operations that do work."""
+
+    calls: list[LibraryCall]
+    conversions: int
+    others: int

@@ -21,6 +21,7 @@ from kernelhone.sandbox.messages import (
     Compilation,
     Expectation,
     Fault,
+    LibraryUse,
     Repeated,
     Replayed,
     Results,
@@ -110,6 +111,9 @@ class Worker:
 
     def operations(self, call: Call) -> dict[str, int]:
         return self._ask(dict[str, int], "operations", call=call)
+
+    def library_use(self, call: Call, times: bool = False) -> LibraryUse:
+        return self._ask(LibraryUse, "library_use", call=call, times=times)
 
     def peak_bytes(self, call: Call) -> int:
         """The most memory that the call holds at once, beyond its inputs."""

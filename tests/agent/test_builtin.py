@@ -5,15 +5,17 @@ import math
 
 import pytest
 
+import kernelhone
 from kernelhone.agent import builtin
 from kernelhone.agent.builtin import BuiltinProposer
+from kernelhone.agent.memory import keep_times
 from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.errors import WorkerLostError
-from kernelhone.evidence import Ceilings
+from kernelhone.evidence import Ceilings, Probe
 from kernelhone.kernels.generated import describe
 from kernelhone.kernels.lab import Version
 from kernelhone.ledger import Screening
-from kernelhone.records import Candidate, Ruling, Wish
+from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming, Wish
 from kernelhone.sandbox.messages import Times
 from kernelhone.skills.loader import read_skills
 from tests.court import court_for
@@ -167,3 +169,33 @@ def test_rewrite_that_breaks_on_a_source_is_named_and_the_others_go_on(court, mo
         BuiltinProposer().propose(brief_for(court, best_with_one_warp, "broken launch-options")), Proposal
     )
     assert "the rewrite `broken` failed on this source" in capsys.readouterr().out
+
+
+def test_second_run_times_under_a_third_of_the_variants_and_chooses_the_same(court):
+    briefs = [brief_for(court, best_with_four_rows, "several-rows launch-options") for _ in range(3)]
+    briefs[2].settings = briefs[2].settings.model_copy(update={"tuning_cache": False})
+    choices = [BuiltinProposer().propose(each).origin.choice for each in briefs]
+    first, second, uncached = (each.screening.configurations for each in briefs)
+    assert choices == [{"rows": 4, "num_warps": 2}] * 3
+    assert 0 < second < first / 3 and uncached == first
+
+
+def test_times_from_another_device_are_not_used(court):
+    briefs = [brief_for(court, best_with_one_warp) for _ in range(2)]
+    briefs[1].subject.device.name = "another"
+    for brief in briefs:
+        BuiltinProposer().propose(brief)
+    assert briefs[0].screening.configurations == briefs[1].screening.configurations
+
+
+def test_times_that_the_judge_took_serve_an_estimate(court):
+    site, one = court.site("centre"), Interval(ratio=1, low=1, high=1, samples=8)
+    candidate = court.case({}).candidate
+    for sizes, time_us in (({}, 105), ({64: 256}, 405)):
+        probe = Probe(capture=site.captures[0].id, sizes=sizes)
+        candidate.timings.append(
+            ShapeTiming(probe=probe, baseline_us=time_us, candidate_us=1, candidate_host_us=1, speedup=one)
+        )
+    keep_times(candidate, [site], court.code, court.profile.device)
+    found = kernelhone.estimate("centre", (128, 48))
+    assert (found.time_us, found.measured_shapes, found.error) == (205, 2, 0)

@@ -7,7 +7,7 @@ import pytest
 from kernelhone.records import Record
 from tests.repos import answer, git, kernelhone
 
-SAMPLES = ["gated_norm", "swiglu_bench", "paged_decode", "compiled_gelu"]
+SAMPLES = ["gated_norm", "swiglu_bench", "paged_decode", "compiled_gelu", "linear_int8", "cache_append"]
 
 
 def demo(folder, name):
@@ -33,6 +33,13 @@ def test_without_a_gpu_a_sample_ends_unmeasured_with_no_speed_up(tmp_path, name)
     assert not re.search(r"\d\.\d+×", report)
     git(repo, "apply", document["patch"])
     assert "kernelhone" not in (repo / f"{name}.py").read_text()
+
+
+@pytest.mark.no_gpu
+def test_fusion_that_spills_is_rejected_with_its_evidence(tmp_path):
+    merged = answer(kernelhone(tmp_path, "demo", "distillation", "--json", TMPDIR=str(tmp_path)))["candidates"][0]
+    assert (merged["origin"]["move"].split()[0], merged["verdict"]) == ("merged-launches", "rejected")
+    assert re.search(r"spill_bytes > baseline \(\d+ → \d+\)", merged["reason"])
 
 
 @pytest.mark.gpu

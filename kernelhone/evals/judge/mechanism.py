@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from kernelhone.evals.judge import libraries
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.conditions import Contrast, change, differ, measure
 from kernelhone.evals.judge.counters import COUNTERS
@@ -74,4 +75,4 @@ def rule(case: Case) -> Ruling | None:
     candidate.unchecked += [
         f"its prediction `{each}`: it cannot be measured here" for each, holds, _ in outcomes if holds is None
     ]
-    return None
+    return libraries.rule(case)

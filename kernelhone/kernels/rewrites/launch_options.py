@@ -8,7 +8,7 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import ALLOCATORS, Host
-from kernelhone.kernels.moves import WARPS, Choice, Move, Reasoning, at_each_place, nearest, require
+from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
@@ -49,7 +49,7 @@ class LaunchOptions(Move):
         super().__init__(subject, place)
         kernel = self.host.kernel
         self.current = {"num_warps": self.compiled.num_warps}
-        self.axes = {"num_warps": WARPS[1:4] if kernel.has_dot else WARPS}
+        self.axes = {"num_warps": self.possible_warps}
         if kernel.has_dot and kernel.loops:
             self.current["num_stages"], self.axes["num_stages"] = self.compiled.num_stages, [2, 3, 4, 5]
         for block in kernel.constexprs:

@@ -21,7 +21,9 @@ class DryRun:
     fault: dict[str, Any] | None
 
 
-def run(replay_of: Any, call: dict[str, Any], variant: str | None = None, watched: Sequence[Any] = ()) -> DryRun:
+def run(
+    replay_of: Any, call: dict[str, Any], variant: str | None = None, watched: Sequence[Any] = (), under: Any = None
+) -> DryRun:
     fault, tunings = None, internals.Tunings()
     with launches.noting(dry=True, watched=watched) as noted:
         try:
@@ -30,7 +32,11 @@ def run(replay_of: Any, call: dict[str, Any], variant: str | None = None, watche
             replay.mutated = replay.inputs
             invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
-            with Arena(ZEROS).serving(), internals.autotuning(config, measure=False) as tunings:
+            with (
+                Arena(ZEROS).serving(),
+                internals.autotuning(config, measure=False) as tunings,
+                under or contextlib.nullcontext(),
+            ):
                 invoke()
         except Exception as error:
             fault = {"kind": classify(error), "message": explain(error)}

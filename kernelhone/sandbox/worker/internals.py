@@ -29,21 +29,10 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
 
 from . import numerics
+from .targets import OFFLINE_DEVICE
 
 COMPILE_ERRORS = (CompilationError, OutOfResources, PTXASError)
-# Without a GPU, kernels are compiled for an H100, whose sizes these are.
-OFFLINE_TARGET = GPUTarget("cuda", 90, 32)
-OFFLINE_DEVICE = SimpleNamespace(
-    name="no GPU (interpreted; compiled for sm_90)",
-    multi_processor_count=132,
-    warp_size=32,
-    max_threads_per_multi_processor=2048,
-    regs_per_multiprocessor=65536,
-    shared_memory_per_multiprocessor=233472,
-    shared_memory_per_block_optin=232448,
-    L2_cache_size=50 << 20,
-    total_memory=0,
-)
+OFFLINE_TARGET = GPUTarget(OFFLINE_DEVICE.backend, OFFLINE_DEVICE.architecture, OFFLINE_DEVICE.warp_size)
 _thread = threading.local()
 
 
@@ -271,6 +260,13 @@ def _resources(compiled: Any) -> tuple[int | None, int | None]:
     if not isinstance(triton.runtime.driver.active, _OfflineDriver):
         compiled._init_handles()
         return compiled.n_regs, 4 * compiled.n_spills
+    if "amdgcn" in compiled.asm:
+        found = (
+            re.search(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"])
+            for name in ("vgpr_count", "private_segment_fixed_size")
+        )
+        registers, scratch_bytes = (int(each[1]) if each else None for each in found)
+        return registers, scratch_bytes
     usage = re.search(r"REG:(\d+) STACK:(\d+)", _dump(compiled.asm["cubin"], "--dump-resource-usage"))
     return (int(usage[1]), int(usage[2])) if usage else (None, None)
 
@@ -404,6 +400,8 @@ def watch_accesses(note: Callable[[str, tuple[int, ...], Any, Any], None]) -> No
 def imitate_matrix_unit() -> None:
     """It has a least size, and ignores the last 13 bits of an fp32 operand unless the kernel asks for more."""
     interpreter = _interpreter()
+    if OFFLINE_TARGET.backend != "cuda":
+        return
     least = importlib.import_module("triton.backends.nvidia.compiler").min_dot_size(OFFLINE_TARGET)
     interpreter.interpreter_builder.codegen_fns["min_dot_size"] = least
 

@@ -166,6 +166,14 @@ class Service:
         names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
         return Counter(names + ["synchronize"] * waits.call_count)
 
+    def library_use(self, call: Document, times: bool) -> Document:
+        from .library import Tally
+
+        tally = Tally(times and self._has_gpu)
+        if fault := dry.run(self._replay, call, under=tally).fault:
+            raise RuntimeError(fault["message"])
+        return tally.found
+
     def peak_bytes(self, call: Document) -> int:
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
 

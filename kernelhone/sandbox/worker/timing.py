@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import triton
 
-from . import internals, side_effects
+from . import side_effects, targets
 
 _CYCLES_PER_US = 2000
 
 
 def properties(has_gpu: bool) -> Any:
-    return torch.cuda.get_device_properties(torch.cuda.current_device()) if has_gpu else internals.OFFLINE_DEVICE
+    return torch.cuda.get_device_properties(torch.cuda.current_device()) if has_gpu else targets.OFFLINE_DEVICE
 
 
 @functools.cache

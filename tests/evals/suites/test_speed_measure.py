@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -25,8 +26,10 @@ def package(request):
 
 
 @pytest.fixture(scope="module")
-def workloads(package):
-    variables = {} if HAS_GPU else {"TRITON_INTERPRET": "1", "PYTHONPATH": str(SUBJECTS / "no_gpu")}
+def workloads(package, tmp_path_factory):
+    package.copy_to(folder := tmp_path_factory.mktemp("package"))
+    paths = os.pathsep.join(map(str, [folder, *[SUBJECTS / "no_gpu"] * (not HAS_GPU)]))
+    variables = {"PYTHONPATH": paths} | ({} if HAS_GPU else {"TRITON_INTERPRET": "1"})
     return run("speed_twins.py", package.module, **variables)
 
 

@@ -21,6 +21,8 @@ from kernelhone.sandbox.processes import Limits, Process, last_lines
 from kernelhone.settings import Settings
 
 SOURCE = Path(__file__).parents[3]
+# A row's time to its verdict is that of a first run.
+_COLD = {"tuning_cache": False}
 _MEASURE = "kernelhone.evals.suites.subjects.speed.measure"
 
 
@@ -100,7 +102,7 @@ class Steps:
         ]
 
     def optimize(self, flags: dict[str, Any], say: runs.Say) -> Outcome:
-        request = runs.Request("optimize", self.workload.make_repo(self.scratch / "repo"), self.command, flags)
+        request = runs.Request("optimize", self.workload.make_repo(self.scratch / "repo"), self.command, flags | _COLD)
         began = time.monotonic()
         ledger = runs.start(request, say)
         outcome = summarize(ledger, time.monotonic() - began)

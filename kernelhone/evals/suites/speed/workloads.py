@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelhone.errors import InputError
 from kernelhone.evals.suites.subject import FILES
-from kernelhone.kernels.scratch import copy_package, init_repo
+from kernelhone.kernels.scratch import SAMPLE_FOLDER, copy_package, init_repo
 
 SUBJECTS = FILES / "speed"
 HOST_BOUND = "host_bound"
@@ -50,6 +50,16 @@ class Package:
         copy_package(self.name, folder)
 
 
+class Samples(Package):
+    """kernelhone's own, as a package of that name."""
+
+    def installed(self) -> str:
+        return digest(SAMPLE_FOLDER)
+
+    def copy_to(self, folder: Path) -> None:
+        shutil.copytree(SAMPLE_FOLDER, folder / self.name, ignore=shutil.ignore_patterns("__pycache__"))
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -79,7 +89,8 @@ def _read(package: Package) -> list[Workload]:
 LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 HELD_OUT = Package("fla", "fla-core", "0.6.2", "held_out", asks_for_card=True)
-PACKAGES = (LIGER, CONCH, HELD_OUT)
+SAMPLES = Samples("samples", "samples", "", "own")
+PACKAGES = (LIGER, CONCH, SAMPLES, HELD_OUT)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -92,10 +103,11 @@ GROUPS = {
     "liger": _names(LIGER),
     "conch": _names(CONCH),
     "five": list(_FIVE),
+    "samples": _names(SAMPLES),
     "held_out": _names(HELD_OUT),
 }
 # Held-out workloads run only when they are named, so that nobody sees their results by accident.
-DEFAULT = [*GROUPS["suite"], HOST_BOUND]
+DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
 ORDER = [*DEFAULT, *GROUPS["held_out"]]
 
 

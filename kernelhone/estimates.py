@@ -1,0 +1,58 @@
+"""A quick latency for a shape that was never run, from the roofline and from shapes that were."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelhone import cache
+from kernelhone.cache import Measured
+from kernelhone.errors import InputError
+from kernelhone.kernels.roofline import LAUNCH_US
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`error` is the median relative miss when each measured shape is estimated from the others. It needs two."""
+
+    time_us: float
+    device: str
+    measured_shapes: int
+    error: float | None
+
+
+def _distance(call: Measured, shapes: list[list[int]]) -> float:
+    pairs = zip(call.shapes, shapes, strict=True)
+    return sum(abs(math.log(max(a, 1) / max(b, 1))) for old, new in pairs for a, b in zip(old, new, strict=True))
+
+
+def _predicted(calls: list[Measured], shapes: list[list[int]]) -> float:
+    """The nearest shape's time, less its launch, grows with the bytes. It never beats the copy ceiling that it met."""
+    nearest = min(calls, key=lambda each: _distance(each, shapes))
+    stored_bytes = nearest.model_copy(update={"shapes": shapes}).stored_bytes
+    fixed_us = min(LAUNCH_US, nearest.time_us)
+    scaled_us = fixed_us + (nearest.time_us - fixed_us) * stored_bytes / max(1, nearest.stored_bytes)
+    if not nearest.ceilings or shapes == nearest.shapes:
+        return scaled_us
+    return max(scaled_us, stored_bytes * nearest.traffic / nearest.ceilings.copy_bytes_per_s * 1e6)
+
+
+def estimate(name: str, *shapes: Sequence[int], device: str | None = None) -> Estimate:
+    """For a site that the judge has timed, or a function under `tuned`. Give each tensor's shape, in order."""
+    calls = [each for each in cache.times_of(name) if device is None or device in each.device]
+    if not calls:
+        where = f" on `{device}`" if device else ""
+        raise InputError(
+            f"the tuning cache holds no time of `{name}`{where}", "Run `kernelhone optimize` on a GPU first."
+        )
+    asked, newest = [list(each) for each in shapes], calls[-1]
+    calls = [each for each in calls if (each.source, each.device) == (newest.source, newest.device)]
+    calls = [each for each in calls if list(map(len, each.shapes)) == list(map(len, asked))]
+    if not calls or any(size < 0 for shape in asked for size in shape):
+        raise InputError(f"`{name}` takes tensors like {newest.shapes}, not {asked}")
+    calls = [each for each in calls if each.item_bytes == calls[-1].item_bytes]
+    others = [[other for other in calls if other is not each] for each in calls]
+    misses = [
+        abs(_predicted(rest, each.shapes) / each.time_us - 1) for each, rest in zip(calls, others, strict=True) if rest
+    ]
+    return Estimate(_predicted(calls, asked), newest.device, len(calls), statistics.median(misses) if misses else None)

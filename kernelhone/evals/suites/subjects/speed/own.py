@@ -1,0 +1,33 @@
+"""Workloads on kernelhone's samples, whose gains lie between kernels."""
+
+from .operation import Operation
+
+
+def sample_linear_int8() -> Operation:
+    """linear, GELU, int8 8192×4096"""
+    from samples import linear_int8
+
+    return Operation(linear_int8.linear_int8, linear_int8.linear_int8_in_torch, linear_int8.make_inputs(), calls=16)
+
+
+def sample_distillation() -> Operation:
+    """distillation 2048×32000"""
+    from samples import distillation
+
+    return Operation(distillation.distillation, distillation.distillation_in_torch, distillation.make_inputs())
+
+
+def sample_cache_append() -> Operation:
+    """cache append, 32 layers"""
+    from samples import cache_append
+
+    inputs = cache_append.make_inputs()
+    return Operation(
+        lambda *tensors: cache_append.cache_append(*tensors, 1),
+        lambda *tensors: cache_append.cache_append_in_torch(*tensors, 1),
+        inputs,
+        overwritten=inputs[2:],
+        # Its cost is its launches, which a graph would hide.
+        replays_graph=False,
+        calls=8,
+    )
