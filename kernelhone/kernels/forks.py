@@ -10,6 +10,7 @@ from kernelhone.kernels.moves import Choice, Move, require
 from kernelhone.kernels.source import is_text
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.dead_code import without_dead_code
+from kernelhone.kernels.transforms.wide_sums import with_wide_sums
 from kernelhone.kernels.trees import expression, operand, walk
 
 # Of grid axes 1 and 2.
@@ -25,10 +26,14 @@ class Fork(Move):
     purpose: str
     # With a count of 1, its body does what the old one does.
     has_neutral_count = False
+    reorders_sums = False
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        self.conditions = list(place.as_compiled[1])
+        self._flow, self.conditions = place.as_compiled[0], list(place.as_compiled[1])
+        if self.reorders_sums and self._flow.is_understood:
+            self._widen_sums()
+        self._blocks: dict[str, int] = {}
         # A kernel that this run wrote needs no second copy: outside the guard it can run with a count of 1.
         is_own = self.host.has_new_kernel and not self.host.other_users
         self.forks = not (self.has_neutral_count and is_own and {*self.conditions} <= self.host.established)
@@ -38,7 +43,14 @@ class Fork(Move):
 
     @property
     def flow(self) -> Flow:
-        return self.place.as_compiled[0]
+        return self._flow
+
+    def _widen_sums(self) -> None:
+        body, bases = with_wide_sums(self._flow)
+        if bases:
+            self._flow = Flow(self._flow.kernel.with_body(body), self.launch)
+        for given in (operand(self.given(each)) for each in bases):
+            self.conditions += [f"{given}.is_floating_point()", f"{given}.element_size() <= 4"]
 
     def anchor(self) -> ast.stmt:
         return self.host.statement
@@ -58,7 +70,8 @@ class Fork(Move):
         for name, size in self.launch.scalars.items():
             given = self.host.arguments.get(name)
             if self.host.kernel.shapes_tiles(name) and given and not isinstance(self.host.value(given), ast.Constant):
-                self.conditions.append(f"{operand(self.given(name))} <= {2 * size}")
+                self._blocks[operand(self.given(name))] = 2 * size
+        self.conditions += [f"{block} <= {most}" for block, most in self._blocks.items() if self.forks]
 
     def vary_stages(self) -> None:
         """For a change after which the compiler can pipeline a product's operands."""
@@ -74,9 +87,11 @@ class Fork(Move):
     def count(self, name: str, value: int, change: Change) -> tuple[str, str]:
         """A new constant's name in the kernel, and its code on the host."""
         code = str(value)
-        if change.guard and not self.forks:
+        if not self.forks and (change.guard or self._blocks):
+            shares = [f"max(1, {value * most} // {block})" for block, most in self._blocks.items()]
+            fitting = f"min({', '.join([code, *shares])})" if shares else code
             code = change.host_name(name.lower())
-            change.host.insert_before(self.host.statement, f"{code} = {change.guard.choose(str(value), '1')}")
+            change.host.insert_before(self.host.statement, f"{code} = {change.guard.choose(fitting, '1')}")
         return change.parameter(name, code), code
 
     def change(self, choice: Choice, change: Change) -> None:

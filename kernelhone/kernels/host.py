@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch, Symbol
@@ -10,7 +11,11 @@ from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
 from kernelhone.kernels.trees import conjuncts, walk
 
-_SIZE_CALLS = ("size", "stride", "numel", "dim", "element_size", "len", "min", "max", "int", "cdiv", "next_power_of_2")
+# With the tests that an earlier move's guard may have written.
+_ONLY_READS = re.compile(
+    r"size|stride|numel|dim|element_size|len|min|max|int|cdiv|next_power_of_2"
+    r"|is_floating_point|is_contiguous|_is_sm\d+x"
+)
 _METADATA = {
     "shape",
     "size",
@@ -244,7 +249,9 @@ class Host:
     def can_repeat(self, expression: ast.expr) -> bool:
         """It only reads sizes, and has at the launch the value that it had where it is written."""
         written = next((each for each in reversed(self.path) if expression in ast.walk(each)), self.statement)
-        return all(last_name(call) in _SIZE_CALLS for call in calls(expression)) and self.available(expression, written)
+        return all(_ONLY_READS.fullmatch(last_name(call)) for call in calls(expression)) and self.available(
+            expression, written
+        )
 
     def guard_terms(self, launch: Launch, at: ast.stmt, changed: set[str]) -> dict[str, int]:
         """Sizes that host code can test at that statement, with their values in this launch, the plainest first."""

@@ -15,6 +15,10 @@ from kernelhone.kernels.kernel import Kernel
 from tests.repos import HEADER
 
 SCALARS = {"n": 100, "stride": 104, "BLOCK": 32}
+TWO_BLOCKS = "; ".join(
+    f"tl.store(y + i * {{step}} + {each}, i, mask={each} < n)"
+    for each in ("tl.arange(0, 64)", "(64 + tl.arange(0, 64))")
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +56,8 @@ def test_address_is_followed_through_advancing_pointers_and_loops(flow_of):
         ("tl.store(y + i // 8 * stride + i % 8, i)", True),
         ("tl.store(y + i * stride + tl.arange(0, BLOCK), i)", True),
         ("tl.store(y + i + tl.arange(0, BLOCK) * stride, i)", True),
+        (TWO_BLOCKS.format(step="stride"), True),
+        (TWO_BLOCKS.format(step="BLOCK"), False),
         ("tl.store(x + i, tl.load(x + i + 1))", False),
         ("tl.store(y, tl.load(x + i))", False),
         ("tl.store(y + tl.load(x + i).to(tl.int32), i)", False),

@@ -29,8 +29,8 @@ def _around(capture: Capture, threshold: Threshold) -> Iterator[dict[int, int]]:
     for size in dict.fromkeys(sizes.outer + sizes.inner):
         for rest in {1, *(each // size for each in wholes if size in largest.shape and each > size)}:
             edge = -(-threshold.number // rest)
-            # The term may also be a half of the size.
-            near = [edge - 1, edge] * threshold.is_new + [edge + 1, 2 * edge + 2]
+            # The term may also be a half of the size, or the next power of two.
+            near = [edge // 2, edge - 1, edge] * threshold.is_new + [edge + 1, 2 * edge + 2]
             yield from ({size: new} for new in near if new > 0 and (size in sizes.outer or new <= _MAX_WIDTH))
 
 

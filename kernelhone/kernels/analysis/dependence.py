@@ -30,6 +30,8 @@ def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:
     slope = flow.slope(store.offset, loop.counter)
     if store.offset == other.offset:
         return _is_one_to_one(flow, loop, store) if slope is None else _clears_its_lanes(flow, loop, store, slope)
+    if slope is not None and _share_a_row(flow, store, other, _least(flow, slope)):
+        return True
     gap = sympy.expand(store.offset - other.offset)
     if gap.has(loop.counter) or not (distance := flow.number(gap)):
         return False
@@ -42,6 +44,23 @@ def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:
     )
 
 
+def _least(flow: Flow, step: sympy.Expr | None) -> int:
+    """Its size, with 1 for what only the running kernel knows, such as the number of programs."""
+    if step is None:
+        return 0
+    unknown = [each for each in step.free_symbols if flow.number(each) is None]
+    return abs(flow.number(sympy.sympify(step.xreplace(dict.fromkeys(unknown, 1)))) or 0)
+
+
+def _share_a_row(flow: Flow, store: Access, other: Access, step: int) -> bool:
+    """Both are masked to columns of one row, and a pass moves on by at least its width."""
+    starts = [
+        {sympy.expand(each.offset - index) for index, limit in each.below if 0 < (flow.number(limit) or 0) <= step}
+        for each in (store, other)
+    ]
+    return any(not each.free_symbols & flow.lanes.keys() for each in starts[0] & starts[1])
+
+
 def _is_one_to_one(flow: Flow, loop: Loop, store: Access) -> bool:
     """It hides the pass only in quotients, each of which stands beside its remainder."""
     terms = [flow.terms[each] for each in store.offset.free_symbols & flow.terms.keys()]
@@ -51,16 +70,11 @@ def _is_one_to_one(flow: Flow, loop: Loop, store: Access) -> bool:
 
 def _clears_its_lanes(flow: Flow, loop: Loop, store: Access, slope: sympy.Expr) -> bool:
     """Along each of its axes, a pass moves it past its own tile, or all passes stay between two lanes."""
-
-    def least(formula: sympy.Expr | None) -> int:
-        unknown = [each for each in formula.free_symbols if flow.number(each) is None] if formula else []
-        return abs(flow.number(sympy.sympify(formula.xreplace(dict.fromkeys(unknown, 1)))) or 0) if formula else 0
-
-    step, passes = least(slope), flow.passes(loop)
+    step, passes = _least(flow, slope), flow.passes(loop)
     for lane in store.address.sources & flow.lanes.keys():
         bounds = [flow.number(limit) for index, limit in store.below if index == lane]
         count = min(filter(None, [flow.number(flow.lanes[lane]), *bounds]), default=1)
-        apart = least(flow.slope(store.offset, lane))
+        apart = _least(flow, flow.slope(store.offset, lane))
         if not (step > apart * (count - 1) or (passes is not None and apart > step * (passes - 1))):
             return False
     return step > 0

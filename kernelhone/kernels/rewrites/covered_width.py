@@ -19,6 +19,7 @@ _MIN_BLOCK = 256
 
 class CoveredWidth(Fork):
     rewrite, suffix, purpose = NAME, "covered", "with two blocks that fit its row closely"
+    reorders_sums = True
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)

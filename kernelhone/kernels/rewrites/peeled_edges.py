@@ -30,6 +30,7 @@ class PeeledEdges(Fork):
     """The body's addresses are written as multiples, not promised to be, so a misaligned tensor is only slower."""
 
     rewrite, suffix, purpose = NAME, "peeled", "with its rows' misaligned ends taken apart"
+    reorders_sums = True
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)

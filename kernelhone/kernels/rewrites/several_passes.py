@@ -4,6 +4,7 @@ import ast
 
 from kernelhone.kernels.analysis.dependence import passes_are_apart
 from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import MAX_LANES, Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
@@ -15,14 +16,32 @@ NAME = "several-passes"
 _SMALL_TILE = 2048
 
 
+def has_small_passes(flow: Flow, loop: Loop) -> bool:
+    shapes = flow.shapes_in(loop.node.body)
+    moving = [each for each in flow.inside(loop) if loop.counter in each.address.sources]
+    # There a larger block does the same.
+    steps = [flow.slope(each.offset, loop.counter) for each in moving]
+    strides_block = any(str(each) in flow.lanes.values() for each in steps)
+    return bool(
+        moving
+        and loop.only_adds
+        and loop.ascends
+        and (flow.passes(loop) or 2) > 1
+        and all(len(each) <= 1 for each in shapes)
+        and flow.widest_in(loop.node.body) <= _SMALL_TILE
+        and not strides_block
+        and passes_are_apart(flow, loop)
+    )
+
+
 class SeveralPasses(Fork):
     rewrite, suffix, purpose = NAME, "wide", "with several passes of its loop at once"
-    has_neutral_count = True
+    has_neutral_count = reorders_sums = True
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         flow = self.flow
-        fitting = [each for each in flow.innermost if self._fits(each)]
+        fitting = [each for each in flow.innermost if has_small_passes(flow, each)]
         require(fitting, "no loop has small passes that are apart")
         self._width = min(flow.widest_in(each.node.body) for each in fitting)
         self._loops = [each for each in fitting if flow.widest_in(each.node.body) == self._width]
@@ -38,24 +57,6 @@ class SeveralPasses(Fork):
             ideals = [passes] if passes else [32, 256]
         self.axes, self.guesses = {"passes": counts}, [{"passes": nearest(counts, each)} for each in ideals]
         self.vary_warps(None if self._rank else max(flow.widest, self.lanes(self.guesses[0])))
-
-    def _fits(self, loop: Loop) -> bool:
-        flow = self.flow
-        shapes = flow.shapes_in(loop.node.body)
-        moving = [each for each in flow.inside(loop) if loop.counter in each.address.sources]
-        # There a larger block does the same.
-        steps = [flow.slope(each.offset, loop.counter) for each in moving]
-        strides_block = any(str(each) in flow.lanes.values() for each in steps)
-        return bool(
-            moving
-            and loop.only_adds
-            and loop.ascends
-            and (flow.passes(loop) or 2) > 1
-            and all(len(each) <= 1 for each in shapes)
-            and flow.widest_in(loop.node.body) <= _SMALL_TILE
-            and not strides_block
-            and passes_are_apart(flow, loop)
-        )
 
     def lanes(self, choice: Choice) -> float:
         return self._width * choice["passes"]

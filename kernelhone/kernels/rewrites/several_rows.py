@@ -7,6 +7,7 @@ from kernelhone.kernels.analysis.facts import PROGRAMS
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import MAX_LANES, Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, nearest, require, viable
+from kernelhone.kernels.rewrites.several_passes import has_small_passes
 from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.lifting import Lifter
@@ -21,12 +22,14 @@ class SeveralRows(Fork):
     """Where neighbouring programs read neighbouring addresses, this swaps the axes: the new one is coalesced."""
 
     rewrite, suffix, purpose = NAME, "rows", "with several rows to a program"
-    has_neutral_count = True
+    has_neutral_count = reorders_sums = True
 
     def __init__(self, subject: Subject, place: Place, axis: int) -> None:
         super().__init__(subject, place)
         flow, self._axis, self._id = self.flow, axis, PROGRAMS[axis]
         require(flow.rank <= 1 and not self.host.kernel.has_dot, "its tiles have two axes already")
+        scalar = [each for each in flow.innermost if not any(flow.shapes_in(each.node.body))]
+        require(not any(has_small_passes(flow, each) for each in scalar), "its loop's passes should become lanes first")
         self._count = self.host.grid_sizes[axis]
         require(f"{self.host.grid_parameter}[" not in self._count or not self.host.grid_parameter, "the axis is tuned")
         tiled = (flow.number(flow.slope(index, self._id) or "0") for each in flow.accesses for index, _ in each.below)

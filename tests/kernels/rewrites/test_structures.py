@@ -95,6 +95,7 @@ CHAINS = {
     "levels": ["several-passes", "several-rows"],
     "softmax": ["covered-width", "alignment", "several-rows", "cheaper-math"],
     "weighted_rows": ["hoisted-loads", "dropped-masks", "pipelining"],
+    "ragged_sum": ["tight-loops", "several-rows"],
     "doubled": ["loop-to-grid", "launch-options"],
     "norm": ["split-reduction", "launch-options"],
 }
@@ -117,3 +118,12 @@ def test_code_for_one_generation_is_checked_even_where_there_is_no_such_gpu(cour
     sources = move.edit(move.guesses[0], Guard())
     assert court.judge(sources).correct
     assert court.judge({"loops.py": sources["loops.py"].replace(b"_lanes += x * x", b"_lanes += x")}).correct is False
+
+
+def test_launch_whose_block_stands_under_a_generation_guard_can_still_be_forked(court):
+    move = only_move(court, "doubled", "launch-options", generation=10)
+    sources = move.edit(move.current | {"BLOCK": 256}, Guard())
+    with contextlib.closing(court.lab.fresh(sources)) as version:
+        launches = version.launches(court.site("doubled"), court.profile.device)
+    assert b"_is_sm10x()" in sources["loops.py"]
+    assert only_move(court, "doubled", "loop-to-grid", sources=sources, launches=launches)

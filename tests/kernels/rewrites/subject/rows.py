@@ -167,3 +167,17 @@ def head_scale(x, scale):
     y, n = torch.empty_like(x), x.numel()
     head_scale_kernel[(triton.cdiv(n, 512),)](x, scale, y, n, scale.shape[0], BLOCK=512)
     return y
+
+
+@triton.jit
+def row_product_kernel(a_ptr, b_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    a = tl.load(a_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0)
+    b = tl.load(b_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0)
+    tl.store(y_ptr + tl.program_id(0), tl.sum(a * b))
+
+
+def row_products(a, b):
+    y = a.new_empty(a.shape[0])
+    row_product_kernel[(a.shape[0],)](a, b, y, a.shape[1], BLOCK=triton.next_power_of_2(a.shape[1]))
+    return y
