@@ -8,6 +8,7 @@ from kernelhone.agent.proposer import Brief, Proposer
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.statistics import LOOKS
 from kernelhone.evidence import Profile
+from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
 from kernelhone.kernels.subject import Subject
@@ -39,6 +40,7 @@ class Context:
     def lab(self) -> Lab:
         if self.open_lab is None:
             roots = [each for site in self.profile.sites for each in (site.root, site.reference) if each]
+            roots += [each for root in roots for each in rivals(Codebase(self.workspaces.base), root)]
             self.open_lab = Lab(self.backend, self.profile.interpreter, roots)
         return self.open_lab
 

@@ -12,9 +12,7 @@ from kernelhone.cli.output import progress, show
 def demo(
     name: Annotated[
         str,
-        typer.Argument(
-            help="gated_norm, swiglu_bench, paged_decode, compiled_gelu, linear_int8, distillation or cache_append."
-        ),
+        typer.Argument(help="A sample's name. A wrong one lists them all."),
     ] = "gated_norm",
     budget: Annotated[str, typer.Option(help="Time to spend.")] = "100s",
     json: options.Json = False,

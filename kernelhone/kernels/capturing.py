@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kernelhone.errors import CompileError, InputError, SandboxError
 from kernelhone.evidence import Capture, Clock, Device, Probe, Site
 from kernelhone.kernels import references
+from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.marks import mark_sources
@@ -43,6 +44,7 @@ class Capturing:
         roots = list({each for launch in launches for each in (launch.kernel, *self.finder.roots(launch))})
         named = references.find(self.code, self.settings.reference)
         roots += named + self.finder.without_launches(launches)
+        roots += [each for root in roots for each in rivals(self.code, root)]
         lab = Lab(self.backend, self.tracing.interpreter, roots)
         device = None
         while True:

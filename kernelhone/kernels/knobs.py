@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from kernelhone.errors import DraftError
-from kernelhone.evidence import Launch
+from kernelhone.evidence import Launch, Probe
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice
 from kernelhone.kernels.source import Function, calls, parse, span
@@ -107,3 +107,6 @@ class Knobs:
 
     def sample(self, choice: Choice) -> Sources:
         return self.edit(choice, Guard())
+
+    def terms_at(self, probe: Probe, launches: list[Launch]) -> dict[str, int] | None:
+        return self.guard_terms(launches)

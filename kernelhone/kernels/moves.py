@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import sympy
 
 from kernelhone.errors import DeclinedError
-from kernelhone.evidence import Launch, Model
+from kernelhone.evidence import Launch, Model, Probe
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.analysis.printing import printed
 from kernelhone.kernels.change import Change, generation_test
@@ -50,6 +50,8 @@ class Tunable(Protocol):
     edits_only_the_host: bool
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None: ...
+
+    def terms_at(self, probe: Probe, launches: list[Launch]) -> dict[str, int] | None: ...
 
     def fits_registers(self, choice: Choice) -> bool: ...
 
@@ -117,6 +119,10 @@ class Move(ABC):
         """What a guard could test in a call that made these launches. None if the call never reaches this move."""
         launch = next((each for each in launches if self.host.covers(each)), None)
         return self.host.guard_terms(launch, self.anchor(), self.changed_variables()) if launch else None
+
+    def terms_at(self, probe: Probe, launches: list[Launch]) -> dict[str, int] | None:
+        """The same, for a guard that may test more than the launches show."""
+        return self.guard_terms(launches)
 
     def anchor(self) -> ast.stmt:
         """The earliest statement at which the guard is tested."""

@@ -206,7 +206,7 @@ class LibraryCall(BaseModel):
 
 
 class LibraryUse(BaseModel):
-    """With the numbers of copies and casts, and of other tensor operations that do work."""
+    """With the numbers of copies and casts, and of launches and other tensor operations that do work."""
 
     calls: list[LibraryCall]
     conversions: int

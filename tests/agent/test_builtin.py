@@ -1,6 +1,3 @@
-"""The built-in proposer on real kernels and a real compiler. Only the times are made up, by a rule that each test gives."""
-
-import dataclasses
 import math
 
 import pytest
@@ -9,17 +6,12 @@ import kernelhone
 from kernelhone.agent import builtin
 from kernelhone.agent.builtin import BuiltinProposer
 from kernelhone.agent.memory import keep_times
-from kernelhone.agent.proposer import Brief, Proposal
+from kernelhone.agent.proposer import Proposal
 from kernelhone.errors import WorkerLostError
-from kernelhone.evidence import Ceilings, Probe
-from kernelhone.kernels.generated import describe
-from kernelhone.kernels.lab import Version
-from kernelhone.ledger import Screening
-from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming, Wish
-from kernelhone.sandbox.messages import Times
-from kernelhone.skills.loader import read_skills
+from kernelhone.evidence import Probe
+from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming
+from tests.agent.briefs import brief_for
 from tests.court import court_for
-from tests.kernels.rewrites.cases import subject_of
 from tests.repos import HEADER
 
 OPS = (
@@ -43,47 +35,10 @@ def centre(x):
 MAIN = "import torch\nimport ops\n\nops.centre(torch.randn(64, 48, device=ops.DEVICE))\n"
 
 
-class ImaginedDevice:
-    def __init__(self, court, time_us):
-        self._court, self._time_us, self._known = court, time_us, {}
-        self.compile = court.lab.baseline.compiler.compile
-
-    def warm_up(self, call, variant=None):
-        return self.time(call, 3, 0, variant)
-
-    def time(self, call, calls, lead_us, variant=None):
-        if (key := (call.model_dump_json(), variant)) not in self._known:
-            (result,) = self.compile([(call, variant)], describe=True)
-            self._known[key] = describe(result.launches[0], self._court.profile.device)
-        return Times(device_us=[self._time_us(self._known[key])] * calls, host_us=[1] * calls)
-
-
 @pytest.fixture(scope="module")
 def court(tmp_path_factory):
     with court_for(tmp_path_factory.mktemp("builtin"), {"ops.py": OPS, "main.py": MAIN}) as opened:
         yield opened
-
-
-def brief_for(court, time_us, names="launch-options", candidates=(), passes=(), policy="safe", out_of_time=False):
-    ceilings = Ceilings(copy_bytes_per_s=1, matrix_flops_per_s=1, vector_flops_per_s=1)
-    subject = subject_of(court, "centre", policy=policy, ceilings=ceilings)
-    skill, device = dataclasses.replace(read_skills(None)[0], rewrites=names.split()), ImaginedDevice(court, time_us)
-    return Brief(
-        subject=subject,
-        skills=[skill],
-        shelf=[skill],
-        wish=Wish(),
-        ledger=court.ledger,
-        candidates=list(candidates),
-        passes=list(passes),
-        profile=court.profile.model_copy(update={"device": subject.device}),
-        settings=court.run.settings,
-        lab=court.lab,
-        incumbent=Version({}, device, device),
-        screening=Screening(),
-        out_of_time=lambda: out_of_time,
-        say=print,
-    )
 
 
 def away(value, best):

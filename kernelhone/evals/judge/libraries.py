@@ -21,8 +21,9 @@ def _roof_us(call: LibraryCall, ceilings: Ceilings) -> float:
 def structural_ground(old: LibraryUse, new: LibraryUse, old_bytes: int, new_bytes: int) -> str:
     if new.conversions < old.conversions:
         return f"layouts or types were converted for it ({old.conversions} → {new.conversions} copies)"
-    if new.others < old.others:
-        return f"it cannot fuse the work beside it ({old.others} → {new.others} operations)"
+    before, after = (len(each.calls) + each.others for each in (old, new))
+    if after < before:
+        return f"it cannot fuse the work beside it ({before} → {after} operations)"
     return f"a full buffer is avoided ({old_bytes} → {new_bytes} bytes)" if new_bytes < 0.9 * old_bytes else ""
 
 

@@ -1,5 +1,6 @@
 """Times a move's best choices again, and on other shapes, to find one that gains under some guard."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from kernelhone.errors import SandboxError
@@ -77,7 +78,7 @@ class Guarding:
         compiled = self.worker.compile(jobs, describe=True)
         points = []
         for probe, before, after in zip(captured + others, compiled[::2], compiled[1::2], strict=True):
-            if (terms := trial.move.guard_terms([describe(each, device) for each in before.launches])) is None:
+            if (terms := trial.move.terms_at(probe, [describe(each, device) for each in before.launches])) is None:
                 continue
             # Where the move's own conditions fail, both sides run the same code.
             if code_of(before) == code_of(after) and not trial.move.edits_only_the_host:
@@ -89,6 +90,9 @@ class Guarding:
             is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
             points.append(Point(terms, loses or probe in self.lost_on, is_needed))
         guard = narrow(points)
+        if guard is None and (first := next((each for each in points if each.needed), None)):
+            # No one range holds all the calls that gain. The heaviest gets its own, and the rest a later turn.
+            guard = narrow([dataclasses.replace(each, needed=each is first) for each in points])
         return "it loses on nearby shapes that no guard can tell from the workload's" if guard is None else guard
 
     def _race(self, trial: Trial[M], probe: Probe) -> list[Contender]:

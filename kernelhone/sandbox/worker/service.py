@@ -170,9 +170,9 @@ class Service:
         from .library import Tally
 
         tally = Tally(times and self._has_gpu)
-        if fault := dry.run(self._replay, call, under=tally).fault:
-            raise RuntimeError(fault["message"])
-        return tally.found
+        if (run := dry.run(self._replay, call, under=tally)).fault:
+            raise RuntimeError(run.fault["message"])
+        return tally.found | {"others": tally.found["others"] + len(run.noted.launches)}
 
     def peak_bytes(self, call: Document) -> int:
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)

@@ -48,7 +48,7 @@ def heard(court, *edits):
 
 def test_product_that_takes_in_its_activation_has_that_as_its_ground(court):
     candidate = heard(court, *OWN_PRODUCT, ("PRODUCT", f"tl.maximum({PRODUCT}, 0)"), ("torch.relu(y @ w)", "y"))
-    assert "it replaces `mm`: it cannot fuse the work beside it (1 → 0 operations)" in candidate.observed
+    assert "it replaces `mm`: it cannot fuse the work beside it (3 → 1 operations)" in candidate.observed
 
 
 def test_change_that_keeps_the_library_needs_no_ground(court):

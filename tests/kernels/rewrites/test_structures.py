@@ -52,7 +52,7 @@ def test_rewrite_declines_where_its_preconditions_fail(court, site, rewrite):
 
 
 def test_every_structural_rewrite_has_a_case_of_each_kind():
-    elsewhere = {"launch-options", "column-tiles", "programs-per-sm"}
+    elsewhere = {"launch-options", "column-tiles", "programs-per-sm", "dispatch"}
     assert {name for _, name in APPLIED} == {name for _, name in DECLINED} == rewrites().keys() - elsewhere
 
 

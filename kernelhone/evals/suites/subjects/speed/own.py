@@ -1,5 +1,9 @@
 """Workloads on kernelhone's samples, whose gains lie between kernels."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from .operation import Operation
 
 
@@ -31,3 +35,14 @@ def sample_cache_append() -> Operation:
         replays_graph=False,
         calls=8,
     )
+
+
+def sample_convolution() -> Operation:
+    """convolution, six shapes"""
+    from samples import convolution
+
+    def on_each(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+        return lambda *tensors: tuple(function(*tensors[start : start + 3]) for start in range(0, len(tensors), 3))
+
+    inputs = [each for call in convolution.make_inputs() for each in call]
+    return Operation(on_each(convolution.convolution), on_each(convolution.convolution_in_torch), inputs, calls=4)

@@ -1,0 +1,73 @@
+import contextlib
+import subprocess
+import sys
+
+import pytest
+
+from kernelhone.agent.builtin import BuiltinProposer
+from kernelhone.evidence import Symbol
+from kernelhone.kernels.algorithms import rivals
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.scratch import find_sample
+from tests.agent.briefs import brief_for
+from tests.conftest import has_gpu
+from tests.court import court_for
+from tests.repos import environment
+
+SOURCE = find_sample("convolution").read_text()
+AGREEMENT = """
+import os
+import torch
+from kernelhone.sandbox.worker import internals
+if "TRITON_INTERPRET" in os.environ:
+    internals.bridge_interpreter()
+from kernelhone.kernels.samples.convolution import VARIANTS, convolution_in_torch, make_inputs
+call = make_inputs()[0]
+for each in VARIANTS:
+    torch.testing.assert_close(each(*call), convolution_in_torch(*call), rtol=1e-2, atol=1e-2)
+"""
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("dispatch"), {"main.py": SOURCE}) as opened:
+        yield opened
+
+
+def test_every_algorithm_of_the_sample_agrees_with_pytorch():
+    variables = environment(**{} if has_gpu() else {"TRITON_INTERPRET": "1"})
+    result = subprocess.run([sys.executable, "-c", AGREEMENT], env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.no_gpu
+def test_shapes_on_which_another_algorithm_wins_go_to_it_and_the_rest_keep_the_default(court):
+    def time_us(launch):
+        return 100 if launch.kernel.name != "_direct_kernel" else 50 if launch.scalars["C"] <= 3 else 200
+
+    proposal = BuiltinProposer().propose(brief_for(court, time_us, "dispatch"))
+    guard = proposal.record.guard_and_fallback
+    assert proposal.title == "use directly where it is faster"
+    assert "weight.shape[2] % 2 == 1" in guard and "<=" in guard
+    judged = court.judge(proposal.sources, record=proposal.record)
+    assert judged.correct, judged.ruling
+    capture = court.site("convolution").captures
+    with contextlib.closing(court.lab.fresh(proposal.sources)) as version:
+        launches = version.launches(court.site("convolution"), court.profile.device)
+    by_channels = {each.tensors[0].shape[1]: launches[each.id][0].kernel.name for each in capture}
+    assert by_channels == {2: "_direct_kernel", 5: "_bias_relu_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("def a(x): ...\ndef b(x): ...\nALGORITHMS = {'a': a, 'b': b}", ["b"]),
+        ("def a(x): ...\ndef b(x): ...\nACTIVATIONS = (a, b)", []),
+        ("def a(x): ...\ndef b(x, y): ...\nVARIANTS = (a, b)", []),
+        ("def a(x): ...\ndef b(x): return a(x)\nVARIANTS = (a, b)", []),
+        ("def a(x): ...\ndef b(x): ...\ndef c(x): ...\nVARIANTS = (b, c)", []),
+    ],
+)
+def test_only_functions_listed_beside_the_site_and_like_it_are_its_rivals(tmp_path, source, found):
+    code = Codebase(tmp_path, {"f.py": source.encode()})
+    assert [each.name for each in rivals(code, Symbol(file="f.py", name="a"))] == found
