@@ -16,21 +16,6 @@ _ONLY_READS = re.compile(
     r"size|stride|numel|dim|element_size|len|min|max|int|cdiv|next_power_of_2"
     r"|is_floating_point|is_contiguous|_is_sm\d+x"
 )
-_METADATA = {
-    "shape",
-    "size",
-    "stride",
-    "dtype",
-    "device",
-    "numel",
-    "ndim",
-    "dim",
-    "element_size",
-    "is_cuda",
-    "new_empty",
-}
-UNFILLED = ("empty", "empty_like", "new_empty")
-ALLOCATORS = (*UNFILLED, "zeros", "zeros_like", "new_zeros")
 
 
 def _path(block: list[ast.stmt], node: ast.AST) -> list[tuple[ast.stmt, list[ast.stmt]]]:
@@ -181,24 +166,6 @@ class Host:
     def parameters_of(self, name: str) -> list[str]:
         """Those that the launch gives the variable to."""
         return [each for each, given in self.arguments.items() if ast.unparse(given) == name]
-
-    def other_uses(self, name: str, after: ast.stmt) -> list[ast.Name]:
-        """Neither as the launch's argument, nor for a tensor's sizes."""
-        nodes = list(ast.walk(self.function))
-        asked = {each.value for each in nodes if isinstance(each, ast.Attribute) and each.attr in _METADATA}
-        named = [each for each in nodes if isinstance(each, ast.Name) and each.id == name]
-        spared = {*asked, *self.arguments.values()}
-        return [each for each in named if each.lineno > (after.end_lineno or 0) and each not in spared]
-
-    def may_change(self, name: str, since: ast.stmt, written: set[str] | None) -> bool:
-        """The tensor may get other values before the launch has ended. The kernel stores into `written`."""
-        between = {*walk(self.since(since))}
-        modelled = {each for call in calls(self.function, *ALLOCATORS) for each in call.args}
-        targets = [
-            each for given in map(self.arguments.get, written or ()) if given for each in (given, self.value(given))
-        ]
-        is_target = any(name in loads(each) and last_name(each) not in ALLOCATORS for each in targets)
-        return written is None or is_target or any(each in between - modelled for each in self.other_uses(name, since))
 
     def is_parameter(self, name: str) -> bool:
         return any(isinstance(each, ast.arg) and each.arg == name for each in ast.walk(self.function.args))

@@ -11,6 +11,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, req
 from kernelhone.kernels.source import loads
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import expression, operand, statements
+from kernelhone.kernels.uses import other_uses
 
 NAME = "batched-launches"
 # The grid would take 65535, but the judge must run the old loop on both sides of the bound.
@@ -34,7 +35,7 @@ class BatchedLaunches(Fork):
         require(
             self._axis < 3 and index not in loads(expression(", ".join(host.grid_sizes))), "its grid is full, or varies"
         )
-        require(host.can_repeat(count) and not host.other_uses(index, loop), "the loop's index is used again")
+        require(host.can_repeat(count) and not other_uses(host, index, loop), "the loop's index is used again")
         self._sliced: dict[str, str] = {}
         for name, given in host.arguments.items():
             match given:

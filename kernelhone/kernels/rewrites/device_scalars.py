@@ -10,6 +10,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import last_name, loads
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import expression, operand
+from kernelhone.kernels.uses import may_change, other_uses
 
 NAME = "device-scalars"
 _MAKES_A_TENSOR = ("sum", "mean", "max", "min", "amax", "amin", "norm", "std", "var", "count_nonzero")
@@ -22,7 +23,7 @@ class DeviceScalars(HostMove):
         super().__init__(subject, place, statement)
         assert isinstance(call.func, ast.Attribute)
         self._call, self._tensor, parameters = call, call.func.value, self.host.parameters_of(name)
-        require(len(parameters) == 1 and not self.host.other_uses(name, statement), "the host needs the value too")
+        require(len(parameters) == 1 and not other_uses(self.host, name, statement), "the host needs the value too")
         self._parameter, kernel = parameters[0], self.host.kernel
         annotation = next((each.annotation for each in kernel.node.args.args if each.arg == self._parameter), None)
         is_tuned_by = any(repr(self._parameter) in ast.unparse(each) for each in kernel.node.decorator_list)
@@ -32,7 +33,7 @@ class DeviceScalars(HostMove):
         roots = sorted(loads(self._tensor))
         require(len(roots) == 1 and roots[0] != name, "it does not come from one tensor")
         is_computed = last_name(self._tensor) in _MAKES_A_TENSOR or isinstance(self._tensor, ast.BinOp)
-        require(is_computed or not self.host.may_change(roots[0], statement, written(self.flow)), "it may change")
+        require(is_computed or not may_change(self.host, roots[0], statement, written(self.flow)), "it may change")
         peer = self.given(next(iter(self.launch.tensors)))
         require(self.host.available(expression(f"{peer}, {roots[0]}"), statement), "a tensor is made after it")
         self.conditions = [f"{roots[0]}.device == {operand(peer)}.device"] * (roots[0] != peer)

@@ -11,11 +11,11 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.fusion.elementwise import Elementwise, Term, Type
 from kernelhone.kernels.fusion.fused import Fusion
 from kernelhone.kernels.fusion.operands import Needs, Position
-from kernelhone.kernels.host import UNFILLED
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import last_name, loads, stores
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import argument, changed, exposed, expression, replaced, statements, walk, with_argument
+from kernelhone.kernels.uses import UNFILLED, is_first_used_by_the_launch
 
 NAME = "epilogue-fusion"
 _QUANTIZES = re.compile(r"int8|float8|round")
@@ -48,7 +48,7 @@ class EpilogueFusion(Fusion):
         others = [each for each in self.flow.accesses if each is not store and store.base in each.address.pointers]
         require(not others and len(host.parameters_of(given.id)) == 1, "its result is not written by one store")
         require(
-            all(each.lineno > (host.statement.end_lineno or 0) for each in host.other_uses(given.id, made)),
+            is_first_used_by_the_launch(host, given.id, made),
             "it has an alias",
         )
         self._own = Type(f"{given.id}.dtype", f"{store.base}.dtype.element_ty")

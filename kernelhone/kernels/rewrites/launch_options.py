@@ -7,12 +7,13 @@ from kernelhone.evidence import Launch
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.host import ALLOCATORS, Host
+from kernelhone.kernels.host import Host
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import argument, walk
+from kernelhone.kernels.uses import ALLOCATORS
 from kernelhone.ledger import Sources
 
 NAME = "launch-options"

@@ -10,7 +10,6 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.fusion.fused import Fusion
 from kernelhone.kernels.fusion.operands import Needs
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.host import UNFILLED
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import last_name, loads
 from kernelhone.kernels.subject import Place, Subject
@@ -26,6 +25,7 @@ from kernelhone.kernels.trees import (
     walk,
     with_argument,
 )
+from kernelhone.kernels.uses import UNFILLED, may_change, value_uses
 
 NAME = "merged-launches"
 
@@ -58,7 +58,7 @@ class MergedLaunches(Fusion):
         for name in {
             name for each in producer.launch.tensors if each in first.arguments for name in loads(first.arguments[each])
         }:
-            require(not host.may_change(name, first.statement, set()), f"`{name}` is used between the launches")
+            require(not may_change(host, name, first.statement, set()), f"`{name}` is used between the launches")
         self.conditions += flags
         self.conditions += [f"{a} == {b}" for a, b in zip(first.grid_sizes, host.grid_sizes, strict=False) if a != b]
         self._needs = Needs.of(self)
@@ -149,13 +149,7 @@ class MergedLaunches(Fusion):
         made = host.definition(given.id) if isinstance(given, ast.Name) else None
         if not (isinstance(given, ast.Name) and made and last_name(host.value(given)) in UNFILLED):
             return True
-        modelled = {
-            each
-            for node in ast.walk(host.function)
-            if last_name(node) in UNFILLED
-            for each in getattr(node, "args", [])
-        }
-        return bool({*host.other_uses(given.id, made)} - {*self._producer.host.arguments.values(), *modelled})
+        return bool(value_uses(host, given.id, made) - {*self._producer.host.arguments.values()})
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         for name, code in self._needs.parameters.items():

@@ -10,6 +10,7 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.host_moves import HostMove, made_for_launches
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.uses import may_change, other_uses
 
 NAME = "needless-copies"
 
@@ -22,11 +23,11 @@ class NeedlessCopies(HostMove):
         assert isinstance(call.func, ast.Attribute)
         self._call, self._source, parameters = call, ast.unparse(call.func.value), self.host.parameters_of(name)
         require(self._source.isidentifier() and not call.args and not call.keywords, "it is no plain copy")
-        require(len(parameters) == 1 and not self.host.other_uses(name, statement), "something else uses the copy")
+        require(len(parameters) == 1 and not other_uses(self.host, name, statement), "something else uses the copy")
         targets = written(self.flow)
         require(targets is not None and parameters[0] not in targets, "the kernel may write into the copy")
         is_rebound = name == self._source
-        require(is_rebound or not self.host.may_change(self._source, statement, targets), "the original may change")
+        require(is_rebound or not may_change(self.host, self._source, statement, targets), "the original may change")
         if call.func.attr == "clone":
             self.conditions = [f"{self._source}.is_contiguous()"]
         else:

@@ -10,11 +10,11 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.fusion.elementwise import Elementwise, Term, Type
 from kernelhone.kernels.fusion.fused import Fusion
 from kernelhone.kernels.fusion.operands import Needs, Position
-from kernelhone.kernels.host import ALLOCATORS
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
-from kernelhone.kernels.source import calls, loads
+from kernelhone.kernels.source import loads
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import argument, expression, operand, replaced, statements, substituted
+from kernelhone.kernels.uses import may_change, value_uses
 
 NAME = "prologue-fusion"
 
@@ -31,8 +31,7 @@ class PrologueFusion(Fusion):
         if not (isinstance(given, ast.Name) and isinstance(made, ast.Assign) and host.value(given) is made.value):
             raise DeclinedError("the input is not computed here")
         self._made, self._name = made, given.id
-        modelled = {each for call in calls(host.function, *ALLOCATORS) for each in call.args}
-        is_private = {*host.other_uses(given.id, made)} <= modelled and len(host.parameters_of(given.id)) == 1
+        is_private = not value_uses(host, given.id, made) and len(host.parameters_of(given.id)) == 1
         require(is_private and host.always_follows(made) and self._spec.is_float, "something else reads the input")
         self._loads = [each for each in self.flow.accesses if parameter in each.address.pointers]
         require(self._loads and all(each.base and not each.writes for each in self._loads), "the kernel writes it")
@@ -42,7 +41,7 @@ class PrologueFusion(Fusion):
         self._needs = Needs.of(self)
         self._parts = {each: self._fused(each) for each in self._loads}
         for name in {self._root, *self._writer.tensors} - {given.id}:
-            require(not host.may_change(name.partition(".")[0], made, written(self.flow)), f"`{name}` may change")
+            require(not may_change(host, name.partition(".")[0], made, written(self.flow)), f"`{name}` may change")
         self._writer.tensors[self._root] = None
         root = self._root
         tests = [

@@ -14,6 +14,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import last_name
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import expression, operand
+from kernelhone.kernels.uses import is_first_used_by_the_launch
 
 NAME = "zero-fills"
 
@@ -26,7 +27,7 @@ class ZeroFills(HostMove):
         flow, self._name, self._call, parameters = self.flow, name, call, self.host.parameters_of(name)
         require(flow.is_understood and len(parameters) == 1, "the kernel cannot be followed")
         require(
-            all(each.lineno > (self.host.call.end_lineno or 0) for each in self.host.other_uses(name, statement)),
+            is_first_used_by_the_launch(self.host, name, statement),
             "it is read first",
         )
         require(not any(isinstance(each, ast.Return) for each in flow.known), "a program may return early")
