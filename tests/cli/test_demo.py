@@ -7,7 +7,15 @@ import pytest
 from kernelhone.records import Record
 from tests.repos import answer, git, kernelhone
 
-SAMPLES = ["gated_norm", "swiglu_bench", "paged_decode", "compiled_gelu", "linear_int8", "cache_append"]
+SAMPLES = [
+    "gated_norm",
+    "swiglu_bench",
+    "paged_decode",
+    "compiled_gelu",
+    "linear_int8",
+    "cache_append",
+    "quantized_embedding",
+]
 
 
 def demo(folder, name):

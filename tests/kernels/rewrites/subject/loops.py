@@ -153,3 +153,20 @@ def tickets(x):
     counter, y = x.new_zeros(1, dtype=torch.int32), torch.empty_like(x)
     ticket_kernel[(1,)](x, counter, y, x.numel())
     return y
+
+
+@triton.jit
+def payload_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    scale = tl.load(x_ptr + row * n)
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        cols = at - 2
+        x = tl.load(x_ptr + row * n + at, mask=at < n)
+        tl.store(y_ptr + row * (n - 2) + cols, x * scale, mask=(cols >= 0) & (at < n))
+
+
+def payload(x):
+    y = x.new_empty(x.shape[0], x.shape[1] - 2)
+    payload_kernel[(x.shape[0],)](x, y, x.shape[1], BLOCK=32)
+    return y

@@ -36,6 +36,7 @@ loops.levels(torch.randn(110))
 loops.ragged_sum(torch.randn(5, 7, 128), torch.tensor([7, 2, 5, 0, 3]))
 loops.signed_sum(torch.randn(9, 128), torch.randn(9))
 loops.atomic_sum(torch.randn(11, 40))
+loops.payload(half(3, 66))
 loops.tickets(torch.randn(6))
 
 products.linear(half(80, 272), half(40, 272))

@@ -46,3 +46,14 @@ def sample_convolution() -> Operation:
 
     inputs = [each for call in convolution.make_inputs() for each in call]
     return Operation(on_each(convolution.convolution), on_each(convolution.convolution_in_torch), inputs, calls=4)
+
+
+def sample_quantized_embedding() -> Operation:
+    """int8 embedding, 2²⁰ rows of 256"""
+    from samples import quantized_embedding as sample
+
+    return Operation(
+        lambda table, ids: sample.quantized_embedding(table, ids, 8),
+        lambda table, ids: sample.quantized_embedding_in_torch(table, ids, 8),
+        sample.make_inputs(),
+    )
