@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from kernelhone.agent.builtin import BuiltinProposer
+from kernelhone.agent.proposer import Proposal
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.codebase import Codebase
@@ -46,6 +47,7 @@ def test_shapes_on_which_another_algorithm_wins_go_to_it_and_the_rest_keep_the_d
         return 100 if launch.kernel.name != "_direct_kernel" else 50 if launch.scalars["C"] <= 3 else 200
 
     proposal = BuiltinProposer().propose(brief_for(court, time_us, "dispatch"))
+    assert isinstance(proposal, Proposal), proposal
     guard = proposal.record.guard_and_fallback
     assert proposal.title == "use directly where it is faster"
     assert "weight.shape[2] % 2 == 1" in guard and "<=" in guard

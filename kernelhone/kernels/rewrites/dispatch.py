@@ -67,6 +67,7 @@ class Dispatch(Move):
             changed_relation=f"Algorithm: inside the guard, `{self._rival}`.",
             predicted_evidence=[Condition(metric="programs", relation="!=", value=1, of_baseline=True)],
             new_cost="A test of sizes in each call, and whatever memory the other algorithm takes.",
+            falsifier=Condition(metric="requested_bytes", relation="==", value=1, of_baseline=True),
         )
 
 

@@ -109,7 +109,7 @@ class TensorDescriptors(Fork):
             bad_relation="Threads spend registers and instructions on each tile's addresses and masks.",
             preconditions=["Each tile is a box of a matrix with aligned rows, and zeros beyond its edge"],
             changed_relation="Ownership: the copy engine moves a whole tile on one thread's word.",
-            predicted_evidence=[self.expects("registers", "<"), self.expects("async_copies", "<")],
+            predicted_evidence=[self.expects("async_copies", "<")],
             new_cost="Some microseconds of host time for each descriptor, in a second kernel.",
         )
 

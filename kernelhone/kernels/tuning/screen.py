@@ -63,6 +63,10 @@ def code_of(result: Compilation) -> str:
     return str([(each.grid, each.artifact and code_digest(each.artifact.assembly)) for each in result.launches])
 
 
+def _spill_bytes(result: Compilation) -> int:
+    return sum(each.artifact.spill_bytes or 0 for each in result.launches if each.artifact)
+
+
 def reached(move: Tunable) -> list[Capture]:
     launches = move.subject.launches
     return [each for each in move.subject.site.captures if move.guard_terms(launches[each.id]) is not None]
@@ -99,10 +103,8 @@ class Screen:
         by_code = {str([(each.grid, each.compiled and each.compiled.code_sha256) for each in launches]): incumbent}
         contenders = {}
         for trial, result in zip(trials, self._compile(call, trials), strict=True):
-            if (
-                result
-                and sum(each.artifact.spill_bytes or 0 for each in result.launches if each.artifact) <= spill_bytes
-            ):
+            # Host code can only choose among kernels that the repository's authors wrote.
+            if result and (trial.move.edits_only_the_host or _spill_bytes(result) <= spill_bytes):
                 own = Contender(self.worker, trial.variant)
                 contenders[trial] = own if trial.move.edits_only_the_host else by_code.setdefault(code_of(result), own)
         self._race(call, incumbent, [each for each in dict.fromkeys(contenders.values()) if each is not incumbent])

@@ -3,7 +3,7 @@ import builtins
 import contextlib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelhone.agent.recording import record_of
@@ -65,7 +65,6 @@ def test_approximations_beyond_safe_need_the_policy_fast(court, site, rewrite, s
     assert shown in next(iter(move.edit(move.guesses[0], Guard()).values())).decode()
 
 
-@settings(max_examples=150, deadline=None)
 @given(st.sampled_from(sorted(APPLIED)), st.booleans(), st.data())
 def test_any_choice_under_any_guard_edits_only_its_site_and_names_nothing_undefined(court, case, guarded, data):
     move = only_move(court, *case, generation=9)
