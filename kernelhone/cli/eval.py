@@ -57,7 +57,8 @@ def speed(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Just this workload, or group: suite, liger, conch, five, held_out. May be repeated."
+            metavar="NAME",
+            help="Just this workload, or group: suite, liger, conch, five, samples, held_out. May be repeated.",
         ),
     ] = None,
     results: Annotated[

@@ -63,6 +63,11 @@ class Kernel:
         return {last_name(call) for call in found if ast.unparse(call.func) not in ("min", "max")}
 
     @property
+    def may_wait(self) -> bool:
+        """Its programs may wait for each other, so their order and their number matter."""
+        return "atomic_cas" in self.operations or any(isinstance(each, ast.While) for each in ast.walk(self.body))
+
+    @property
     def crosses_lanes(self) -> bool:
         return bool(self.operations & ACROSS_LANES)
 

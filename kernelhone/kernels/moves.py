@@ -74,7 +74,7 @@ class Move(ABC):
     keeps_bits = True
     # If no variant can be timed, the judge still gets one, so that the ledger says why the obvious change was not made.
     is_judged_if_it_spills = False
-    # Its launches stay as they are.
+    # It may gain though every kernel compiles as before.
     edits_only_the_host = False
 
     def __init__(self, subject: Subject, place: Place) -> None:
@@ -180,6 +180,10 @@ class Move(ABC):
         if (found := self.host.arguments.get(parameter)) is None or not self.host.can_repeat(found):
             raise DeclinedError(f"the host does not spell out `{parameter}`")
         return ast.unparse(found)
+
+    def given_size(self, size: str) -> str:
+        """The host's code for a tile's side, which is a number or a parameter."""
+        return size if size.isdigit() else self.given(size)
 
     def on_host(self, formula: sympy.Expr) -> str:
         parameters = self.host.kernel.parameters

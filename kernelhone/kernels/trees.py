@@ -4,7 +4,7 @@ import ast
 import copy
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from kernelhone.kernels.source import loads, stores
 
@@ -50,6 +50,10 @@ def rebuilt(node: Any, replace: Callable[[Any, Any], Any]) -> Any:
     return replace(node, changed(node, **{name: rebuilt(value, replace) for name, value in ast.iter_fields(node)}))
 
 
+@overload
+def replaced(node: list[ast.stmt], new_nodes: Mapping[Any, Any]) -> list[ast.stmt]: ...
+@overload
+def replaced(node: ast.AST, new_nodes: Mapping[Any, Any]) -> Any: ...
 def replaced(node: Any, new_nodes: Mapping[Any, Any]) -> Any:
     """A string stands for the expression that it spells."""
 

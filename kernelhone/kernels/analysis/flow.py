@@ -104,10 +104,6 @@ class Flow(Expressions):
         """The compiler knows its value."""
         return all(each.name in self.kernel.constexprs for each in self[node].sources)
 
-    def under_a_branch(self, around: tuple[ast.stmt, ...]) -> bool:
-        """One that is decided as the kernel runs."""
-        return any(isinstance(each, ast.If) and not self.is_static(each.test) for each in around)
-
     def mentions(self, formula: sympy.Expr, symbol: sympy.Symbol) -> bool:
         """At any depth."""
         operands = (each for term in formula.free_symbols & self.terms.keys() for each in self.terms[term][1])

@@ -28,8 +28,7 @@ class DeferredSums(Fork):
         return {add: call for add, each in sums.items() if (call := self.flow.operands(each)).args}
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
-        body: list[ast.stmt] = replaced(self.body, {each.node: self._defer(each, change) for each in self._loops})
-        return body
+        return replaced(self.body, {each.node: self._defer(each, change) for each in self._loops})
 
     def _defer(self, loop: Loop, change: Change) -> list[ast.stmt]:
         before, after, adds = [], [], {}

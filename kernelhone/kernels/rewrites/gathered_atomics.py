@@ -35,8 +35,7 @@ class GatheredAtomics(Fork):
         ]
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
-        body: list[ast.stmt] = replaced(self.body, {each.node: self._gather(each, change) for each in self._loops})
-        return body
+        return replaced(self.body, {each.node: self._gather(each, change) for each in self._loops})
 
     def _gather(self, loop: Loop, change: Change) -> list[ast.stmt]:
         invariants, language = Invariants(self.flow, loop), self.language

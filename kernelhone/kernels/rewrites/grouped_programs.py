@@ -23,8 +23,7 @@ class GroupedPrograms(Move):
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         kernel = self.host.kernel
-        waits = "atomic_cas" in kernel.operations or any(isinstance(each, ast.While) for each in ast.walk(kernel.body))
-        require(not waits and "swizzle2d" not in kernel.operations, "its programs have an order already")
+        require(not kernel.may_wait and "swizzle2d" not in kernel.operations, "its programs have an order already")
         named = self._named()
         indices, self._width = self._indices(named)
         self._names = [named[each][0] for each in indices]

@@ -30,8 +30,7 @@ class HoistedLoads(Fork):
         return [each for each in found if not any(each in walk([other]) for other in found if other is not each)]
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
-        body: list[ast.stmt] = replaced(self.body, {each.node: self._hoist(each, change) for each in self._loops})
-        return body
+        return replaced(self.body, {each.node: self._hoist(each, change) for each in self._loops})
 
     def _hoist(self, loop: Loop, change: Change) -> list[ast.stmt]:
         invariants = Invariants(self.flow, loop)

@@ -49,8 +49,7 @@ class LoopToGrid(Fork):
         ]
         for name, advance in loop.inductions.items():
             new += statements(f"{name} += {times(number, advance.value)}")
-        body: list[ast.stmt] = replaced(self.body, {loop.node: new + loop.node.body})
-        return body
+        return replaced(self.body, {loop.node: new + loop.node.body})
 
     def title(self, choice: Choice) -> str:
         return f"a program for each pass of the loop{self.warps_title(choice)}"

@@ -129,7 +129,7 @@ class MergedLaunches(Fusion):
             mask, other = argument(load.call, 1, "mask"), argument(load.call, 2, "other") or ast.Constant(0)
             name = self._passed[store.base]
             new[load.call] = f"{language}where({ast.unparse(mask)}, {name}, {operand(other)})" if mask else name
-        merged: list[ast.stmt] = replaced(body, new)
+        merged = replaced(body, new)
         return [changed(each, lineno=0) if place < self._count else each for place, each in enumerate(merged)]
 
     def _share_storage(self, before: list[Access], after: list[Access]) -> bool:

@@ -19,9 +19,7 @@ def sm_count_variable(host: Host) -> str | None:
     if not any(host.kernel.depends(loop.iter, *calls(host.kernel.body, "program_id")) for loop in host.kernel.loops):
         return None
     # Programs that wait for each other must all be resident at once.
-    if "atomic_cas" in host.kernel.operations or any(
-        isinstance(each, ast.While) for each in ast.walk(host.kernel.body)
-    ):
+    if host.kernel.may_wait:
         return None
     function = Symbol(file=host.file, name=host.code[host.file].symbol_at(host.call.lineno))
     counters = {

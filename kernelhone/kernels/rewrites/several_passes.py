@@ -63,10 +63,7 @@ class SeveralPasses(Fork):
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         count, _ = self.count("PASSES", choice["passes"], change)
-        body: list[ast.stmt] = replaced(
-            self.body, {each.node: self._widened(each, count, change) for each in self._loops}
-        )
-        return body
+        return replaced(self.body, {each.node: self._widened(each, count, change) for each in self._loops})
 
     def _widened(self, loop: Loop, count: str, change: Change) -> list[ast.stmt]:
         lifter, language = Lifter(self.flow, change, loop.counter, count, self._rank), self.language

@@ -58,8 +58,7 @@ class SkippedHeaders(Fork):
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         loop, first = self._loop, change.name("first")
-        body: list[ast.stmt] = replaced(self.body, {loop.node: self._shifted(loop, first)})
-        return body
+        return replaced(self.body, {loop.node: self._shifted(loop, first)})
 
     def _shifted(self, loop: Loop, first: str) -> ast.For:
         flow, (start, stop, step) = self.flow, loop.bounds

@@ -103,7 +103,7 @@ class SplitReduction(Fork):
 
     def _launch_twice(self, splits: int, buffer: str, phase: str, change: Change) -> None:
         def on_host(size: str) -> str:
-            return size if size.isdigit() else operand(self.given(size))
+            return operand(self.given_size(size))
 
         require(not self.host.grid_parameter, "its grid is a function")
         size = " + ".join(" * ".join(map(on_host, each)) or "1" for each in self._shapes.values())

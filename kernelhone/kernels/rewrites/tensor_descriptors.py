@@ -72,7 +72,7 @@ class TensorDescriptors(Fork):
         )
         given = operand(self.given(load.base))
         tensor = given if self.launch.tensors[load.base].strides[1] == 1 else f"{given}.T"
-        sides = [size if size.isdigit() else self.given(size) for size in map(flow.lanes.__getitem__, lanes)]
+        sides = [self.given_size(flow.lanes[each]) for each in lanes]
         require(all(16 <= (flow.number(flow.lanes[each]) or 0) <= _MAX_SIDE for each in lanes), "a side does not fit")
         self._require_layout(given, tensor, steps, sides)
         for index, limit in sorted(load.below, key=str):
@@ -98,8 +98,7 @@ class TensorDescriptors(Fork):
             made = f"TensorDescriptor.from_tensor({tile.tensor}, [{', '.join(tile.sides)}])"
             name = change.parameter(f"{tile.load.base.removesuffix('_ptr')}_tiles", made, is_constant=False)
             loads[tile.load.call] = f"{name}.load([{', '.join(tile.corner)}])" + ".T" * tile.is_transposed
-        body: list[ast.stmt] = replaced(self.body, loads)
-        return body
+        return replaced(self.body, loads)
 
     def title(self, choice: Choice) -> str:
         return f"load tiles through tensor descriptors{self.warps_title(choice)}"

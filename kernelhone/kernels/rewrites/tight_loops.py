@@ -51,8 +51,7 @@ class TightLoops(Fork):
             end = expression(f"{self.language}minimum({ast.unparse(stop)}, {limit})")
             bounds = [end] if len(loop.call.args) == 1 else [start, end, step][: len(loop.call.args)]
             loops[node] = changed(node, iter=changed(loop.call, args=bounds), body=lead + branch.body)
-        body: list[ast.stmt] = replaced(self.body, loops)
-        return body
+        return replaced(self.body, loops)
 
     def title(self, choice: Choice) -> str:
         return f"end the loop where its work ends{self.warps_title(choice)}"

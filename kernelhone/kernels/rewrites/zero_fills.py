@@ -90,8 +90,7 @@ class ZeroFills(HostMove):
         if symbol in PROGRAMS:
             require(not self.host.grid_parameter, "its grid is a function")
             return self.host.grid_sizes[PROGRAMS.index(symbol)]
-        size = self.flow.lanes.get(symbol, "")
-        return size if size.isdigit() else self.given(size)
+        return self.given_size(self.flow.lanes.get(symbol, ""))
 
     def change(self, choice: Choice, change: Change) -> None:
         old, called = change.host.text(self._call), change.host.text(self._call.func)

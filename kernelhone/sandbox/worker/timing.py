@@ -27,14 +27,18 @@ def _cache_filler() -> torch.Tensor:
     return torch.ones(properties(True).L2_cache_size // 2, dtype=torch.int32, device="cuda")
 
 
+def clear_l2() -> None:
+    # Reading leaves clean lines; a write would charge the next call for evicting them.
+    _cache_filler().max()
+
+
 def time_calls(prepare: Callable[[], Callable[[], Any]], calls: int, lead_us: float) -> dict[str, list[float]]:
     """Each call starts on a cold L2, behind a spin of `lead_us` that lets the host queue its launches."""
     events, host_us = [], []
     for _ in range(calls):
         invoke = prepare()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # Reading leaves clean lines; a write would charge the call for evicting them.
-        _cache_filler().max()
+        clear_l2()
         torch.cuda._sleep(int(lead_us * _CYCLES_PER_US))
         start.record()
         began = time.perf_counter()

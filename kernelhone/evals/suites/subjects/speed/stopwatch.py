@@ -1,6 +1,5 @@
 """An operation's whole device time: every kernel, memset and copy that the profiler sees it run, from a cold L2."""
 
-import functools
 import itertools
 import statistics
 import time
@@ -8,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from kernelhone.sandbox.worker import timing
 
 # The kernel of `torch.cuda._sleep`. One comes before each call and two after it.
 MARK = "spin_kernel"
@@ -34,11 +35,6 @@ def whole_calls(events: list[Event]) -> list[list[Event]]:
     return [call for call in calls if len(call) == usual]
 
 
-@functools.cache
-def _cache_filler() -> torch.Tensor:
-    return torch.ones(torch.cuda.get_device_properties(0).L2_cache_size // 2, dtype=torch.int32, device="cuda")
-
-
 def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: float, padding: int) -> list[Event]:
     torch.cuda.synchronize()
     profiler: Any = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
@@ -48,8 +44,7 @@ def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: floa
             torch.cuda._sleep(_MARK_CYCLES)
         for _ in range(calls):
             invoke = prepare()
-            # Reading leaves clean lines; a write would charge the call for evicting them.
-            _cache_filler().max()
+            timing.clear_l2()
             torch.cuda._sleep(_MARK_CYCLES)
             invoke()
             torch.cuda._sleep(_MARK_CYCLES)
