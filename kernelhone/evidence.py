@@ -156,6 +156,8 @@ class Capture(Model):
     calls: int
     tensors: list[TensorSpec]
     restored_globals: list[str] = []
+    # Output buffers that were captured with an earlier call's results in them. Replays clear them.
+    stale_outputs: list[int] = []
     scalars: dict[str, Scalar] = {}
     launches: list[Launch] = []
 

@@ -65,6 +65,7 @@ def speed(
         Path | None, typer.Option(metavar="FOLDER", help="Where rows are kept. The default is .kernelhone/speed.")
     ] = None,
     budget: options.Budget = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Rows to work on at once. They take turns to time.")] = 1,
     json: options.Json = False,
 ) -> None:
     """Optimize installed packages' kernels, and time each result beside its rivals. The budget is for each workload."""
@@ -73,7 +74,7 @@ def speed(
     from kernelhone.evals.suites.speed.table import HELION, render
 
     with progress() as say:
-        table = evaluate(only or [], results, options.settings_flags(context), say)
+        table = evaluate(only or [], results, options.settings_flags(context), say, jobs)
     more = {"scores": score(table.results).model_dump(), "helion": HELION, "folder": str(table.folder)}
     document = table.results.model_dump(mode="json") | more
     print(json_module.dumps(document, indent=1) if json else plain(render(table.results)))

@@ -1,5 +1,6 @@
 """Captures the sites' calls, and makes sure that the baseline can replay them. Where not, it falls back to launches."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -94,6 +95,11 @@ class Capturing:
                 capture.restored_globals = runner.differing_globals(call_of(site, probe))
                 capture.scalars = runner.scalars(call_of(site, probe))
                 expected = runner.expect(call_of(site, probe))
+                # A graph's calls are captured at a late replay, which finds the results of the one before.
+                if expected.undefined or any(trace.replays for trace in self.tracing.eager):
+                    with contextlib.suppress(SandboxError):
+                        capture.stale_outputs = runner.stale_outputs(call_of(site, probe))
+                    expected = runner.expect(call_of(site, probe))
                 if expected.kernels or not (site.kernels or expected.undefined):
                     usable.append(capture)
                 else:

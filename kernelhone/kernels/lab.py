@@ -22,6 +22,7 @@ def call_of(site: Site, probe: Probe) -> Call:
         integers_are_data=capture.integers_are_data,
         probe=probe,
         reference=site.reference,
+        stale_outputs=capture.stale_outputs,
     )
 
 

@@ -1,8 +1,10 @@
 """Times versions of one call against each other, in turns, so that drift falls on all alike."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from kernelhone.sandbox import card
 from kernelhone.sandbox.messages import Call, Times
 from kernelhone.sandbox.workers import Worker
 
@@ -11,6 +13,10 @@ MAX_LOSS = 1.02
 RESOLUTION_US = 0.5
 _TURN_US = 5000
 _MAX_LEAD_US = 20_000
+# A turn that is this much slower than its contender's best met someone else's work on the device.
+_DISTURBED = 1.25
+_CLEAR_GAIN = 1.05
+_TURNS_TO_BE_CLEAR = 2
 
 
 @dataclass(eq=False)
@@ -32,18 +38,39 @@ class Contender:
     def median_us(self) -> float:
         return statistics.median(self.device_us)
 
+    def take_turn(self, call: Call, calls: int, lead_us: float) -> None:
+        times = self.worker.time(call, calls, lead_us, self.variant)
+        # A host that stalls past the lead only ever adds time, so the lower quartile is the steadier figure.
+        self.device_us.append(sorted(times.device_us)[calls // 4])
+        self.host_us.append(statistics.median(times.host_us))
+        self.clock_us.append(times.elapsed_s * 1e6 / calls)
 
-def race(call: Call, contenders: list[Contender], turns: int) -> None:
-    host_us = device_us = 0.0
-    for contender in contenders:
-        warm = contender.warm_up(call)
-        host_us, device_us = max(host_us, statistics.median(warm.host_us)), max(device_us, min(warm.device_us))
-    lead_us = min(_MAX_LEAD_US, 2 * host_us + 100)
-    calls = max(4, min(25, int(_TURN_US / (lead_us + device_us))))
-    for turn in range(turns):
-        for contender in contenders[:: -1 if turn % 2 else 1]:
-            times = contender.worker.time(call, calls, lead_us, contender.variant)
-            # A host that stalls past the lead only ever adds time, so the lower quartile is the steadier figure.
-            contender.device_us.append(sorted(times.device_us)[calls // 4])
-            contender.host_us.append(statistics.median(times.host_us))
-            contender.clock_us.append(times.elapsed_s * 1e6 / calls)
+    def drop_disturbed_turn(self) -> bool:
+        if (worst_us := max(self.device_us)) <= min(self.device_us) * _DISTURBED + RESOLUTION_US:
+            return False
+        turn = self.device_us.index(worst_us)
+        del self.device_us[turn], self.host_us[turn], self.clock_us[turn]
+        return True
+
+
+def clearly_gains(pair: list[Contender]) -> bool:
+    """The second's slowest turn is well ahead of the first's fastest, so more turns would not show a loss."""
+    old, new = (each.device_us for each in pair)
+    return len(new) >= _TURNS_TO_BE_CLEAR and max(new) * _CLEAR_GAIN < min(old)
+
+
+def race(
+    call: Call, contenders: list[Contender], turns: int, is_over: Callable[[list[Contender]], bool] = lambda _: False
+) -> None:
+    with card.held():
+        warm = [each.warm_up(call) for each in contenders]
+        lead_us = min(_MAX_LEAD_US, 2 * max(statistics.median(each.host_us) for each in warm) + 100)
+        calls = max(4, min(25, int(_TURN_US / (lead_us + max(min(each.device_us) for each in warm)))))
+        for turn in range(turns):
+            for contender in contenders[:: -1 if turn % 2 else 1]:
+                contender.take_turn(call, calls, lead_us)
+            if is_over(contenders):
+                break
+        for contender in contenders * turns:
+            if contender.drop_disturbed_turn():
+                contender.take_turn(call, calls, lead_us)

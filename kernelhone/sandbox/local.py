@@ -16,6 +16,7 @@ import psutil
 from kernelhone.errors import InputError, WorkerLostError
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Ledger, Run, Sources
+from kernelhone.sandbox import card
 from kernelhone.sandbox.backend import Inspection, Pairing
 from kernelhone.sandbox.cells import Cell, Cells
 from kernelhone.sandbox.command import Command
@@ -121,6 +122,9 @@ class LocalBackend:
     def _time(self, group: list[Sources], pairing: Pairing) -> list[TimedRun]:
         with contextlib.ExitStack() as stack:
             sides, processes = [], []
+            if pairing.mode == "metric":
+                # The script times itself, at moments that it does not report.
+                stack.enter_context(card.held())
             for sources in group:
                 cell, listener = self._cells.open(sources), stack.enter_context(socket.socket(socket.AF_UNIX))
                 # By way of a descriptor, since a socket's path may have only 107 bytes.
@@ -147,7 +151,7 @@ class LocalBackend:
             files = cell.scratch.glob(f"{kind}-*.json") if job["mode"] in ("trace", "capture") else []
             return [file.read_bytes() for file in sorted(files)]
 
-        with self._running(cell, command, job, variables) as process:
+        with self._running(cell, command, job, variables) as process, card.lent(cell.scratch):
             try:
                 process.wait(limits or self._workload_limits)
                 failure = _failure(process, False)

@@ -106,6 +106,7 @@ class Call(BaseModel):
     integers_are_data: bool
     probe: Probe
     reference: Symbol | None = None
+    stale_outputs: list[int] = []
 
 
 class Stretch(BaseModel, frozen=True):

@@ -8,6 +8,7 @@ import socket
 import time
 
 from kernelhone.errors import WorkerLostError
+from kernelhone.sandbox import card
 from kernelhone.sandbox.messages import Turn
 from kernelhone.sandbox.processes import Limits, Process, signal_group
 
@@ -84,11 +85,15 @@ class Side:
 
 def take_turns(sides: list[Side]) -> None:
     """The order flips each round, so that no side always follows another."""
-    while running := [side for side in sides if not side.finished]:
-        together = all(side.starting_or_ending for side in running)
-        for group in [running] if together else [[side] for side in running]:
-            for side in group:
-                side.release()
-            for side in group:
-                side.wait()
-        sides = sides[::-1]
+    with contextlib.ExitStack() as timing:
+        while running := [side for side in sides if not side.finished]:
+            if together := all(side.starting_or_ending for side in running):
+                timing.close()
+            else:
+                timing.enter_context(card.held())
+            for group in [running] if together else [[side] for side in running]:
+                for side in group:
+                    side.release()
+                for side in group:
+                    side.wait()
+            sides = sides[::-1]

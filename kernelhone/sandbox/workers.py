@@ -1,5 +1,6 @@
 """The orchestrator's handle on one worker."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -15,6 +16,7 @@ from pydantic_core import to_json
 from kernelhone import cancel
 from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
 from kernelhone.evidence import Device, Scalar
+from kernelhone.sandbox import card
 from kernelhone.sandbox.messages import (
     Call,
     Comparison,
@@ -33,6 +35,7 @@ from kernelhone.sandbox.processes import POLL_S, Limits, last_lines, signal_grou
 
 _Reply = TypeVar("_Reply")
 _ERRORS = {"code": CodeError, "compile": CompileError, "uncheckable": UncheckableError, "lost": WorkerLostError}
+_HOST_ONLY = ("compile", "sketch", "sources", "release")
 
 
 def error_for(fault: Fault) -> SandboxError:
@@ -63,10 +66,16 @@ class Worker:
             connection.clean_up()
 
     def device(self) -> Device:
-        return self._ask(Device, "device")
+        # Its process starts before the card is taken.
+        self.sources()
+        with card.held():
+            return self._ask(Device, "device")
 
     def differing_globals(self, call: Call) -> list[str]:
         return self._ask(list[str], "differing_globals", call=call)
+
+    def stale_outputs(self, call: Call) -> list[int]:
+        return self._ask(list[int], "stale_outputs", call=call)
 
     def scalars(self, call: Call) -> dict[str, Scalar]:
         return self._ask(dict[str, Scalar], "scalars", call=call)
@@ -113,7 +122,8 @@ class Worker:
         return self._ask(dict[str, int], "operations", call=call)
 
     def library_use(self, call: Call, times: bool = False) -> LibraryUse:
-        return self._ask(LibraryUse, "library_use", call=call, times=times)
+        with card.held() if times else contextlib.nullcontext():
+            return self._ask(LibraryUse, "library_use", call=call, times=times)
 
     def peak_bytes(self, call: Call) -> int:
         """The most memory that the call holds at once, beyond its inputs."""
@@ -121,7 +131,8 @@ class Worker:
 
     def stolen_share(self) -> float:
         """The share of the GPU's time that other processes take just now."""
-        return self._ask(float, "stolen_share")
+        with card.held():
+            return self._ask(float, "stolen_share")
 
     def sources(self) -> dict[str, str]:
         """The SHA-256 of each of the repository's files that this worker has loaded."""
@@ -134,6 +145,8 @@ class Worker:
 
     def _ask(self, kind: type[_Reply], ask: str, **arguments: Any) -> _Reply:
         cancel.check()
+        if ask not in _HOST_ONLY:
+            card.wait()
         try:
             connection = self._connection = self._connection or self._connect()
             reply = json.loads(self._exchange(connection, to_json({"ask": ask, **arguments})))

@@ -105,3 +105,32 @@ def test_site_that_cannot_be_captured_falls_back_to_its_launch(court):
     assert court.judge(court.edited("main.py", "* 2, mask", "* 2.0, mask")).correct is True
     assert court.judge(court.edited("main.py", "* 2, mask", "* 3, mask")).correct is False
     assert court.judge(court.edited("main.py", "BLOCK=64", "BLOCK=128")).ruling.gate == "scope"
+
+
+STALE = (
+    HEADER
+    + """
+
+@triton.jit
+def square_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + at, mask=at < n)
+    tl.store(out_ptr + at, x * x, mask=at < n)
+
+
+def square(x, out):
+    square_kernel[(1,)](x, out, len(x), BLOCK=triton.next_power_of_2(len(x)))
+
+
+x = torch.randn(48, device=DEVICE)
+square(x, x * x)
+"""
+)
+
+
+def test_output_that_already_holds_its_results_is_cleared_for_replays(tmp_path):
+    with court_for(tmp_path / "repo", {"main.py": STALE}) as court:
+        assert court.site("square").captures[0].stale_outputs == [1]
+        assert court.judge(court.edited("main.py", "x * x, mask", "x * x + 0, mask")).correct is True
+        idle = court.judge(court.edited("main.py", "x * x, mask=at < n", "x * x, mask=at < 0"))
+        assert "captured values" in idle.ruling.reason

@@ -10,10 +10,11 @@ from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.generated import describe
 from kernelhone.kernels.lab import call_of
 from kernelhone.kernels.probes import spread
-from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, race
+from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
 
 TURNS = 8
+_FEWEST_TURNS = 3
 MIN_GAIN = 1.01
 MAX_STOLEN_SHARE = 0.05
 # Two processes may differ on the same short call. A larger loss points to an operation that has grown.
@@ -30,9 +31,14 @@ def _ruling(verdict: Verdict, reason: str) -> Ruling:
     return Ruling(verdict=verdict, gate="time_alone", reason=reason)
 
 
+def _is_enough(pair: list[Contender]) -> bool:
+    """Another shape has only to show that it does not lose."""
+    return len(pair[0].device_us) >= _FEWEST_TURNS and clearly_gains(pair)
+
+
 def _time(case: Case, site: Site, probe: Probe) -> _Pair:
     old, new = Contender(case.incumbent.runner), Contender(case.challenger.runner)
-    race(call_of(site, probe), [old, new], TURNS)
+    race(call_of(site, probe), [old, new], TURNS, lambda pair: not probe.is_captured_shape and _is_enough(pair))
     speedup = ratio_interval(list(zip(old.device_us, new.device_us, strict=True)))
     case.candidate.timings.append(
         ShapeTiming(
@@ -128,9 +134,11 @@ def _other_shapes(case: Case) -> Ruling | None:
     candidate.warnings += [
         f"--shapes {each} fits no valid call of it" for each in case.settings.shapes if each not in timed
     ]
+    for timing in (each for each in candidate.timings if loses(each) or each.speedup.ratio < 1 / MIN_GAIN):
+        timing.is_unchanged = runs_the_same(case, timing.probe)
     for timing in filter(loses, candidate.timings):
         loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
-        if timing.candidate_us < timing.baseline_us * _MAX_UNCHANGED_LOSS and runs_the_same(case, timing.probe):
+        if timing.candidate_us < timing.baseline_us * _MAX_UNCHANGED_LOSS and timing.is_unchanged:
             # No narrower guard could help.
             candidate.warnings.append(f"{loss}, where its launches and tensor operations are unchanged")
             continue

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelhone.errors import SandboxError
 from kernelhone.evidence import Probe
@@ -10,13 +11,16 @@ from kernelhone.kernels.guards import Guard, Point, narrow
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.moves import Choice
 from kernelhone.kernels.probes import spread
-from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, race
+from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, code_of, reached
+from kernelhone.sandbox.messages import Compilation
 from kernelhone.sandbox.workers import Worker
 
 MIN_GAIN = 1.03
 _ATTEMPTS = 3
 _TURNS = 4
+# Of shared memory, for a reduction across warps.
+_SCRATCH_BYTES = 1024
 
 
 @dataclass
@@ -25,6 +29,21 @@ class Tuned:
     guard: Guard
     speedup: float | None
     screened: int
+
+
+class _Build(NamedTuple):
+    probe: Probe
+    terms: dict[str, int]
+    before: Compilation
+    after: Compilation
+
+
+def _does_not_fit(result: Compilation) -> bool:
+    return bool(result.fault and result.fault.kind == "compile")
+
+
+def _shared_bytes(result: Compilation) -> int:
+    return sum(each.artifact.shared_bytes for each in result.launches if each.artifact)
 
 
 def finalists(trials: list[Trial[M]]) -> list[Trial[M]]:
@@ -62,7 +81,7 @@ class Guarding:
         return why
 
     def _guard(self, trial: Trial[M]) -> Guard | str:
-        site, device, captures = trial.move.subject.site, trial.move.subject.device, reached(trial.move)
+        site, captures = trial.move.subject.site, reached(trial.move)
         trial.variant = self.lab.backend.variant(trial.move.edit(trial.choice, Guard()))
         pairs = {}
         for capture in captures:
@@ -74,11 +93,11 @@ class Guarding:
         captured = [Probe(capture=name) for name in pairs]
         others = self.lab.well_defined(site, spread(site.model_copy(update={"captures": captures}), self.named_shapes))
         others += [probe for probe in self.lost_on if probe not in captured + others]
-        jobs = [(call_of(site, each), variant) for each in captured + others for variant in (None, trial.variant)]
-        compiled = self.worker.compile(jobs, describe=True)
-        points = []
-        for probe, before, after in zip(captured + others, compiled[::2], compiled[1::2], strict=True):
-            if (terms := trial.move.terms_at(probe, [describe(each, device) for each in before.launches])) is None:
+        builds = self._build(trial, captured + others)
+        points = self._beyond_shared_memory(trial, builds)
+        for probe, terms, before, after in builds:
+            if _does_not_fit(after):
+                points.append(Point(terms, loses=True, needed=False))
                 continue
             # Where the move's own conditions fail, both sides run the same code.
             if code_of(before) == code_of(after) and not trial.move.edits_only_the_host:
@@ -95,7 +114,35 @@ class Guarding:
             guard = narrow([dataclasses.replace(each, needed=each is first) for each in points])
         return "it loses on nearby shapes that no guard can tell from the workload's" if guard is None else guard
 
+    def _build(self, trial: Trial[M], probes: list[Probe]) -> list[_Build]:
+        """Of the probes that reach the move."""
+        subject, builds = trial.move.subject, []
+        jobs = [(call_of(subject.site, each), variant) for each in probes for variant in (None, trial.variant)]
+        compiled = self.worker.compile(jobs, describe=True)
+        for probe, before, after in zip(probes, compiled[::2], compiled[1::2], strict=True):
+            terms = trial.move.terms_at(probe, [describe(each, subject.device) for each in before.launches])
+            if terms is not None and not _does_not_fit(before):
+                builds.append(_Build(probe, terms, before, after))
+        return builds
+
+    def _beyond_shared_memory(self, trial: Trial[M], builds: list[_Build]) -> list[Point]:
+        """Buffers that grow with a call would fail to launch, so the guard must end where they were seen to fit."""
+        buffered = [
+            each for each in builds if _shared_bytes(each.after) > 2 * _shared_bytes(each.before) + _SCRATCH_BYTES
+        ]
+        sized = [each for each in buffered if not each.probe.widened]
+        if not sized:
+            return []
+        first, largest = sized[0], max(sized, key=lambda each: _shared_bytes(each.after))
+        widened = self._build(trial, [each.probe.model_copy(update={"widened": True}) for each in sized])
+        beyond = [each.terms for each in widened if _does_not_fit(each.after)]
+        if largest is not first:
+            beyond.append(
+                {term: value + (value > first.terms.get(term, value)) for term, value in largest.terms.items()}
+            )
+        return [Point(terms, loses=True, needed=False) for terms in beyond]
+
     def _race(self, trial: Trial[M], probe: Probe) -> list[Contender]:
         pair = [Contender(self.worker), Contender(self.worker, trial.variant)]
-        race(call_of(trial.move.subject.site, probe), pair, _TURNS)
+        race(call_of(trial.move.subject.site, probe), pair, _TURNS, clearly_gains)
         return pair

@@ -13,14 +13,14 @@ from kernelhone.kernels.moves import Choice, Tunable
 from kernelhone.kernels.stopwatch import Contender, race
 from kernelhone.kernels.subject import Subject
 from kernelhone.ledger import Screening
+from kernelhone.sandbox import card
 from kernelhone.sandbox.messages import Call, Compilation
 from kernelhone.sandbox.workers import Worker
 
 M = TypeVar("M", bound=Tunable)
 SAME_SPEED = 1.01
 _TURNS = 2
-# A variant that is this much slower as it warms up needs no finer figure.
-_HOPELESS = 2
+_HOPELESS = 1.1
 
 
 @dataclass(eq=False)
@@ -108,9 +108,10 @@ class Screen:
                 own = Contender(self.worker, trial.variant)
                 contenders[trial] = own if trial.move.edits_only_the_host else by_code.setdefault(code_of(result), own)
         self._race(call, incumbent, [each for each in dict.fromkeys(contenders.values()) if each is not incumbent])
+        old_us = min(incumbent.device_us)
         for trial, contender in contenders.items():
             if contender.device_us:
-                trial.times_us[capture.id] = (incumbent.median_us * capture.calls, contender.median_us * capture.calls)
+                trial.times_us[capture.id] = (old_us * capture.calls, min(contender.device_us) * capture.calls)
 
     def _compile(self, call: Call, trials: list[Trial[M]]) -> list[Compilation | None]:
         """A variant that crashes or hangs the compiler costs only itself."""
@@ -122,19 +123,24 @@ class Screen:
         return [None if each.fault and each.fault.kind == "compile" else each for each in results]
 
     def _race(self, call: Call, incumbent: Contender, others: list[Contender]) -> None:
-        old_us, racing, hopeless = min(incumbent.warm_up(call).device_us), [], []
-        for contender in others:
-            with contextlib.suppress(SandboxError):
-                ratio = min(contender.warm_up(call).device_us) / old_us
-                hopeless += [(contender, ratio)] * (ratio > _HOPELESS)
-                racing += [contender] * (ratio <= _HOPELESS)
+        """Only those that a first turn leaves in the running get more."""
+        with card.held():
+            incumbent.warm_up(call)
+            for _ in range(_TURNS):
+                others = self._turn(call, incumbent, others)
+                others = [each for each in others if each.median_us < min(incumbent.device_us) * _HOPELESS]
+                if not others:
+                    break
+
+    def _turn(self, call: Call, incumbent: Contender, others: list[Contender]) -> list[Contender]:
+        """Those that ran. One that fails costs only itself."""
         try:
-            race(call, [incumbent, *racing], _TURNS)
+            race(call, [incumbent, *others], 1)
         except SandboxError:
-            race(call, [incumbent], _TURNS)
-            for contender in racing:
-                contender.device_us.clear()
-                with contextlib.suppress(SandboxError):
-                    race(call, [contender], _TURNS)
-        for contender, ratio in hopeless:
-            contender.device_us.append(incumbent.median_us * ratio)
+            race(call, [incumbent], 1)
+            for contender in others:
+                try:
+                    race(call, [contender], 1)
+                except SandboxError:
+                    contender.device_us.clear()
+        return [each for each in others if each.device_us]

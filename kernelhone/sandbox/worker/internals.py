@@ -154,17 +154,26 @@ def is_tuning() -> bool:
     return getattr(_thread, "tuning", False)
 
 
-def around_compilation(pause: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    """Run compilation, module loading and autotuning inside `pause()`."""
+Pause = Callable[[], contextlib.AbstractContextManager[None]]
 
-    def paused(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with pause():
-            return original(*args, **kwargs)
 
+def _inside(pause: Pause, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with pause():
+        return original(*args, **kwargs)
+
+
+def around_compiler(pause: Pause) -> None:
+    """Run compilation and module loading inside `pause()`."""
+    paused = functools.partial(_inside, pause)
     _wrap(JITFunction, "create_binder")(paused)
     _wrap(JITFunction, "_do_compile")(paused)
-    _wrap(Autotuner, "_bench")(paused)
     _wrap(CompiledKernel, "_init_handles")(lambda load, kernel: None if kernel.module else paused(load, kernel))
+
+
+def around_compilation(pause: Pause) -> None:
+    """The same, and autotuning too."""
+    around_compiler(pause)
+    _wrap(Autotuner, "_bench")(functools.partial(_inside, pause))
 
 
 def is_kernel(value: object) -> bool:
@@ -199,6 +208,9 @@ def autotuning(config: int | None = None, measure: bool = True) -> Iterator[Tuni
         key = [value for name, value in (tuner.nargs | kwargs).items() if name in tuner.keys and isinstance(value, int)]
         tunings.keys += [f"{tuner.base_fn.__name__} tuned for {key}"] * (len(every) > 1)
         if config is None and measure:
+            if tuner._do_bench is None and torch.cuda.is_initialized():
+                # A judging tunes on dozens of shapes, and Triton's own timer takes 125 ms a configuration.
+                tuner.do_bench = functools.partial(triton.testing.do_bench, warmup=2, rep=10)
             return run(tuner, *args, **kwargs)
         try:
             for chosen in allowed if config is None else [allowed[config % len(allowed)]]:

@@ -39,3 +39,19 @@ def is_idle_again(request: dict[str, Any]) -> bool:
             Replay(unseen).prepare(Observation())()
         counts.append(len(noted.launches))
     return counts[0] > 0 == counts[1]
+
+
+def stale_outputs(call: dict[str, Any]) -> list[int]:
+    """The tensors that the call seems to leave alone, only because they already hold what it writes."""
+    real, fresh = Replay(call), Replay(call | {"probe": call["probe"] | {"values": "fresh"}})
+    before = real.observe()
+    fresh.observe()
+    if not (suspects := sorted(fresh.changed_tensors() - real.changed_tensors())) or not before.tensors:
+        return suspects
+    expected = before.unchanged | before.tensors
+
+    def is_only_written(index: int) -> bool:
+        after = Replay(call | {"stale_outputs": [index]}).observe()
+        return all(name in expected and same_bits(each, expected[name]) for name, each in after.tensors.items())
+
+    return list(filter(is_only_written, suspects))

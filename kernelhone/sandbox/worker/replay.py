@@ -62,6 +62,9 @@ class Replay:
             raise UndefinedProbeError("the call has no incoming gradient")
         if self.probe["lengths"] == "longer":
             self._refuse_stated_maximum()
+        if self.probe["values"] == "captured":
+            for index in self._call.regions.keys() & request["stale_outputs"]:
+                self._call.regions[index].zero_()
         self._regions = self._name_regions()
         self._pristine = {name: region.clone() for name, region in self._regions.items()}
         self.inputs = self.mutated = list(self._regions)
@@ -99,6 +102,11 @@ class Replay:
         if self._gradients:
             regions |= {f"incoming gradient {index}": each for index, each in self._gradients.regions.items()}
         return regions
+
+    def changed_tensors(self) -> set[int]:
+        """Those of the call's own that the last observed call changed."""
+        changed = {id(self._regions[name]) for name in self.mutated}
+        return {index for index, each in self._call.regions.items() if id(each) in changed}
 
     def differing_globals(self) -> list[str]:
         """Module-level data that a plain import does not leave as the workload had it."""

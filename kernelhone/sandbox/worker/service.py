@@ -40,6 +40,10 @@ class Service:
     def differing_globals(self, call: Document) -> list[str]:
         return self._replay(call).differing_globals()
 
+    def stale_outputs(self, call: Document) -> list[int]:
+        self._expected = self._kept = None
+        return repeats.stale_outputs(call)
+
     def scalars(self, call: Document) -> Document:
         return self._replay(call).scalars()
 

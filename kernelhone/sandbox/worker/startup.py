@@ -72,6 +72,8 @@ def _install(mode: str) -> None:
         internals.bridge_interpreter()
     if mode == "plain":
         return
+    if mode in ("trace", "capture"):
+        importlib.import_module(f"{__package__}.claims").install()
     module = importlib.import_module(f"{__package__}.{mode}")
     module.install()
     if hasattr(module, "step"):

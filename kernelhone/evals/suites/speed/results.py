@@ -25,6 +25,7 @@ class Job(Model):
     package: str
     shipped: Path
     patched: Path | None
+    jobs: int = 1
 
 
 class Sweep(Model):
@@ -52,10 +53,12 @@ class Outcome(Model):
     reason: str
     changes: list[str] = []
     took_s: float
+    # So many rows shared the cores and the card.
+    jobs: int = 1
     configurations: int = 0
     screening_s: float = 0
     end_to_end: Interval | None = None
-    # The patch's least speed-up alone, over every shape that the judge timed.
+    # The patch's least speed-up alone, over every shape that the judge timed and that the patch changes.
     worst_shape: float | None = None
 
 

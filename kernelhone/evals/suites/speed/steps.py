@@ -64,6 +64,7 @@ def summarize(ledger: Ledger, took_s: float) -> Outcome:
     assert run.verdict
     wins = [each for each in ledger.candidates() if each.in_bundle] if ledger.patch.exists() else []
     passed = "" if ledger.candidates() else "; ".join(dict.fromkeys(each.why for each in run.passes if not each.move))
+    timings = [timing for each in wins for timing in each.timings]
     return Outcome(
         verdict=run.verdict,
         reason=f"{run.reason} ({passed})" if passed else run.reason,
@@ -72,18 +73,19 @@ def summarize(ledger: Ledger, took_s: float) -> Outcome:
         configurations=run.screening.configurations,
         screening_s=run.screening.spent_s,
         end_to_end=run.end_to_end.speedup if run.end_to_end else None,
-        worst_shape=min((timing.speedup.ratio for each in wins for timing in each.timings), default=None),
+        worst_shape=min((each.speedup.ratio for each in timings if not each.is_unchanged), default=None),
     )
 
 
 @dataclass
 class Steps:
-    """`kept` is the row's folder in the results."""
+    """`kept` is the row's folder in the results. `jobs` rows share the machine."""
 
     workload: Workload
     has_gpu: bool
     scratch: Path
     kept: Path
+    jobs: int = 1
 
     @property
     def _variables(self) -> dict[str, str]:
@@ -106,6 +108,7 @@ class Steps:
         began = time.monotonic()
         ledger = runs.start(request, say)
         outcome = summarize(ledger, time.monotonic() - began)
+        outcome.jobs = self.jobs
         shutil.rmtree(self.kept, ignore_errors=True)
         shutil.copytree(ledger.folder, self.kept, ignore=shutil.ignore_patterns("checkpoints.*", "lock", "work"))
         return outcome
@@ -115,7 +118,12 @@ class Steps:
         package.copy_to(shipped := self.scratch / "shipped")
         patched = self._patched() if outcome.changes else None
         job = Job(
-            module=package.module, name=self.workload.name, package=package.name, shipped=shipped, patched=patched
+            module=package.module,
+            name=self.workload.name,
+            package=package.name,
+            shipped=shipped,
+            patched=patched,
+            jobs=self.jobs,
         )
         variables = self._variables | ({} if self.has_gpu else {"TRITON_INTERPRET": "1"})
         answer = _ask([job.model_dump_json()], variables, settings, self.scratch, self.kept / "measure.log")

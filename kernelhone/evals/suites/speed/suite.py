@@ -4,23 +4,24 @@ import contextlib
 import os
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelhone import ledger
 from kernelhone.agent.runs import Say
 from kernelhone.errors import InputError, SandboxError
-from kernelhone.evals.suites.speed import steps
+from kernelhone.evals.suites.speed import side_by_side, steps
 from kernelhone.evals.suites.speed.results import Machine, Row, Setup
 from kernelhone.evals.suites.speed.store import Table, open_table
-from kernelhone.evals.suites.speed.workloads import PACKAGES, SUBJECTS, choose, digest
+from kernelhone.evals.suites.speed.workloads import PACKAGES, SUBJECTS, WORKLOADS, choose, digest
 from kernelhone.settings import Settings, load_settings
 
 _FIXED = {"policy": "safe", "rules": True}
 
 
-def evaluate(only: list[str], folder: Path | None, flags: dict[str, Any], say: Say) -> Table:
+def evaluate(only: list[str], folder: Path | None, flags: dict[str, Any], say: Say, jobs: int = 1) -> Table:
     workloads, flags = choose(only), flags | _FIXED
     # A scratch repository has no settings file, and neither has this folder.
     settings = load_settings(SUBJECTS, flags)
@@ -34,31 +35,58 @@ def evaluate(only: list[str], folder: Path | None, flags: dict[str, Any], say: S
             machine = steps.find_machine(settings, scratch)
         installed = {each.distribution: version for each in PACKAGES if (version := each.installed())}
         table = open_table(folder, _setup(machine, settings), installed, say)
+        due = []
         for workload in workloads:
-            row, package = table.results.rows.setdefault(workload.name, Row()), workload.package
-            if row.measurement:
+            package = workload.package
+            if (row := table.results.rows.get(workload.name, Row())).measurement:
                 say(f"{workload.name}: already in {table.folder}")
-                continue
-            row.failure = ""
-            if package.distribution in installed:
+            elif package.distribution in installed:
                 table.results.packages[package.distribution] = installed[package.distribution]
-                with _costing_only(row, kept := table.folder / workload.name), _scratch() as scratch:
-                    way = steps.Steps(workload, machine.device.can_time, scratch, kept)
-                    _fill(row, way, table, flags, settings, say)
+                kept = table.folder / workload.name
+                due.append(_Task(workload.name, row, kept, machine.device.can_time, flags, settings, jobs))
             else:
                 row.failure = f"it needs: pip install --no-deps {package.distribution}=={package.version}"
-            table.save()
-            say(f"{workload.name}: {row.failure or 'saved'}")
+                _keep(table, workload.name, row)
+                say(f"{workload.name}: {row.failure}")
+
+        def hear(name: str, news: str | Row) -> None:
+            if isinstance(news, Row):
+                _keep(table, name, news)
+            else:
+                say(f"{name}: {news}")
+
+        side_by_side.run({each.name: each for each in due}, jobs, hear)
     return table
 
 
-def _fill(row: Row, way: steps.Steps, table: Table, flags: dict[str, Any], settings: Settings, say: Say) -> None:
-    if not row.outcome:
-        say(f"{way.workload.name}: optimizing")
-        row.outcome = way.optimize(flags, lambda line: say(f"  {line}"))
-        table.save()
-    say(f"{way.workload.name}: {row.outcome.verdict}; {'measuring' if way.has_gpu else 'comparing results'}")
-    row.measurement = way.measure(row.outcome, settings)
+def _keep(table: Table, name: str, row: Row) -> None:
+    table.results.rows[name] = row
+    table.save()
+
+
+@dataclass
+class _Task:
+    name: str
+    row: Row
+    kept: Path
+    has_gpu: bool
+    flags: dict[str, Any]
+    settings: Settings
+    jobs: int
+
+    def __call__(self, tell: Callable[[str | Row], None]) -> None:
+        row = self.row.model_copy(update={"failure": ""})
+        tell(row)
+        with _costing_only(row, self.kept), _scratch() as scratch:
+            way = steps.Steps(WORKLOADS[self.name], self.has_gpu, scratch, self.kept, self.jobs)
+            if not row.outcome:
+                tell("optimizing")
+                row.outcome = way.optimize(self.flags, lambda line: tell(f"  {line}"))
+                tell(row)
+            tell(f"{row.outcome.verdict}; {'measuring' if self.has_gpu else 'comparing results'}")
+            row.measurement = way.measure(row.outcome, self.settings)
+        tell(row)
+        tell(row.failure or "saved")
 
 
 @contextlib.contextmanager

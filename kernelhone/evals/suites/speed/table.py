@@ -69,6 +69,8 @@ def _closing(results: Results, scores: Scores, is_timed: bool) -> list[str]:
         f"Worst shape that the judge timed: {_figure(scores.worst_shape, '{:.2f}×')}." * is_timed,
         f"`{HOST_BOUND}` is there to be refused, and counts in no mean." * (is_timed and HOST_BOUND in results.rows),
     ]
+    if (jobs := max((row.outcome.jobs for row in results.rows.values() if row.outcome), default=1)) > 1:
+        lines.append(f"Up to {jobs} rows ran at once, so `took` and `configs/s` include waiting for the others.")
     cards = {row.measurement.machine.card for row in results.rows.values() if row.measurement}
     if len(cards) > 1:
         lines.append(f"The rows come from {len(cards)} cards of this model. Each row's times are from one.")

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from kernelhone.evals.suites.speed.results import Job, Machine, Measurement, Version
 from kernelhone.evidence import Device
+from kernelhone.sandbox import card
 from kernelhone.sandbox.worker import faults, internals, timing
 
 from . import stopwatch, sweep
@@ -49,7 +50,8 @@ class Copy:
             self._modules = {name: sys.modules.pop(name) for name in names}
 
     def first_call(self, operation: Operation, launches: sweep.Launches) -> tuple[list[Tensor], list[internals.Launch]]:
-        with self.imported(), launches.of_one_call({}) as seen:
+        # Its autotuners choose now.
+        with card.held(), self.imported(), launches.of_one_call({}) as seen:
             results = operation.fresh()()
         files = [Path(each.function.__code__.co_filename) for each in seen]
         if not files or not all(each.is_relative_to(self.folder) for each in files):
@@ -58,8 +60,9 @@ class Copy:
 
 
 def describe_machine() -> Machine:
-    card = str(timing.properties(True).uuid) if HAS_GPU else ""
-    return Machine(device=Device.model_validate(timing.describe_device(HAS_GPU)), card=card)
+    uuid = str(timing.properties(True).uuid) if HAS_GPU else ""
+    with card.held():
+        return Machine(device=Device.model_validate(timing.describe_device(HAS_GPU)), card=uuid)
 
 
 def _disagreement(operation: Operation, expected: list[Tensor]) -> str:
@@ -109,7 +112,7 @@ def measure(job: Job) -> Measurement:
     # Before Inductor, which may point Triton at another ptxas than the one that built the shipped kernels.
     if HAS_GPU:
         with shipped.imported():
-            choice, measurement.sweep = sweep.search(launches, operation, expected, seen)
+            choice, measurement.sweep = sweep.search(launches, operation, expected, seen, job.jobs)
         if choice:
             versions["sweep"] = shipped, launches.steered(operation, choice)
     if isinstance(compiled := _compiled(operation, expected), str):

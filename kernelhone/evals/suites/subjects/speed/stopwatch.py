@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelhone.sandbox import card
 from kernelhone.sandbox.worker import timing
 
 # The kernel of `torch.cuda._sleep`. One comes before each call and two after it.
@@ -38,7 +39,7 @@ def whole_calls(events: list[Event]) -> list[list[Event]]:
 def _record(prepare: Callable[[], Callable[[], Any]], calls: int, margin_s: float, padding: int) -> list[Event]:
     torch.cuda.synchronize()
     profiler: Any = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
-    with profiler:
+    with card.held(), profiler:
         time.sleep(margin_s)
         for _ in range(padding):
             torch.cuda._sleep(_MARK_CYCLES)

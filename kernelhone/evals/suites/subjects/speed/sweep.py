@@ -61,19 +61,21 @@ def _given(launch: internals.Launch, options: Options) -> internals.Launch:
     return dataclasses.replace(launch, kwargs=launch.kwargs | options)
 
 
-def _in_time(compiler: Callable[[], Any]) -> Any:
+def _in_time(compiler: Callable[[], Any], limit_s: float) -> Any:
     """A compilation cannot be stopped, so a late one is left behind."""
     thread = futures.ThreadPoolExecutor(1)
     compiling = thread.submit(compiler)
     thread.shutdown(wait=False)
-    return compiling.result(_COMPILE_LIMIT_S)
+    return compiling.result(limit_s)
 
 
-def _compile(launches: list[internals.Launch], listed: list[list[Options]]) -> list[list[tuple[Options, str | None]]]:
+def _compile(
+    launches: list[internals.Launch], listed: list[list[Options]], limit_s: float
+) -> list[list[tuple[Options, str | None]]]:
     """Each launch's options with their assembly, which is None if it fails, does not fit or takes too long."""
     with futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         pending = [
-            [(options, pool.submit(_in_time, _given(launch, options).compiler())) for options in each]
+            [(options, pool.submit(_in_time, _given(launch, options).compiler(), limit_s)) for options in each]
             for launch, each in zip(launches, listed, strict=True)
         ]
     shared_bytes = timing.properties(HAS_GPU).shared_memory_per_block_optin
@@ -87,18 +89,20 @@ def _compile(launches: list[internals.Launch], listed: list[list[Options]]) -> l
     return [[(options, assembly(future)) for options, future in each] for each in pending]
 
 
-def configurations(launches: list[internals.Launch]) -> tuple[list[list[Options]], int]:
+def configurations(
+    launches: list[internals.Launch], limit_s: float = _COMPILE_LIMIT_S
+) -> tuple[list[list[Options]], int]:
     """For each launch, the options that compile to code of their own. Also how many did not compile."""
     internals.warm_up_compiler()
     first: list[Options] = [{}, *({"num_warps": each} for each in WARPS)]
     ends: list[Options] = [{"num_stages": min(STAGES)}, {"num_stages": max(STAGES)}]
     tried, staged = [], []
-    for *built, (_, fewest), (_, most) in _compile(launches, [first + ends] * len(launches)):
+    for *built, (_, fewest), (_, most) in _compile(launches, [first + ends] * len(launches), limit_s):
         tried.append(built)
         # The number of stages matters only where the fewest and the most give different code.
         warps = [options for options, code in built if options and code and fewest != most]
         staged.append([options | {"num_stages": stages} for options in warps for stages in STAGES])
-    tried = [each + more for each, more in zip(tried, _compile(launches, staged), strict=True)]
+    tried = [each + more for each, more in zip(tried, _compile(launches, staged, limit_s), strict=True)]
     return [_distinct(each) for each in tried], sum(code is None for each in tried for _, code in each)
 
 
@@ -137,10 +141,10 @@ def fastest(
 
 
 def search(
-    launches: Launches, operation: Operation, expected: list[Tensor], seen: list[internals.Launch]
+    launches: Launches, operation: Operation, expected: list[Tensor], seen: list[internals.Launch], jobs: int = 1
 ) -> tuple[Choice, Sweep]:
-    """`seen` are the launches of one call."""
-    allowed, failed = configurations(seen)
+    """`seen` are the launches of one call. With other `jobs` on the cores, compiling gets longer."""
+    allowed, failed = configurations(seen, _COMPILE_LIMIT_S * min(jobs, 2))
     choice, outcome = fastest(launches, operation, expected, allowed)
     outcome.failed += failed
     for place, options in choice.items():
