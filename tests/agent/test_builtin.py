@@ -154,3 +154,37 @@ def test_times_that_the_judge_took_serve_an_estimate(court):
     keep_times(candidate, [site], court.code, court.profile.device)
     found = kernelhone.estimate("centre", (128, 48))
     assert (found.time_us, found.measured_shapes, found.error) == (205, 2, 0)
+
+
+STREAM = (
+    HEADER
+    + """
+
+@triton.jit
+def sums_kernel(x_ptr, y_ptr, n_rows, n, BLOCK: tl.constexpr):
+    cols, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    for row in range(n_rows):
+        total += tl.load(x_ptr + row * n + cols, mask=cols < n, other=0)
+    tl.store(y_ptr + cols, total, mask=cols < n)
+
+
+def sums(x):
+    n_rows, n = x.shape
+    y = x.new_empty(n)
+    sums_kernel[(1,)](x, y, n_rows, n, BLOCK=triton.next_power_of_2(n), num_warps=32)
+    return y
+
+
+sums(torch.randn(8, WIDTH, device=DEVICE))
+"""
+)
+
+
+@pytest.mark.parametrize(("width", "widest"), [(4096, 16384), (512, 2048)])
+def test_pipeline_is_kept_to_the_widths_at_which_its_buffers_were_seen_to_fit(tmp_path, width, widest):
+    def time_us(launch):
+        return 50 + away(launch.compiled.num_warps, 32) if launch.compiled.async_copies else 100
+
+    with court_for(tmp_path, {"main.py": STREAM.replace("WIDTH", str(width))}) as court:
+        proposal = BuiltinProposer().propose(brief_for(court, time_us, "pipelining"))
+    assert f"n <= {widest}" in proposal.sources["main.py"].decode()

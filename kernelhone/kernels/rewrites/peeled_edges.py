@@ -19,6 +19,8 @@ NAME = "peeled-edges"
 # In elements: a whole number of vectors for every type.
 _UNIT = 16
 _MIN_WIDTH = 256
+_MINUS_INFINITY = ("float('-inf')", "-float('inf')", "-math.inf")
+_LOWEST = "-3.4028234e38"
 
 
 def _place(around: tuple[ast.stmt, ...], lanes: str) -> str:
@@ -106,6 +108,18 @@ class PeeledEdges(Fork):
         sized += [each for loop in flow.loops for each in loop.inductions.values()]
         require({*flow.kernel.uses_of(self._block)} <= {*walk(sized)}, "the block is used as a number")
 
+    def _running_maxima(self) -> list[ast.AST]:
+        """Their first values. The body may be all -inf where a row is not, and then -inf less -inf would be NaN."""
+        loops = [each for each in self.flow.loops if calls(each.node, "exp", "exp2")]
+        carried = {name for each in loops for name in each.carried}
+        sides = [(each.targets[0], each.value) for each in self.body if isinstance(each, ast.Assign)]
+        pairs = [
+            pair for both in sides for pair in zip(*(getattr(each, "elts", [each]) for each in both), strict=False)
+        ]
+        return [
+            value for name, value in pairs if ast.unparse(name) in carried and ast.unparse(value) in _MINUS_INFINITY
+        ]
+
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         flow, language, width = self.flow, self.language, self._width.name
         row, head, body, edge, lanes = map(change.name, ("row_start", "head", "body", "edge", "lanes"))
@@ -127,6 +141,7 @@ class PeeledEdges(Fork):
         first |= {each: f"{_place(around, lanes)} < {body}" for each, around in self._bounds.items()}
         first |= {each.call.args[0]: f"{bases[each.base]} + {_place(each.around, lanes)}" for each in self._aligned}
         first |= {each.bounds[1]: body for each in flow.loops}
+        first |= dict.fromkeys(self._running_maxima(), _LOWEST)
         second: dict[ast.AST, str] = {**dict.fromkeys(ranges, edge), **dict.fromkeys(sizes, str(2 * _UNIT))}
         return new + Twins(flow, change, "edge", first, second, in_turn=True).block(self.body)
 

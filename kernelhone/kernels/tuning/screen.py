@@ -100,6 +100,9 @@ class Screen:
         launches = self.subject.launches[capture.id]
         spill_bytes = sum(each.compiled.spill_bytes or 0 for each in launches if each.compiled)
         incumbent = Contender(self.worker)
+        # Its autotuners choose now, for the variants too.
+        with card.held():
+            incumbent.warm_up(call)
         by_code = {str([(each.grid, each.compiled and each.compiled.code_sha256) for each in launches]): incumbent}
         contenders = {}
         for trial, result in zip(trials, self._compile(call, trials), strict=True):
@@ -125,7 +128,6 @@ class Screen:
     def _race(self, call: Call, incumbent: Contender, others: list[Contender]) -> None:
         """Only those that a first turn leaves in the running get more."""
         with card.held():
-            incumbent.warm_up(call)
             for _ in range(_TURNS):
                 others = self._turn(call, incumbent, others)
                 others = [each for each in others if each.median_us < min(incumbent.device_us) * _HOPELESS]

@@ -34,7 +34,7 @@ def run(
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
             with (
                 Arena(ZEROS).serving(),
-                internals.autotuning(config, measure=False) as tunings,
+                internals.autotuning(config, measure=False, of_variant=bool(variant)) as tunings,
                 under or contextlib.nullcontext(),
             ):
                 invoke()

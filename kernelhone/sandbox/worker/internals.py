@@ -195,12 +195,27 @@ class Tunings:
     keys: list[str] = field(default_factory=list)
 
 
+# The workspace's own autotuners that have chosen, by their kernels' names.
+_tuned: dict[str, Any] = {}
+
+
+def _inherit_choice(tuner: Any) -> None:
+    """A variant of a kernel keeps only the configuration that the kernel chose, and any of its own."""
+    names = [name for name in _tuned if tuner.base_fn.__name__.startswith(name)]
+    if names and (original := _tuned[max(names, key=len)]) is not tuner:
+        beaten = {str(each) for each in original.configs} - {str(original._favourite)}
+        every = vars(tuner).setdefault("_every", tuner.configs)
+        tuner.configs = [each for each in every if str(each) not in beaten] or every
+
+
 @contextlib.contextmanager
-def autotuning(config: int | None = None, measure: bool = True) -> Iterator[Tunings]:
+def autotuning(config: int | None = None, measure: bool = True, of_variant: bool = False) -> Iterator[Tunings]:
     """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none."""
     run, tunings = Autotuner.run, Tunings()
 
     def steered(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if of_variant:
+            _inherit_choice(tuner)
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         every = tuner.configs
         allowed = tuner.prune_configs(kwargs) if len(every) > 1 else every
@@ -212,10 +227,11 @@ def autotuning(config: int | None = None, measure: bool = True) -> Iterator[Tuni
                 # A judging tunes on dozens of shapes, and Triton's own timer takes 125 ms a configuration.
                 tuner.do_bench = functools.partial(triton.testing.do_bench, warmup=2, rep=10)
             return run(tuner, *args, **kwargs)
+        favourite = next((each for each in allowed if each is getattr(tuner, "_favourite", None)), allowed[0])
         try:
             for chosen in allowed if config is None else [allowed[config % len(allowed)]]:
                 tuner.configs = [chosen]
-                _thread.tuning = config is None and chosen is not getattr(tuner, "_favourite", allowed[0])
+                _thread.tuning = config is None and chosen is not favourite
                 result = run(tuner, *args, **kwargs)
             return result
         finally:
@@ -225,6 +241,8 @@ def autotuning(config: int | None = None, measure: bool = True) -> Iterator[Tuni
         result = steered(tuner, *args, **kwargs)
         if config is None and measure:
             tuner._favourite = tuner.best_config
+            if not of_variant:
+                _tuned[tuner.base_fn.__name__] = tuner
         return result
 
     Autotuner.run = remembering

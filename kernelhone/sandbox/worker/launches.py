@@ -121,7 +121,8 @@ def _around(launch: internals.Launch) -> Any:
 
 def compile_in_parallel(compilers: list[Compiler]) -> None:
     """Only fills the caches. Calling a compiler again gives its kernel at once, or its error free of any race."""
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    # On Linux this lowers the thread alone, and the assemblers that it starts: another run may be timing.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=os.nice, initargs=(10,)) as pool:
         for compiler in compilers:
             pool.submit(compiler)
 

@@ -141,7 +141,7 @@ class Service:
         variants.activate(variant)
         replay = self._replay(call)
         replay.mutated = replay.inputs
-        with launches.noting() as noted, internals.autotuning():
+        with launches.noting() as noted, internals.autotuning(of_variant=bool(variant)):
             replay.prepare()()
         replay.note_inputs(Observation())
         return {**timing.time_calls(replay.prepare, 3, 0), "launches": noted.launches}

@@ -194,3 +194,15 @@ def test_on_a_gpu_a_replayed_graph_is_profiled_and_every_version_is_timed(tmp_pa
 def test_on_a_gpu_the_host_bound_workload_is_refused_and_scores_one(tmp_path):
     row = evaluate([HOST_BOUND], tmp_path, {}, print).results.rows[HOST_BOUND]
     assert "the host is the limit" in row.outcome.reason and row.speedup("kernelhone") == 1
+
+
+@needs_conch
+@pytest.mark.no_gpu
+def test_rows_that_run_at_once_share_one_table_which_says_so(tmp_path):
+    result = kernelhone(tmp_path, "eval", "speed", "--only", SILU, "--only", "conch_int8", "--jobs", "2")
+    rows = json.loads((tmp_path / ".kernelhone" / "speed" / "1" / "results.json").read_text())["rows"]
+    assert [(row["outcome"]["jobs"], row["failure"], bool(row["measurement"])) for row in rows.values()] == [
+        (2, "", True)
+    ] * 2
+    assert "Up to 2 rows ran at once" in result.stdout
+    assert result.stderr.index("conch_int8: optimizing") < result.stderr.index(f"{SILU}: saved")
