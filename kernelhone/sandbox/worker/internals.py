@@ -306,6 +306,17 @@ def warm_up_compiler() -> None:
     importlib.import_module("triton.runtime.cache").triton_key()
 
 
+def compile_each_once(cores: int) -> None:
+    """Threads that want the same kernel wait for the first, and then find it in the cache."""
+    locks: dict[Any, threading.Lock] = {}
+    free_cores = threading.Semaphore(cores)
+
+    @_wrap(JITFunction, "_do_compile")
+    def _(build: Callable[..., Any], kernel: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+        with locks.setdefault((kernel.cache_key, str(key)), threading.Lock()), free_cores:
+            return build(kernel, key, *args, **kwargs)
+
+
 def read_through_cache() -> None:
     """An isolated process writes to a compile cache of its own, and borrows what the shared one has."""
     if not (shared := os.environ.get("_KERNELHONE_SHARED_CACHE")):

@@ -20,6 +20,8 @@ from .pauses import hold_stream
 Compiler = Callable[[], Any]
 _LARGEST_BLOCK = 65536
 _MOST_LAUNCHES = 256
+# Most wait for a kernel that another is compiling.
+_THREADS_PER_CORE = 4
 
 
 @dataclass
@@ -122,10 +124,13 @@ def _around(launch: internals.Launch) -> Any:
 def compile_in_parallel(compilers: list[Compiler]) -> None:
     """Only fills the caches. Calling a compiler again gives its kernel at once, or its error free of any race."""
     # On Linux this lowers the thread alone, and the assemblers that it starts: another run may be timing.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=os.nice, initargs=(10,)) as pool:
+    with ThreadPoolExecutor(
+        _THREADS_PER_CORE * len(os.sched_getaffinity(0)), initializer=os.nice, initargs=(10,)
+    ) as pool:
         for compiler in compilers:
             pool.submit(compiler)
 
 
 def install() -> None:
+    internals.compile_each_once(len(os.sched_getaffinity(0)))
     internals.intercept_launches(_around)
