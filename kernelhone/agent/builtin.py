@@ -8,7 +8,7 @@ from kernelhone.errors import SandboxError
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice, Move
 from kernelhone.kernels.rewrites import rewrites
-from kernelhone.kernels.tuning.guarding import MIN_GAIN, Guarding, Tuned
+from kernelhone.kernels.tuning.guarding import Guarding, Tuned, worth_judging
 from kernelhone.kernels.tuning.screen import Screen, Trial
 from kernelhone.kernels.tuning.search import Search
 from kernelhone.ledger import Pass
@@ -46,7 +46,7 @@ class BuiltinProposer:
             return Pass(site=site.id, move=history.label(_SEARCH), why=f"tuning failed: {error}")
         if brief.settings.tuning_cache:
             keep(search.tried)
-        if not (best := next((each for each in trials if each.speedup >= MIN_GAIN), None)):
+        if not (best := worth_judging(trials)):
             untimed = [
                 move for move, tried in search.tried.items() if tried and not any(each.times_us for each in tried)
             ]

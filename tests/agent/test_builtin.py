@@ -9,6 +9,8 @@ from kernelhone.agent.memory import keep_times
 from kernelhone.agent.proposer import Proposal
 from kernelhone.errors import WorkerLostError
 from kernelhone.evidence import Probe
+from kernelhone.kernels.tuning.guarding import worth_judging
+from kernelhone.kernels.tuning.screen import Trial
 from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming
 from tests.agent.briefs import brief_for
 from tests.court import court_for
@@ -188,3 +190,20 @@ def test_pipeline_is_kept_to_the_widths_at_which_its_buffers_were_seen_to_fit(tm
     with court_for(tmp_path, {"main.py": STREAM.replace("WIDTH", str(width))}) as court:
         proposal = BuiltinProposer().propose(brief_for(court, time_us, "pipelining"))
     assert f"n <= {widest}" in proposal.sources["main.py"].decode()
+
+
+def test_guard_leaves_out_a_short_call_that_loses_a_fraction_of_a_microsecond(court):
+    def time_us(launch):
+        is_new = launch.compiled.num_warps == 1
+        return 4.5 + 0.2 * is_new if launch.programs < 16 else 100 - 50 * is_new
+
+    assert (
+        "num_warps=1 if n_rows >= 16 else 4"
+        in BuiltinProposer().propose(brief_for(court, time_us)).sources["ops.py"].decode()
+    )
+
+
+def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged():
+    sliver = Trial(None, {}, times_us={"small": (10, 5)})
+    assert worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (100, 100)})]) is sliver
+    assert not worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])

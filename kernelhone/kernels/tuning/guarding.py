@@ -17,8 +17,11 @@ from kernelhone.sandbox.messages import Compilation
 from kernelhone.sandbox.workers import Worker
 
 MIN_GAIN = 1.03
+_MIN_SHARE = 0.015
 _ATTEMPTS = 3
 _TURNS = 4
+# Two steps of a device event's clock. Both sides run in one process, so nothing else sets them apart.
+_TICKS_US = 0.064
 # Of shared memory, for a reduction across warps.
 _SCRATCH_BYTES = 1024
 
@@ -44,6 +47,12 @@ def _does_not_fit(result: Compilation) -> bool:
 
 def _shared_bytes(result: Compilation) -> int:
     return sum(each.artifact.shared_bytes for each in result.launches if each.artifact)
+
+
+def worth_judging(trials: list[Trial[M]]) -> Trial[M] | None:
+    """The first that gains on the calls that it reaches, and enough to show in the time of all the site's calls."""
+    site_us = sum({name: old for each in trials for name, (old, _) in each.times_us.items()}.values())
+    return next((each for each in trials if each.speedup >= MIN_GAIN and each.saved_us >= site_us * _MIN_SHARE), None)
 
 
 def finalists(trials: list[Trial[M]]) -> list[Trial[M]]:
@@ -104,8 +113,8 @@ class Guarding:
                 continue
             old, new = pairs[probe.capture] if probe in captured else self._race(trial, probe)
             # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
-            allowed = 0.5 if terms else 1
-            loses = new.median_us - old.median_us > (old.median_us * (MAX_LOSS - 1) + RESOLUTION_US) * allowed
+            loss_us, allowed_us = new.median_us - old.median_us, old.median_us * (MAX_LOSS - 1)
+            loses = loss_us > (max(allowed_us / 2, _TICKS_US) if terms else allowed_us + RESOLUTION_US)
             is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
             points.append(Point(terms, loses or probe in self.lost_on, is_needed))
         guard = narrow(points)

@@ -209,13 +209,21 @@ def _inherit_choice(tuner: Any) -> None:
 
 
 @contextlib.contextmanager
-def autotuning(config: int | None = None, measure: bool = True, of_variant: bool = False) -> Iterator[Tunings]:
-    """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none."""
-    run, tunings = Autotuner.run, Tunings()
+def autotuning(
+    config: int | None = None, measure: bool = True, of_variant: bool = False, afresh: bool = False
+) -> Iterator[Tunings]:
+    """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none.
+
+    With `afresh` they first forget what they chose before.
+    """
+    run, tunings, met = Autotuner.run, Tunings(), set[int]()
 
     def steered(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if of_variant:
             _inherit_choice(tuner)
+        if afresh and id(tuner) not in met:
+            met.add(id(tuner))
+            tuner.cache.clear()
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
         every = tuner.configs
         allowed = tuner.prune_configs(kwargs) if len(every) > 1 else every

@@ -141,7 +141,8 @@ class Service:
         variants.activate(variant)
         replay = self._replay(call)
         replay.mutated = replay.inputs
-        with launches.noting() as noted, internals.autotuning(of_variant=bool(variant)):
+        # What was chosen during a check may have been for other sizes, or on a card that others were using.
+        with launches.noting() as noted, internals.autotuning(of_variant=bool(variant), afresh=not variant):
             replay.prepare()()
         replay.note_inputs(Observation())
         return {**timing.time_calls(replay.prepare, 3, 0), "launches": noted.launches}

@@ -20,6 +20,12 @@ def {name}(x_ptr, BLOCK: tl.constexpr):
 """
 
 
+def tuned(name, *blocks):
+    configs = ", ".join(f"triton.Config({{'BLOCK': {each}}})" for each in blocks)
+    timer = "lambda call, quantiles: [next(times)] * 3"
+    return f"\n@triton.autotune([{configs}], key=[], do_bench={timer})" + KERNEL.format(name=name)
+
+
 def run(folder, script, **variables):
     (folder / "script.py").write_text(START + script)
     variables |= {"TRITON_CACHE_DIR": str(folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
@@ -43,11 +49,6 @@ print(sum(built))
 
 
 def test_variant_keeps_the_chosen_configuration_and_its_own(tmp_path):
-    def tuned(name, *blocks):
-        configs = ", ".join(f"triton.Config({{'BLOCK': {each}}})" for each in blocks)
-        timer = "lambda call, quantiles: [next(times)] * 3"
-        return f"\n@triton.autotune([{configs}], key=[], do_bench={timer})" + KERNEL.format(name=name)
-
     script = """
 times = iter([3, 1, 2, 9, 9])
 with internals.autotuning():
@@ -59,3 +60,16 @@ print([[each.kwargs["BLOCK"] for each in kernel.configs] for kernel in (fill, fi
 """
     source = tuned("fill", 8, 16, 32) + tuned("fill_rows", 8, 16, 32, 64) + script
     assert run(tmp_path, source, TRITON_INTERPRET="1") == [[8, 16, 32], [16, 64]]
+
+
+def test_autotuner_chooses_anew_for_a_timing_and_only_once(tmp_path):
+    script = """
+times, chosen = iter([1, 2, 2, 1]), []
+for afresh in (False, False, True):
+    with internals.autotuning(afresh=afresh):
+        fill[(1,)](x)
+        fill[(1,)](x)
+    chosen.append(fill.best_config.kwargs["BLOCK"])
+print(chosen)
+"""
+    assert run(tmp_path, tuned("fill", 8, 16) + script, TRITON_INTERPRET="1") == [8, 8, 16]

@@ -115,7 +115,10 @@ def measure(job: Job) -> Measurement:
             choice, measurement.sweep = sweep.search(launches, operation, expected, seen, job.jobs)
         if choice:
             versions["sweep"] = shipped, launches.steered(operation, choice)
-    if isinstance(compiled := _compiled(operation, expected), str):
+    # Dynamo imports the module of a twin that lives in the package.
+    with shipped.imported():
+        compiled = _compiled(operation, expected)
+    if isinstance(compiled, str):
         measurement.caveat = compiled
     else:
         versions["torch_compile"] = shipped, compiled.fresh
