@@ -81,6 +81,7 @@ class Interpreter(Model):
     main_package: str | None
     interpreted: bool
     installed: list[str] = []
+    slow_imports: list[str] = []
 
 
 class TensorSpec(Model):

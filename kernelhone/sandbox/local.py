@@ -67,7 +67,7 @@ class LocalBackend:
 
         def start(controls: tuple[int, ...]) -> Process:
             job = {"mode": "serve", "controls": controls, "workspace": str(self._workspaces.base)}
-            job |= interpreter.model_dump(include={"interpreted", "preload"})
+            job |= interpreter.model_dump(include={"interpreted", "preload", "slow_imports"})
             command, scratch = self._serving(interpreter, "main"), self._workspaces.folder()
             environment = self._cells.environment(job, command.variables)
             return Process(command.words, scratch, environment, scratch / "log", controls)

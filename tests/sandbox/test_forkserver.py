@@ -3,9 +3,11 @@ import os
 import psutil
 import pytest
 
+from kernelhone.evidence import Probe
+from kernelhone.kernels.lab import call_of
 from tests.court import court_for
 from tests.models import wait_until
-from tests.repos import ADD, RUN_ADD
+from tests.repos import ADD, RUN_ADD, write
 
 
 @pytest.mark.no_gpu
@@ -20,3 +22,28 @@ def test_server_is_replaced_when_its_compiling_half_dies(tmp_path):
         ((launch,),) = version.launches(court.site("add"), court.profile.device).values()
         version.close()
         assert launch.compiled.num_warps == 4
+
+
+@pytest.mark.parametrize(
+    ("more", "is_preloaded"),
+    [
+        ("", True),
+        ("threading.Thread(target=time.sleep, args=[99], daemon=True).start()", False),
+        ("if os.environ['_KERNELHONE_JOB'].count('controls') and os.getpgrp() != os.getpid(): os.abort()", False),
+    ],
+    ids=["plain", "thread", "crash"],
+)
+def test_slow_library_is_imported_once_for_all_workers_unless_that_spoils_them(
+    tmp_path, monkeypatch, more, is_preloaded
+):
+    log = tmp_path / "imports"
+    library = f"import os, threading, time\ntime.sleep(1.1)\n{more}\nprint(file=open({str(log)!r}, 'a'), flush=True)"
+    write(tmp_path / "site-packages", {"heavy.py": library})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    with court_for(tmp_path / "repo", {"ops.py": f"import heavy\n{ADD}", "main.py": RUN_ADD}, isolation=False) as court:
+        assert court.profile.interpreter.slow_imports == ["heavy"]
+        before, version = log.read_text(), court.lab.fresh(court.edited("ops.py", "x + y", "y + x"))
+        site = court.site("add")
+        assert version.runner.expect(call_of(site, Probe(capture=site.captures[0].id))).kernels
+        version.close()
+        assert (log.read_text() == before) == is_preloaded

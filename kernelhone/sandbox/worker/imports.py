@@ -5,15 +5,19 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from . import job
 
 _before: dict[str, list[Callable[[], None]]] = defaultdict(list)
 _after: dict[str, list[Callable[[], None]]] = defaultdict(list)
+_SLOW_S = 1.0
+# Installed modules that the repository's files import, and that took that long.
+slow: list[str] = []
 
 
 def before_import(name: str, hook: Callable[[], None]) -> None:
@@ -37,9 +41,26 @@ class Finder:
             return spec
         if (file := job.in_checkout(spec.origin)) and os.path.exists(copy := os.path.join(job.ROOTS[0], file)):
             return importlib.util.spec_from_file_location(name, copy)
+        if job.JOB.get("mode") == "trace" and not job.relative(spec.origin) and _is_imported_by_the_repository():
+            _time(name)
         if name in _before or name in _after:
             _add_hooks(name, spec)
         return spec
+
+
+def _is_imported_by_the_repository() -> bool:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and "importlib" in frame.f_code.co_filename:
+        frame = frame.f_back
+    return bool(frame and job.relative(frame.f_code.co_filename))
+
+
+def _time(name: str) -> None:
+    # Every worker has these two.
+    if name.partition(".")[0] not in ("torch", "triton"):
+        began: list[float] = []
+        before_import(name, lambda: began.append(time.monotonic()))
+        _after[name].append(lambda: slow.extend([name] * (time.monotonic() - began[0] > _SLOW_S)))
 
 
 def _add_hooks(name: str, spec: ModuleSpec) -> None:

@@ -36,6 +36,12 @@ def main() -> None:
     # Hollow tensors need torch._dynamo.
     for name in [*["torch._dynamo"] * compiles, *job.JOB["preload"], f"{__package__}.service"]:
         importlib.import_module(name)
+    if not compiles:
+        # Before any library binds a function that the bridge replaces.
+        importlib.import_module(f"{__package__}.internals").bridge_interpreter()
+    # An offline worker's driver is not there yet, and a library may ask for it as it loads.
+    if not job.JOB["offline"]:
+        importlib.import_module(f"{__package__}.preloading").preload(job.JOB["slow_imports"], has_gpu=compiles)
     gc.freeze()
     gc.enable()
     if compiles:
@@ -100,7 +106,6 @@ def _open(order: dict[str, Any], exchange: int) -> Any:
     if job.JOB["offline"]:
         internals.go_offline()
     elif internals.interpreting():
-        internals.bridge_interpreter()
         internals.imitate_matrix_unit()
         internals.watch_accesses(accesses.note)
     internals.read_through_cache()

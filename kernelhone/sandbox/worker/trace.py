@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from . import graphs, internals, job, startup
+from . import graphs, imports, internals, job, startup
 from .faults import explain
 from .pauses import Pauses, recording_graph
 from .timeline import Timeline, summarize
@@ -80,6 +80,7 @@ class Trace:
             # Python forgets a script's file before it runs the exit hooks.
             "modules": job.loaded_modules(),
             "preload": [name for name in _SLOW_IMPORTS if name in sys.modules],
+            "slow_imports": list(dict.fromkeys(imports.slow)),
             "main_package": getattr(sys.modules["__main__"], "__package__", None) or None,
             "interpreted": internals.interpreting(),
         }
