@@ -22,10 +22,10 @@ import torch
 from kernelhone.sandbox.worker import internals
 if "TRITON_INTERPRET" in os.environ:
     internals.bridge_interpreter()
-from kernelhone.kernels.samples.convolution import VARIANTS, convolution_in_torch, make_inputs
+from kernelhone.kernels.samples.{name} import VARIANTS, {name}_in_torch, make_inputs
 call = make_inputs()[0]
 for each in VARIANTS:
-    torch.testing.assert_close(each(*call), convolution_in_torch(*call), rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(each(*call), {name}_in_torch(*call), rtol={error}, atol={error})
 """
 
 
@@ -35,9 +35,12 @@ def court(tmp_path_factory):
         yield opened
 
 
-def test_every_algorithm_of_the_sample_agrees_with_pytorch():
+@pytest.mark.parametrize(("name", "error"), [("convolution", 1e-2), ("ternary_matmul", 0)])
+def test_every_algorithm_of_a_sample_agrees_with_pytorch(name, error):
     variables = environment(**{} if has_gpu() else {"TRITON_INTERPRET": "1"})
-    result = subprocess.run([sys.executable, "-c", AGREEMENT], env=variables, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", AGREEMENT.format(name=name, error=error)], env=variables, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 

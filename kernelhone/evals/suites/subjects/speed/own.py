@@ -37,15 +37,26 @@ def sample_cache_append() -> Operation:
     )
 
 
+def _on_each(function: Callable[..., Tensor], twin: Callable[..., Tensor], calls: list[list[Tensor]]) -> Operation:
+    def spread(each: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+        count = len(calls[0])
+        return lambda *tensors: tuple(each(*tensors[at : at + count]) for at in range(0, len(tensors), count))
+
+    return Operation(spread(function), spread(twin), [each for call in calls for each in call], calls=4)
+
+
 def sample_convolution() -> Operation:
     """convolution, six shapes"""
     from samples import convolution
 
-    def on_each(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-        return lambda *tensors: tuple(function(*tensors[start : start + 3]) for start in range(0, len(tensors), 3))
+    return _on_each(convolution.convolution, convolution.convolution_in_torch, convolution.make_inputs())
 
-    inputs = [each for call in convolution.make_inputs() for each in call]
-    return Operation(on_each(convolution.convolution), on_each(convolution.convolution_in_torch), inputs, calls=4)
+
+def sample_ternary_matmul() -> Operation:
+    """ternary matmul, three shapes"""
+    from samples import ternary_matmul as sample
+
+    return _on_each(sample.ternary_matmul, sample.ternary_matmul_in_torch, sample.make_inputs())
 
 
 def sample_quantized_embedding() -> Operation:
