@@ -17,6 +17,18 @@ class ModelError(InputError):
     """The model's server refused, or kept failing. The run is kept, and can be resumed."""
 
 
+class ForgeError(InputError):
+    """GitHub or Gitea refused, or cannot be reached. Publishing again is safe."""
+
+
+class FleetError(InputError):
+    """No machine is left to work on. What has finished is kept."""
+
+
+class JobLostError(Exception):
+    """A job's process or host went away before it had answered."""
+
+
 class DraftError(InputError):
     """A proposer's reply cannot become a candidate. Its words go back to whoever wrote it."""
 

@@ -23,6 +23,9 @@ from kernelhone.settings import Settings
 FORMAT_VERSION = 1
 FOLDER = ".kernelhone"
 Sources = dict[str, bytes]
+_FOUND = {"spent_s", "profile", "skills", "passes", "screening", "pairs", "end_to_end", "base", "footprint"}
+_FOUND |= {"isolation", "verdict", "reason"}
+_OF_AN_ATTEMPT = ("candidates/*", "conversations/*", "checkpoints.sqlite*", "change.patch", "model_new.py")
 _Stored = TypeVar("_Stored", bound=Model)
 
 
@@ -57,12 +60,21 @@ class Run(Model):
     settings: Settings
     offered: dict[str, str] = {}
     offered_record: Record | None = None
+    offered_by: Literal["user", "rules", "model"] = "user"
+    # Earlier runs exercised all of the offered patch, so this workload need check only what it reaches.
+    vouched: bool = False
+    # A test suite is not: its shapes say nothing of speed.
+    timed: bool = True
     wish: Wish = Wish()
     # Its candidates are submitted from outside, one by one.
     receives: bool = False
     # Where the result of a scratch repository belongs: a script outside any repository, or a problem's `ModelNew`.
     single_file: Path | None = None
     is_problem: bool = False
+    batch: str = ""
+    # Where a back end has put it, and which try there this is.
+    seat: str = ""
+    attempt: str = ""
     # How its candidates' code is confined: the kernel's means, or "none: " and why. Empty for built-in rewrites.
     isolation: str = ""
     spent_s: float = 0
@@ -73,8 +85,14 @@ class Run(Model):
     pairs: list[tuple[float, float]] = []
     end_to_end: EndToEnd | None = None
     base: dict[str, str] = {}
+    # The SHA-256 of each file of the base that its wins depend on.
+    footprint: dict[str, str] = {}
     verdict: Verdict | None = None
     reason: str = ""
+
+    def afresh(self) -> "Run":
+        """What was asked, with nothing of what was found."""
+        return Run.model_validate(self.model_dump(exclude=_FOUND))
 
     @property
     def isolated(self) -> bool:
@@ -85,21 +103,46 @@ class Run(Model):
         return bool(self.profile if self.kind == "profile" else self.verdict)
 
 
-class Ledger:
-    """One run's folder."""
+class Store:
+    """A folder that keeps files' contents by their SHA-256, and under `work` what is needed only until the end."""
 
-    def __init__(self, repo: Path, run_id: str) -> None:
-        self.repo = repo
+    def __init__(self, repo: Path, folder: Path) -> None:
+        self.repo, self.folder = repo, folder
+        self.work = folder / "work"
+        self.pinned = self.work / "base"
+
+    def store(self, sources: Sources) -> dict[str, str]:
+        digests = digests_of(sources)
+        for file, digest in digests.items():
+            write(self.folder / "sources" / digest, sources[file])
+        return digests
+
+    def sources(self, digests: dict[str, str]) -> Sources:
+        return {file: (self.folder / "sources" / digest).read_bytes() for file, digest in digests.items()}
+
+    def discard(self) -> None:
+        """Leave no trace of what bad input ended."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if not any(self.folder.parent.iterdir()):
+            self.folder.parent.rmdir()
+        if {each.name for each in (self.repo / FOLDER).iterdir()} <= {".gitignore"}:
+            shutil.rmtree(self.repo / FOLDER, ignore_errors=True)
+
+
+class Ledger(Store):
+    """One run's folder. A host that works for another machine keeps its copy in a `folder` of its own."""
+
+    def __init__(self, repo: Path, run_id: str, folder: Path | None = None) -> None:
+        super().__init__(repo, folder or repo / FOLDER / "runs" / run_id)
         self.run_id = run_id
-        self.folder = repo / FOLDER / "runs" / run_id
-        self.work = self.folder / "work"
         self.patch = self.folder / "change.patch"
         self.model_new = self.folder / "model_new.py"
         self.checkpoints = self.folder / "checkpoints.sqlite"
 
     @classmethod
     def create(cls, repo: Path) -> Self:
-        ledger = cls(repo, secrets.token_hex(3))
+        while (ledger := cls(repo, secrets.token_hex(3))).folder.exists():
+            continue
         make_folder(repo, ledger.work)
         return ledger
 
@@ -117,13 +160,10 @@ class Ledger:
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.folder, f"run {self.run_id}")
 
-    def discard(self) -> None:
-        """Leave no trace of a run that bad input ended."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-        if not any(self.folder.parent.iterdir()):
-            self.folder.parent.rmdir()
-        if {each.name for each in (self.repo / FOLDER).iterdir()} <= {".gitignore"}:
-            shutil.rmtree(self.repo / FOLDER, ignore_errors=True)
+    def clear(self) -> None:
+        """Forget an attempt that will not be finished."""
+        for file in (each for pattern in _OF_AN_ATTEMPT for each in self.folder.glob(pattern)):
+            file.unlink()
 
     def save_run(self, run: Run) -> None:
         save(self.folder / "run.json", run)
@@ -135,8 +175,9 @@ class Ledger:
         save(self.folder / "candidates" / f"{candidate.number:04}.json", candidate)
 
     def save_patch(self, candidate: Candidate, patch: bytes) -> Path:
-        _write(file := self.folder / "candidates" / f"{candidate.number:04}.patch", patch)
-        return file
+        """Returns where the user will find it."""
+        write(self.folder / (name := f"candidates/{candidate.number:04}.patch"), patch)
+        return Ledger(self.repo, self.run_id).folder / name
 
     def candidates(self) -> list[Candidate]:
         return [read(file, Candidate) for file in sorted(self.folder.glob("candidates/*.json"))]
@@ -151,19 +192,14 @@ class Ledger:
     def usage(self) -> Usage:
         return sum((each.usage for each in self.conversations()), Usage())
 
-    def store(self, sources: Sources) -> dict[str, str]:
-        digests = {file: hashlib.sha256(content).hexdigest() for file, content in sources.items()}
-        for file, digest in digests.items():
-            _write(self.folder / "sources" / digest, sources[file])
-        return digests
-
-    def sources(self, digests: dict[str, str]) -> Sources:
-        return {file: (self.folder / "sources" / digest).read_bytes() for file, digest in digests.items()}
-
     def bundle(self, before: int | None = None) -> Sources:
         """The files as they stand after every win so far, or after those that came before that candidate."""
         wins = [each for each in self.candidates() if each.in_bundle and (before is None or each.number < before)]
         return self.sources({file: digest for win in wins for file, digest in win.files.items()})
+
+
+def digests_of(sources: Sources) -> dict[str, str]:
+    return {file: hashlib.sha256(content).hexdigest() for file, content in sources.items()}
 
 
 @contextmanager
@@ -187,10 +223,10 @@ def make_folder(repo: Path, folder: Path) -> Path:
 
 
 def save(file: Path, stored: Model) -> None:
-    _write(file, stored.model_dump_json(indent=1).encode())
+    write(file, stored.model_dump_json(indent=1).encode())
 
 
-def _write(file: Path, content: bytes) -> None:
+def write(file: Path, content: bytes) -> None:
     file.parent.mkdir(exist_ok=True)
     draft = file.with_name(file.name + ".draft")
     with draft.open("wb") as stream:

@@ -3,14 +3,26 @@
 import re
 import shlex
 import tomllib
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from kernelhone.errors import InputError
 
+MAX_FILE_BYTES = 1 << 20
+MAX_WORKLOADS = 1000
 _UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
 _GOAL_SIGNS = {
     "higher": r"(/|per[ _])\s*(s|sec|second)\b|throughput|flops|bandwidth|\b[tfq]ps\b",
@@ -37,9 +49,51 @@ def _resizings(value: object) -> object:
     return dict(pair.split("=") for pair in text.split(","))
 
 
+def _has_words(command: str) -> str:
+    if not shlex.split(command):
+        raise ValueError("expected a command such as 'pytest tests/'")
+    return command
+
+
+def _is_host(text: str) -> str:
+    if not re.fullmatch(r"(ssh://)?(\w[\w.+-]*@)?[\w\[][\w.:\[\]-]*", text):
+        raise ValueError("expected HOST, USER@HOST or ssh://USER@HOST:PORT")
+    return text
+
+
+CommandLine = Annotated[str, AfterValidator(_has_words)]
+Shapes = list[Annotated[dict[int, int], BeforeValidator(_resizings)]]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 Money = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Policy = Literal["exact", "safe", "fast"]
+
+
+class Workload(BaseModel):
+    """One of a batch's commands. `tests` are evidence of correctness, and are never timed."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    command: CommandLine
+    name: str = ""
+    folder: str = "."
+    tests: bool = False
+    weight: float = Field(1, gt=0, allow_inf_nan=False)
+    metric: str | None = None
+    metric_goal: Literal["lower", "higher"] | None = None
+    step: str | None = None
+    shapes: Shapes | None = None
+    workload_timeout: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_named(cls, given: Any) -> Any:
+        if not isinstance(given := {"command": given} if isinstance(given, str) else given, dict):
+            return given
+        return {"name": given.get("command")} | {key.replace("-", "_"): value for key, value in given.items()}
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Settings.model_fields), exclude_none=True)
 
 
 class Settings(BaseModel):
@@ -51,10 +105,10 @@ class Settings(BaseModel):
     metric: str | None = None
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None
-    test: str | None = None
+    test: CommandLine | None = None
     reference: list[Annotated[str, Field(pattern=r"^[^:]+\.py:[\w.]+$")]] = []
     probe: str | None = None
-    shapes: list[Annotated[dict[int, int], BeforeValidator(_resizings)]] = []
+    shapes: Shapes = []
     skills: Path | None = None
     target: Literal["sm_90", "gfx942"] = "sm_90"
     tuning_cache: bool = True
@@ -86,6 +140,17 @@ class Settings(BaseModel):
     cached_price: Money | None = None
     output_price: Money | None = None
     tracing: bool = False
+    workloads: list[Workload] = Field([], max_length=MAX_WORKLOADS)
+    batch_budget: Seconds = 8 * 3600
+    site_budget: Seconds = 1800
+    formatter: CommandLine | Literal[""] | None = None
+    backend: Literal["local", "ssh", "ray"] = "local"
+    jobs_per_gpu: int = Field(1, ge=1, le=16)
+    host: list[Annotated[str, AfterValidator(_is_host)]] = []
+    ssh: CommandLine = "ssh"
+    remote_python: str = "python3"
+    remote_repo: str | None = None
+    ray_address: str = "auto"
 
     @property
     def uses_model(self) -> bool:
@@ -107,12 +172,12 @@ class Settings(BaseModel):
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 
-    @field_validator("test")
+    @field_validator("workloads")
     @classmethod
-    def _test_is_a_command(cls, command: str | None) -> str | None:
-        if command is not None and not shlex.split(command):
-            raise ValueError("expected a command such as 'pytest tests/'")
-        return command
+    def _names_differ(cls, workloads: list[Workload]) -> list[Workload]:
+        if twice := [name for name, count in Counter(each.name for each in workloads).items() if count > 1]:
+            raise ValueError(f"two are called `{twice[0]}`; give one another `name`")
+        return workloads
 
     @field_validator("readable", "writable")
     @classmethod
@@ -136,6 +201,10 @@ class Settings(BaseModel):
             raise ValueError("`input_price` and `output_price`, each for a million tokens, go together")
         if self.input_price is None and (self.cost_limit, self.cached_price) != (None, None):
             raise ValueError("`cost_limit` and `cached_price` need `input_price` and `output_price`")
+        if self.backend == "ssh" and not self.host:
+            raise ValueError("the back end `ssh` needs --host")
+        if self.backend != "local" and self.replay:
+            raise ValueError("`replay` needs the back end `local`")
         return self
 
 
@@ -157,6 +226,8 @@ def amended(settings: Settings, flags: dict[str, Any]) -> Settings:
 
 def _validated(file: str, table: dict[str, Any], variables: dict[str, Any], flags: dict[str, Any]) -> Settings:
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+    if "host" in given:
+        given.setdefault("backend", "ssh")
     try:
         return Settings.model_validate(table | variables | given)
     except ValidationError as error:
@@ -165,13 +236,21 @@ def _validated(file: str, table: dict[str, Any], variables: dict[str, Any], flag
         if not fault["loc"]:
             raise InputError(f"bad settings: {message}") from None
         name = str(fault["loc"][0])
-        if fault["type"] == "extra_forbidden":
+        if name == "workloads" and len(place := fault["loc"]) > 2:
+            message = f"`{place[2]}` of entry {int(place[1]) + 1}: {message}"
+        elif fault["type"] == "extra_forbidden":
             known = ", ".join(Settings.model_fields)
             where = "" if name in given else f" in {file}"
             raise InputError(f"unknown setting `{name}`{where}", f"The settings are: {known}.") from None
         flag, variable = "--" + name.replace("_", "-"), "KERNELHONE_" + name.upper()
         origin = flag if name in given else variable if name in variables else f"`{name}` in {file}"
-        raise InputError(f"bad setting {origin}: {message} (got {fault['input']!r})") from None
+        raise InputError(f"bad setting {origin}: {message} (got {fault['input']!r:.200})") from None
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB")
+    return tomllib.loads(file.read_text(encoding="utf-8-sig"))
 
 
 def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
@@ -179,7 +258,7 @@ def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
         if not (repo / name).is_file():
             continue
         try:
-            table = tomllib.loads((repo / name).read_text(encoding="utf-8-sig"))
+            table = read_toml(repo / name)
             for key in keys:
                 table = table.get(key, {})
             table = {key.replace("-", "_"): value for key, value in table.items()}

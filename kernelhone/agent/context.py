@@ -37,6 +37,10 @@ class Context:
         return self.run.profile
 
     @property
+    def times(self) -> bool:
+        return self.profile.device.can_time and self.run.timed
+
+    @property
     def lab(self) -> Lab:
         if self.open_lab is None:
             roots = [each for site in self.profile.sites for each in (site.root, site.reference) if each]
@@ -68,8 +72,9 @@ class Context:
         )
 
     def case(self, candidate: Candidate) -> Case:
-        edited, bundle = self.ledger.sources(candidate.files), self.ledger.bundle()
-        return Case(candidate, edited, bundle, self.workspaces.base, self.profile, self.run.settings, self.lab)
+        edited, bundle, run = self.ledger.sources(candidate.files), self.ledger.bundle(), self.run
+        known = (self.workspaces.base, self.profile, run.settings, self.lab)
+        return Case(candidate, edited, bundle, *known, vouched=run.vouched, timed=run.timed)
 
     def close(self) -> None:
         if self.open_lab:

@@ -35,7 +35,7 @@ def profile(context: Context) -> None:
 
     def wanted(site: Site) -> bool:
         if run.kind != "verify":
-            return True
+            return run.timed
         reached = base.reach([site.root]) | after.reach([site.root])
         return bool(reached & edited) if edited else any(each.file in run.offered for each in reached)
 
@@ -143,7 +143,7 @@ def hear(context: Context, number: int, gate: Gate) -> bool:
     ledger, candidate = context.ledger, context.ledger.candidates()[number - 1]
     if candidate.ruling:
         return False
-    if gate in _GATE_WORDS and (gate == "correctness" or context.profile.device.can_time):
+    if gate in _GATE_WORDS and (gate == "correctness" or context.times):
         context.say(f"  {_GATE_WORDS[gate]} it")
     gates.hear(gate, case := context.case(candidate))
     if gate == "time_alone" and context.run.settings.tuning_cache and not case.bundle:
@@ -187,7 +187,7 @@ def time_end_to_end(context: Context) -> None:
     if wins and ruling is None and (test := context.run.settings.test):
         context.say(f"running {test}")
         ruling = finals.run_tests(context.backend, test, ledger.bundle())
-    if wins and ruling is None and context.profile.device.can_time:
+    if wins and ruling is None and context.times:
         context.say(f"timing end to end: {context.profile.clock.description}")
         waits = host_is_slower(context.profile, wins)
         base = context.workspaces.base
@@ -195,7 +195,7 @@ def time_end_to_end(context: Context) -> None:
         ruling = confirmation.rule(context.left_s, context.save, context.say)
         context.save()
     for win in wins:
-        gates.settle(win, ruling or gates.UNMEASURED)
+        gates.settle(win, ruling or (gates.UNMEASURED if context.run.timed else gates.UNTIMED))
         ledger.save(win)
 
 
@@ -207,9 +207,13 @@ def deliver(context: Context) -> None:
         run.verdict, run.reason = deciding[0].verdict, deciding[0].reason
     else:
         run.verdict, run.reason = _without_a_win(context, candidates)
-    if run.verdict in ("accepted", "unmeasured") and (bundle := ledger.bundle()):
-        base = context.workspaces.read(list(bundle))
-        run.base = ledger.store(base)
+    bundle = ledger.bundle()
+    run.base = ledger.store(base := context.workspaces.read(list(bundle)))
+    if bundle and run.verdict in ("accepted", "unmeasured"):
+        roots = [
+            context.profile.site(site).root for each in candidates if each.in_bundle for site in each.checked_sites
+        ]
+        run.footprint = Codebase(context.workspaces.base).footprint(roots, bundle)
         ledger.patch.write_bytes(patches.diff(base, bundle))
         if run.is_problem:
             ledger.model_new.write_bytes(bundle[problems.MODULE])

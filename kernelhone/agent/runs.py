@@ -1,27 +1,22 @@
 """Starts and resumes runs."""
 
 import contextlib
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelhone.agent import journey, single
+from kernelhone.agent import admission, journey, single
 from kernelhone.agent.builtin import BuiltinProposer
-from kernelhone.agent.model.client import address
-from kernelhone.agent.model.drafting import read_recording
+from kernelhone.agent.jobs.errands import run_elsewhere
 from kernelhone.agent.proposer import Proposer
-from kernelhone.errors import InputError, ModelError
-from kernelhone.evals.judge.counterexample import read_probe
+from kernelhone.errors import FleetError, InputError, ModelError
 from kernelhone.kernels import problems
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Record, Wish
-from kernelhone.sandbox import checkout, isolation, patches
-from kernelhone.sandbox.command import Command
+from kernelhone.sandbox import checkout, patches
 from kernelhone.sandbox.workspace import Workspaces
-from kernelhone.settings import Settings, amended, load_settings
-from kernelhone.skills.loader import read_skills
+from kernelhone.settings import amended, load_settings
 
 Say = Callable[[str], None]
 
@@ -41,14 +36,25 @@ class Request:
 
 
 def start(request: Request, say: Say, proposer: Proposer | None = None) -> Ledger:
-    with begun(request, say, proposer) as way:
-        way.finish()
-    return way.context.ledger
+    with _created(request, say, proposer, may_travel=proposer is None) as (ledger, run):
+        _finish(ledger, run, say, proposer)
+    return ledger
 
 
 @contextlib.contextmanager
 def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Iterator[journey.Journey]:
-    """A new run, before its first step. Bad input leaves no trace of it."""
+    """A new run on this machine, before its first step."""
+    with (
+        _created(request, say, proposer, may_travel=False) as (ledger, run),
+        resumable(ledger.run_id),
+        journey.opened(ledger, run, say, proposer) as way,
+    ):
+        yield way
+
+
+@contextlib.contextmanager
+def _created(request: Request, say: Say, proposer: Proposer | None, may_travel: bool) -> Iterator[tuple[Ledger, Run]]:
+    """Bad input leaves no trace of it."""
     place = single.place(request.folder.resolve(), request.command)
     repo = checkout.find_repo(place.folder)
     # A repository's settings describe its own workload, which a problem is not.
@@ -57,87 +63,60 @@ def begun(request: Request, say: Say, proposer: Proposer | None = None) -> Itera
         if place.is_problem
         else load_settings(single.root(request.folder.resolve()), request.flags)
     )
-    _check(settings, request, place)
+    if settings.backend != "local" and not may_travel:
+        raise InputError(
+            f"this cannot run on the back end `{settings.backend}`",
+            "Run it on the GPU host itself, or here with KERNELHONE_BACKEND=local.",
+        )
+    admission.check_settings(settings, proposes=request.kind == "optimize" and not request.receives, wish=request.wish)
     patch = patches.read_patch(request.patch) if request.patch else None
-    asks_model = request.kind == "optimize" and settings.uses_model and not request.receives
-    outsider = proposer is not None and not isinstance(proposer, BuiltinProposer)
-    confinement = _isolation(settings, bool(patch), asks_model or outsider or request.receives)
-    if confinement.startswith("none"):
-        say(f"warning: the candidate's code runs with your own rights. Isolation: {confinement}")
     ledger = Ledger.create(repo)
     run = Run(
         id=ledger.run_id,
         kind=request.kind,
         command=place.command,
         cwd=str(place.folder.relative_to(repo)),
-        settings=settings,
+        settings=settings.model_copy(update={"workloads": []}),
         offered_record=request.record,
         wish=request.wish,
         receives=request.receives,
         single_file=place.single_file,
         is_problem=place.is_problem,
-        isolation=confinement,
     )
     try:
         with ledger.locked():
+            if settings.backend == "local":
+                admission.admit(run, repo, say, proposer is not None and not isinstance(proposer, BuiltinProposer))
             workspaces = Workspaces(ledger)
             if patch:
                 run.offered = ledger.store(patches.apply_patch(workspaces, patch))
             ledger.save_run(run)
             say(f"run {run.id}")
-            with _resumable(ledger), journey.opened(ledger, run, say, proposer) as way:
-                yield way
+            yield ledger, run
     except BaseException as error:
-        is_bad_input = isinstance(error, InputError) and not (ledger.candidates() or ledger.conversations())
+        is_bad_input = type(error) is InputError and not (ledger.candidates() or ledger.conversations())
         if is_bad_input or not (ledger.folder / "run.json").exists():
             ledger.discard()
         raise
 
 
-def _check(settings: Settings, request: Request, place: single.Place) -> None:
-    read_skills(settings.skills)
-    Command.parse(place.command, place.folder)
-    if settings.test and request.kind != "profile":
-        Command.parse(shlex.split(settings.test), place.folder)
-    if settings.probe:
-        read_probe(settings.probe)
-    if request.kind == "optimize" and not request.receives:
-        if not settings.uses_model and (request.wish.text or not settings.rules):
-            raise InputError("nothing would propose a change", "Name a model with --model, or leave the rules on.")
-        _check_model(settings)
-
-
-def _check_model(settings: Settings) -> None:
-    if settings.replay:
-        read_recording(settings.replay)
-    elif settings.model:
-        address()
-
-
-def _isolation(settings: Settings, has_patch: bool, written_elsewhere: bool) -> str:
-    """The built-in rewrites run no code but the user's own. A patch is one that the user chose to run."""
-    if not (has_patch or written_elsewhere):
-        return ""
-    if not settings.isolation:
-        return "none: it was turned off"
-    if (means := isolation.means()).lack and written_elsewhere:
-        raise InputError(
-            f"model-written code cannot be isolated here: {means.lack}",
-            "To run it with your own rights all the same, give --no-isolation.",
-        )
-    return str(means)
+def _finish(ledger: Ledger, run: Run, say: Say, proposer: Proposer | None = None) -> None:
+    with resumable(ledger.run_id):
+        if run.settings.backend != "local":
+            return run_elsewhere(ledger, run, say)
+        with journey.opened(ledger, run, say, proposer) as way:
+            return way.finish()
 
 
 @contextlib.contextmanager
-def _resumable(ledger: Ledger) -> Iterator[None]:
+def resumable(name: str) -> Iterator[None]:
+    """Tells the user how to go on with the run or the batch of that id."""
     try:
         yield
-    except ModelError as error:
-        ways = (
-            f"Nothing is lost. Go on with: kernelhone resume {ledger.run_id}\n"
-            "Add --token-limit 0 to finish without the model."
-        )
-        raise ModelError(error.cause, f"{error.advice}\n{ways}".strip()) from None
+    except (ModelError, FleetError) as error:
+        ways = f"Nothing is lost. Go on with: kernelhone resume {name}"
+        ways += "\nAdd --token-limit 0 to finish without the model." * isinstance(error, ModelError)
+        raise type(error)(error.cause, f"{error.advice}\n{ways}".strip()) from None
 
 
 def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **flags: Any) -> Ledger:
@@ -148,7 +127,7 @@ def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **fla
         if run.finished:
             say(f"run {run.id} has already finished")
             return ledger
-        if not (ledger.work / "base").exists():
+        if not ledger.pinned.exists():
             raise InputError(f"run {run.id} cannot be resumed: its pinned base in {ledger.work} is gone")
         if flags.get("model") and not run.settings.uses_model:
             raise InputError(f"run {run.id} began with no model", "Start another with: kernelhone optimize --model …")
@@ -157,8 +136,7 @@ def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **fla
             more_s = load_settings(ledger.repo, {"budget": budget}).budget
             run.settings = run.settings.model_copy(update={"budget": run.spent_s + more_s})
         say(f"resuming run {run.id}")
-        with _resumable(ledger), journey.opened(ledger, run, say) as way:
-            way.finish()
+        _finish(ledger, run, say)
     return ledger
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from kernelhone.evidence import Symbol
-from kernelhone.kernels.source import Function, SourceFile, parse, stores
-from kernelhone.ledger import Sources
+from kernelhone.kernels.source import Function, SourceFile, is_kernel, parse, stores
+from kernelhone.ledger import Sources, digests_of
 
 
 class Codebase:
@@ -46,6 +46,10 @@ class Codebase:
         return {file for file in [*found, *self._sources] if file.endswith(".py")}
 
     @functools.cached_property
+    def _contents(self) -> Sources:
+        return {file: self.content(file) for file in self.files}
+
+    @functools.cached_property
     def _modules(self) -> dict[str, list[str]]:
         """Files by every dotted name that could import them, since any folder may be on the path."""
         modules: dict[str, list[str]] = {}
@@ -68,6 +72,18 @@ class Codebase:
             if not above or f"{above}__init__.py" not in self.files:
                 return file
         return None
+
+    def imported(self, file: str) -> set[str]:
+        """The repository's files that it imports, wherever in it that is written."""
+        modules: list[tuple[int, str]] = []
+        for node in ast.walk(self[file].tree):
+            if isinstance(node, ast.Import):
+                modules += [(0, each.name) for each in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                modules += [(node.level, f"{node.module or ''}.{each.name}".lstrip(".")) for each in node.names]
+        dotted = [(level, module.split(".")) for level, module in modules]
+        steps = {(level, ".".join(parts[:end])) for level, parts in dotted for end in range(not level, len(parts) + 1)}
+        return {found for level, module in steps if (found := self._module_file(file, level, module))}
 
     def _resolve(self, file: str, path: list[str], seen: frozenset[tuple[str, str]] = frozenset()) -> set[Symbol]:
         """The symbols that a dotted name passes through, following imports."""
@@ -135,7 +151,7 @@ class Codebase:
 
     def users(self, symbol: Symbol) -> set[Symbol]:
         word = symbol.name.partition(".")[0].encode()
-        mentioning = [file for file in self.files if word in self.content(file)]
+        mentioning = [file for file, content in self._contents.items() if word in content]
         symbols = (Symbol(file=file, name=name) for file in mentioning for name in self[file].symbols)
         found = {each for each in symbols if symbol in self.uses(each)}
         owner, _, method = symbol.name.rpartition(".")
@@ -143,6 +159,13 @@ class Codebase:
             return found
         # Naming a class reaches all its methods, but only code that names the method calls it.
         return {each for each in found if f"attr={method!r}" in "".join(self[each.file].fingerprints[each.name])}
+
+    def footprint(self, roots: Iterable[Symbol], edited: Iterable[str] = ()) -> dict[str, str]:
+        """The SHA-256 of the files that these sites reach, and of those that use their kernels."""
+        reached = self.reach(roots)
+        kernels = [each for each in reached if any(map(is_kernel, self[each.file].symbols.get(each.name, [])))]
+        files = {each.file for each in reached.union(*map(self.users, kernels))} | set(edited)
+        return digests_of({file: self.content(file) for file in sorted(files)})
 
 
 def _local_names(node: ast.AST) -> set[str]:

@@ -35,6 +35,7 @@ def find_named(code: Codebase, traces: list[Trace], flag: str, text: str) -> Sym
             or (flag == "--site" and code[each].is_autograd_function(symbol))
         )
     ]
+    found = [each for each in found if str(each) == text] or found
     if not found:
         raise InputError(f"{flag} {text}: no file of the repository that the workload loads defines that function")
     if len(found) > 1:

@@ -8,7 +8,14 @@ FOLDERS = ("/run/secrets", "/run/credentials", "/run/user", "/etc/ssh", "/etc/ss
 # Left out of an isolated workspace. A repository may be the home folder itself.
 FILES = (".env", ".env.local", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials", ".ssh", ".aws", ".gnupg")
 # kernelhone's own, which no process of the workload inherits, isolated or not.
-OWN_VARIABLES = ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_BASE_URL", "LANGSMITH_API_KEY", "LANGCHAIN_API_KEY")
+OWN_VARIABLES: tuple[str, ...] = (
+    "OPENAI_API_KEY",
+    "OPENAI_ADMIN_KEY",
+    "OPENAI_BASE_URL",
+    "LANGSMITH_API_KEY",
+    "LANGCHAIN_API_KEY",
+)
+OWN_VARIABLES += ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "GITEA_TOKEN")
 _NAME = re.compile(
     r"(KEY|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|CREDS|COOKIE)(_|\d|$)|(^|_)(AUTH\w*|PAT|PASS|DSN|JWT)(_|$)",
     re.IGNORECASE,

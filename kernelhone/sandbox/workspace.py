@@ -6,17 +6,17 @@ import tempfile
 from pathlib import Path
 
 from kernelhone.errors import InputError
-from kernelhone.ledger import Ledger, Sources
+from kernelhone.ledger import Sources, Store
 from kernelhone.sandbox import checkout
 
 _MAX_NEIGHBOURS = 500
 
 
 class Workspaces:
-    def __init__(self, ledger: Ledger) -> None:
-        self.repo = ledger.repo
-        self.base = ledger.work / "base"
-        self._scratch = ledger.work / "scratch"
+    def __init__(self, store: Store) -> None:
+        self.repo = store.repo
+        self.base = store.pinned
+        self._scratch = store.work / "scratch"
         if not self.base.exists():
             checkout.snapshot(self.repo, self.base)
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,27 +1,23 @@
-"""One reply from OpenAI or a compatible server. Nothing else in kernelhone opens a connection."""
+"""One reply from OpenAI or a compatible server."""
 
-import os
 import random
-import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 from kernelhone import cancel
-from kernelhone.agent.model import tokens
+from kernelhone.agent.model import link, tokens
 from kernelhone.agent.model.dialect import Dialect
 from kernelhone.agent.model.failures import Failure
 from kernelhone.conversations import Message, Usage
-from kernelhone.errors import InputError, ModelError
+from kernelhone.errors import ModelError
 from kernelhone.sandbox.credentials import redact
 from kernelhone.settings import Settings
 
 MAX_TRIES = 6
 MAX_WAIT_S = 300
 FIRST_WAIT_S = 1.0
-_OPENAI = "https://api.openai.com/v1"
 _ENDINGS = {"length": "it was cut at the length limit", "content_filter": "the server's filter stopped it"}
 
 
@@ -32,35 +28,13 @@ class Reply:
     usage: Usage = Usage()  # noqa: RUF009 (it is frozen)
 
 
-def address() -> tuple[str, str]:
-    """The server's URL and key. Raises if they cannot work."""
-    url, key = (os.environ.get(name, "").strip() for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY"))
-    if not (url or key):
-        raise InputError(
-            "a model was named, but neither OPENAI_API_KEY nor OPENAI_BASE_URL is set",
-            "Set the key for OpenAI, or the address of a compatible server.",
-        )
-    if url and not re.fullmatch(r"https?://([^\s/@]+@)?([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", url):
-        raise InputError("OPENAI_BASE_URL is not an http or https address", "An example: http://127.0.0.1:8080/v1")
-    if not re.fullmatch(r"[!-~]*", key):
-        raise InputError("OPENAI_API_KEY holds a space, or a character that is not ASCII")
-    return url or _OPENAI, key
-
-
 class Client:
     """Several threads may use one."""
 
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        import openai
-
-        url, self._key = address()
-        self._settings, self._say = settings, say
-        self.host = urlsplit(url).netloc.rpartition("@")[2]
-        # The library would retry an exhausted quota, and a stream that broke would be left to us in any case.
-        self._openai = openai.OpenAI(
-            base_url=url, api_key=self._key or "none", max_retries=0, timeout=settings.model_timeout
-        )
-        self._dialect = Dialect.guess(url == _OPENAI, settings.temperature)
+        self._link, self._settings, self._say = link.connect(settings), settings, say
+        self.host, self._key = self._link.host, self._link.key
+        self._dialect = Dialect.guess(self._link.is_openai, settings.temperature)
 
     def complete(self, messages: list[Message], reply_tokens: int, show: Callable[[str], None] | None = None) -> Reply:
         """`show` gets the text so far each time that it grows."""
@@ -111,7 +85,7 @@ class Client:
 
     def _receive(self, request: dict[str, Any], reply: Reply, limit: int, show: Callable[[str], None] | None) -> None:
         ending, reasoning, start = None, "", time.monotonic()
-        for chunk in self._chunks(request):
+        for chunk in self._link.chunks(request):
             cancel.check()
             if not isinstance(chunk, dict) or chunk.get("error") or chunk.get("object") == "error":
                 raise Failure(None, chunk)
@@ -135,27 +109,6 @@ class Client:
         if not ending:
             raise Failure(None, "its answer is not a whole chat completion")
         reply.cut = _ENDINGS.get(ending, "")
-
-    def _chunks(self, request: dict[str, Any]) -> Iterator[Any]:
-        """A stream's pieces, or the whole body as one: a server may answer either way, whichever was asked for."""
-        import openai
-
-        create: Any = self._openai.chat.completions.with_streaming_response.create
-        try:
-            with create(model=self._settings.model, **request) as response:
-                if "event-stream" in response.headers.get("content-type", ""):
-                    yield from (chunk.to_dict(warnings=False) for chunk in response.parse())
-                else:
-                    yield response.json()
-        except openai.APIStatusError as error:
-            raise Failure(error.status_code, error.body, error.response.headers) from None
-        except openai.APIConnectionError as error:
-            raise Failure(None, f"{error.message.rstrip('.')}: {error.__cause__ or 'no answer'}") from None
-        except openai.APIError as error:
-            raise Failure(None, error.body or error.message) from None
-        except Exception as error:
-            # The body is not JSON, or broke off below the library.
-            raise Failure(None, f"its answer is not a chat completion: {error}") from None
 
 
 def _parts(chunk: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Usage | None]:

@@ -23,6 +23,7 @@ class Failure(Exception):
     """`status` is None where the connection or the stream broke."""
 
     def __init__(self, status: int | None, body: Any, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(status, body, headers)
         error = body.get("error", body) if isinstance(body, dict) else body
         fields = error if isinstance(error, dict) else {}
         # An error inside a 200 carries its own status, if any.

@@ -24,6 +24,9 @@ class Case:
     settings: Settings
     lab: Lab
     shrinks: bool = True
+    # As in `Run`.
+    vouched: bool = False
+    timed: bool = True
 
     @functools.cached_property
     def before(self) -> Codebase:

@@ -127,7 +127,7 @@ def rule(case: Case) -> Ruling | None:
     unreached, notes = additions.unreached(checker.reached, {each.name for each in checker.launched})
     candidate.unchecked += [f"{each}: no probe reached it" for each in notes]
     gap = f"the {stale[0]} that ran is not the candidate's" if stale else scope.unchecked(case, checker.launched)
-    if gap := gap or "".join(f"no probe reached {each}" for each in unreached[:1]):
+    if gap := gap or "".join(f"no probe reached {each}" for each in unreached[:1] if not case.vouched):
         return Ruling(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
     candidate.correct = True
     return None

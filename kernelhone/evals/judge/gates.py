@@ -19,6 +19,7 @@ UNMEASURED = Ruling(
     gate="time_alone",
     reason="correct under Triton's interpreter; there is no GPU here, so nothing was timed",
 )
+UNTIMED = Ruling(verdict="unmeasured", gate="time_alone", reason="correct, and the tests pass; tests are not timed")
 
 
 def hear(gate: Gate, case: Case) -> None:
@@ -27,7 +28,7 @@ def hear(gate: Gate, case: Case) -> None:
         return
     ruling: Ruling | None
     try:
-        ruling = GATES[gate](case)
+        ruling = GATES[gate](case) if case.timed or gate not in ("time_alone", "mechanism") else None
     except UncheckableError as error:
         candidate.reopen_when = "a machine can make the check"
         ruling = Ruling(verdict="inconclusive", gate=gate, reason=f"it could not be checked: {error}")

@@ -75,7 +75,7 @@ def rule(case: Case) -> Ruling | None:
     sites = sites or [site for site in captured if any(each.file in case.edited for each in [site.root, *site.kernels])]
     candidate.checked_sites = [site.id for site in sites]
     reached = _reach(case, [site.root for site in sites])
-    for symbol in candidate.symbols:
+    for symbol in [] if case.vouched else candidate.symbols:
         if symbol not in reached and not _is_harmless(case, symbol) and not _is_unreached_triton(case, symbol):
             caveats = "".join(f" ({site.caveat})" for site in case.profile.sites[:1] if site.kind == "launch")
             what = f"code at the top of {symbol.file}" if symbol.name == MODULE else f"`{symbol.name}` in {symbol.file}"
@@ -83,7 +83,8 @@ def rule(case: Case) -> Ruling | None:
     for symbol, user in _outside_users(case):
         if _in_driver(case, user) and not any(_is_kernel(case, each) for each in _reach(case, [symbol])):
             return refuse(f"it edits `{symbol.name}`, which `{user.name}` in {user.file} also depends on")
-    if not sites:
+    # Tests judge a change by themselves, even where none of their calls can be replayed.
+    if not sites and case.timed:
         reason = unchecked(case, set()) or "it changes no code that the workload reaches"
         return Ruling(verdict="inconclusive", gate="scope", reason=reason)
     return None
@@ -129,9 +130,11 @@ def _outside_users(case: Case) -> list[tuple[Symbol, Symbol]]:
 def unchecked(case: Case, launched: set[Symbol]) -> str:
     """What the diff changes that no replay exercised, if anything. `launched` are the kernels that the replays ran."""
     edited, reached = set(case.candidate.symbols), _reach(case, [site.root for site in case.sites])
-    for site in case.profile.sites:
+    for site in case.profile.sites if case.timed else []:
         if not site.captures and site.caveat and _reach(case, [site.root]) & edited:
             return f"`{site.root.name}` is affected, and {site.caveat}"
+    if case.vouched:
+        return ""
     for symbol in sorted(edited - reached, key=str):
         if not _is_harmless(case, symbol):
             return f"the workload never reaches `{symbol.name}` in {symbol.file}"

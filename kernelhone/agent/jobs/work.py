@@ -1,0 +1,100 @@
+"""Carries out one order, in the job process."""
+
+import contextlib
+import os
+import queue
+import shutil
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from kernelhone import cache
+from kernelhone.agent import admission, journey
+from kernelhone.agent.jobs import lodging, messages
+from kernelhone.agent.jobs.greeting import MARK
+from kernelhone.agent.jobs.messages import Answer, Ended, Message, Order, Piece, Report, Wanted
+from kernelhone.agent.jobs.relay import Asker
+from kernelhone.agent.model import link
+from kernelhone.errors import InputError, ModelError
+from kernelhone.ledger import Ledger, Run
+
+
+class _Driver:
+    """As the job sees it."""
+
+    def __init__(self, order: Order, heard: BinaryIO, said: BinaryIO) -> None:
+        self._said, self._sending = said, threading.RLock()
+        self._pieces: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.mirror: lodging.Mirror | None = None
+        shipment = order.shipment
+        self.asker = Asker(shipment.model_host, shipment.is_openai, self.send) if shipment else None
+        threading.Thread(target=self._listen, args=(heard,), daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._said.write(message.line())
+            self._said.flush()
+
+    def say(self, line: str) -> None:
+        with self._sending:
+            self.send(Report(said=line, files=self.mirror.changes() if self.mirror else {}))
+
+    def archive(self) -> Iterator[bytes]:
+        self.send(Wanted())
+        return iter(self._pieces.get, b"")
+
+    def _listen(self, heard: BinaryIO) -> None:
+        try:
+            for line in heard:
+                message = messages.read(line.removeprefix(MARK))
+                if isinstance(message, Piece):
+                    self._pieces.put(message.data)
+                elif isinstance(message, Answer) and self.asker:
+                    self.asker.hear(message)
+        finally:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def work(first: bytes, heard: BinaryIO, said: BinaryIO) -> None:
+    order = messages.read(first.removeprefix(MARK))
+    assert isinstance(order, Order)
+    driver, ending = _Driver(order, heard, said), Ended()
+    link.lent = driver.asker
+    _take_seat(order)
+    try:
+        if order.shipment:
+            with lodging.lodged(order, driver.archive) as (ledger, run):
+                driver.mirror = lodging.Mirror(ledger)
+                try:
+                    _finish(ledger, run, driver)
+                finally:
+                    driver.say("")
+        else:
+            ledger = Ledger(order.repo, order.run.id)
+            lodging.pin(order.base, ledger)
+            _finish(ledger, order.run, driver)
+    except InputError as error:
+        ending = Ended(cause=error.cause, advice=error.advice, by_model=isinstance(error, ModelError))
+        if not (ending.by_model or order.shipment):
+            shutil.rmtree(ledger.work, ignore_errors=True)
+    driver.send(ending)
+
+
+def _take_seat(order: Order) -> None:
+    if order.card is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = order.card
+    # Hosts may share a home folder, and Triton's cache is not safe across them.
+    seat = cache.digest(socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), order.slot)[:12]
+    os.environ["TRITON_CACHE_DIR"] = str(cache.location().parent / "compiled" / seat)
+
+
+def _finish(ledger: Ledger, run: Run, driver: _Driver) -> None:
+    with ledger.locked():
+        if run.finished:
+            return
+        admission.admit(run, ledger.repo, driver.say)
+        ledger.save_run(run)
+        with journey.opened(ledger, run, driver.say) as way:
+            way.finish()
