@@ -11,7 +11,7 @@ from pydantic import Field
 from kernelhone.errors import InputError
 from kernelhone.evidence import Model, Symbol
 from kernelhone.ledger import FOLDER, FORMAT_VERSION, Ledger, Store, locked, make_folder, read, save
-from kernelhone.records import Interval, Verdict
+from kernelhone.records import Candidate, Interval, Verdict
 from kernelhone.settings import Settings, Workload
 
 Condition = Literal["code", "shapes", "device", "settings", "release"]
@@ -130,7 +130,10 @@ class Batch(Model):
     formatter: str = ""
     # The commit that was checked out. The base is the working tree, which may differ from it.
     head: str | None
+    is_fresh: bool = False
     spent_s: float = 0
+    # No search starts once this much is spent.
+    search_until_s: float
     jobs: dict[str, Job] = {}
     # The run that profiled each workload.
     surveys: dict[str, str] = {}
@@ -140,8 +143,9 @@ class Batch(Model):
     # Those that hold together, in the order of their commits.
     changes: list[Change] = []
     together: Change | None = None
+    # By site, why a change that holds alone is not among them.
+    left_out: dict[str, str] = {}
     branch: str = ""
-    commits: list[str] = []
     finished: bool = False
 
     def workload(self, name: str) -> Workload:
@@ -191,3 +195,8 @@ class BatchStore(Store):
 
     def ledger(self, run_id: str) -> Ledger:
         return Ledger(self.repo, run_id)
+
+    def wins(self, change: Change) -> list[Candidate]:
+        return [
+            each for part in change.parts for each in self.ledger(part.run).candidates() if each.number in part.wins
+        ]

@@ -16,7 +16,7 @@ from pydantic import Field
 
 from kernelhone.conversations import Conversation, Usage
 from kernelhone.errors import InputError
-from kernelhone.evidence import Model, Profile
+from kernelhone.evidence import Model, Profile, Symbol
 from kernelhone.records import Candidate, EndToEnd, Record, Verdict, Wish
 from kernelhone.settings import Settings
 
@@ -72,6 +72,8 @@ class Run(Model):
     single_file: Path | None = None
     is_problem: bool = False
     batch: str = ""
+    # The one site that is searched. The others are captured too, since a change may reach them.
+    only: Symbol | None = None
     # Where a back end has put it, and which try there this is.
     seat: str = ""
     attempt: str = ""

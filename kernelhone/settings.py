@@ -243,6 +243,7 @@ def _validated(file: str, table: dict[str, Any], variables: dict[str, Any], flag
             where = "" if name in given else f" in {file}"
             raise InputError(f"unknown setting `{name}`{where}", f"The settings are: {known}.") from None
         flag, variable = "--" + name.replace("_", "-"), "KERNELHONE_" + name.upper()
+        flag = {"--batch-budget": "--budget", "--workloads": "--workload"}.get(flag, flag)
         origin = flag if name in given else variable if name in variables else f"`{name}` in {file}"
         raise InputError(f"bad setting {origin}: {message} (got {fault['input']!r:.200})") from None
 
@@ -251,6 +252,12 @@ def read_toml(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MB")
     return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+
+
+def settings_file(repo: Path) -> str:
+    """The name of the file that holds any, or else nothing."""
+    name, table = _read_file(repo)
+    return name if table or name == "kernelhone.toml" else ""
 
 
 def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:

@@ -41,7 +41,8 @@ def profile(context: Context) -> None:
 
     run.profile, context.open_lab = profile_workload(context.backend, base, run, edited, wanted, context.say)
     sites = run.profile.sites if run.kind == "optimize" else []
-    reasons = {site.id: reason_to_pass(site, run.profile, bool(run.settings.site)) for site in sites}
+    reasons = {site.id: reason_to_pass(site, run.profile, bool(run.settings.site or run.only)) for site in sites}
+    reasons |= {site.id: "this search is of another site" for site in sites if run.only not in (None, site.root)}
     run.passes = [Pass(site=site_id, why=why) for site_id, why in reasons.items() if why]
     context.save()
 

@@ -127,6 +127,8 @@ def resume(folder: Path, run_id: str | None, budget: str | None, say: Say, **fla
         if run.finished:
             say(f"run {run.id} has already finished")
             return ledger
+        if run.batch:
+            raise InputError(f"run {run.id} belongs to a batch", f"Go on with: kernelhone resume {run.batch}")
         if not ledger.pinned.exists():
             raise InputError(f"run {run.id} cannot be resumed: its pinned base in {ledger.work} is gone")
         if flags.get("model") and not run.settings.uses_model:

@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelhone.batches import BatchStore
 from kernelhone.errors import InputError
 from kernelhone.kernels import problems
 from kernelhone.kernels.scratch import init_repo
@@ -71,6 +73,19 @@ def ledgers(folder: Path, run_id: str | None) -> list[Ledger]:
 def find(folder: Path, run_id: str | None) -> Ledger:
     found = ledgers(folder, run_id)
     return found[-1] if found else Ledger.find(checkout.find_repo(folder.resolve()), run_id)
+
+
+def find_batch(folder: Path, name: str | None) -> BatchStore | None:
+    """The batch of that id. With none, the newest, unless a run of its own has been worked on since."""
+    stores = BatchStore.every(home := root(folder.resolve()))
+    if name:
+        return BatchStore.find(home, name) if re.fullmatch(r"b[\da-f]{6}", name) else None
+    for ledger in reversed(ledgers(folder, None) if stores else []):
+        if (ledger.folder / "run.json").stat().st_mtime_ns < stores[-1].file.stat().st_mtime_ns:
+            break
+        if not ledger.run().batch:
+            return None
+    return stores[-1] if stores else None
 
 
 def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:

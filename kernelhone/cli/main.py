@@ -8,10 +8,12 @@ from types import FrameType
 
 import typer
 
+from kernelhone.cli.batch import batch
 from kernelhone.cli.chat import chat
 from kernelhone.cli.demo import demo
 from kernelhone.cli.doctor import doctor
 from kernelhone.cli.eval import suites
+from kernelhone.cli.init import init
 from kernelhone.cli.mcp import mcp
 from kernelhone.cli.optimize import optimize
 from kernelhone.cli.profile import profile
@@ -27,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, doctor, profile, optimize, verify, resume, report, chat, mcp, skills):
+for command in (demo, doctor, profile, optimize, verify, init, batch, resume, report, chat, mcp, skills):
     app.command()(command)
 app.add_typer(suites, name="eval")
 

@@ -9,7 +9,9 @@ Workload = Annotated[
     list[str] | None,
     typer.Argument(metavar="-- COMMAND", help="The command that runs your workload, or one Python file."),
 ]
-RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id. The default is the newest.")]
+RunId = Annotated[
+    str | None, typer.Argument(metavar="[ID]", help="A run's or a batch's id. The default is the newest.")
+]
 Repo = Annotated[Path, typer.Option(help="The folder to run in, anywhere in a git repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document. Progress goes to standard error.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Write an accepted change into the checkout.")]
@@ -61,6 +63,16 @@ Price = Annotated[float | None, typer.Option(help="The price of a million tokens
 Replay = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Take the model's replies from an earlier run's folder.")
 ]
+Backend = Annotated[
+    str | None, typer.Option(metavar="local|ssh|ray", help="Where the work runs. The default is local.")
+]
+Host = Annotated[
+    list[str] | None, typer.Option(metavar="[USER@]HOST", help="Work on this machine, over ssh. May be repeated.")
+]
+RemotePython = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The host's Python that has kernelhone. The default is python3.")
+]
+RayAddress = Annotated[str | None, typer.Option(help="The Ray cluster, as HOST:PORT. The default is auto.")]
 
 
 def settings_flags(context: typer.Context) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from kernelhone.batches import BatchStore
     from kernelhone.ledger import Ledger
 
 
@@ -30,6 +31,12 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     with console.status("") if console.is_terminal else contextlib.nullcontext():
         yield say
+
+
+def show_batch(store: "BatchStore", as_json: bool) -> None:
+    from kernelhone.publish.overview import batch_document, render_batch
+
+    print(json.dumps(batch_document(store), indent=1) if as_json else plain(render_batch(store)))
 
 
 def show(ledger: "Ledger", as_json: bool, apply: bool = False) -> None:

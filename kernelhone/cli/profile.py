@@ -12,6 +12,10 @@ def profile(
     repo: options.Repo = Path(),
     step: options.Step = None,
     site: options.Site = None,
+    backend: options.Backend = None,
+    host: options.Host = None,
+    remote_python: options.RemotePython = None,
+    ray_address: options.RayAddress = None,
     json: options.Json = False,
 ) -> None:
     """Find the repository's Triton kernels in a workload, and what limits each."""

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from kernelhone.cli import options
-from kernelhone.cli.output import progress, show
+from kernelhone.cli.output import progress, show, show_batch
 
 
 def resume(
@@ -18,13 +18,25 @@ def resume(
     context_tokens: options.ContextTokens = None,
     token_limit: options.TokenLimit = None,
     cost_limit: options.CostLimit = None,
+    backend: options.Backend = None,
+    host: options.Host = None,
+    remote_python: options.RemotePython = None,
+    ray_address: options.RayAddress = None,
     apply: options.Apply = False,
     json: options.Json = False,
 ) -> None:
-    """Go on with a run that was interrupted, from its last finished step."""
-    from kernelhone.agent import runs
+    """Go on with a run or a batch that was interrupted, from its last finished step."""
+    from kernelhone.agent import runs, single
+    from kernelhone.agent.batch import runs as batches
+    from kernelhone.errors import InputError
 
     flags = options.settings_flags(context)
+    if store := single.find_batch(repo, run):
+        if apply:
+            raise InputError("--apply is for a single run", "A batch commits its changes to a branch.")
+        with progress() as say:
+            batches.resume(store, flags.pop("budget"), say, **flags)
+        return show_batch(store, json)
     with progress() as say:
         ledger = runs.resume(repo, run, flags.pop("budget"), say, **flags)
-    show(ledger, json, apply)
+    return show(ledger, json, apply)

@@ -32,6 +32,10 @@ def verify(
     network: options.Network = None,
     readable: options.Readable = None,
     writable: options.Writable = None,
+    backend: options.Backend = None,
+    host: options.Host = None,
+    remote_python: options.RemotePython = None,
+    ray_address: options.RayAddress = None,
     apply: options.Apply = False,
     json: options.Json = False,
 ) -> None:

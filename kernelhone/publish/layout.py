@@ -1,6 +1,16 @@
 """Plain text that reads the same in a terminal, a log and a README."""
 
+from dataclasses import dataclass
+
 from kernelhone.evidence import Device, Limit
+
+
+@dataclass(frozen=True)
+class Table:
+    heading: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
 
 
 def table(header: list[str], rows: list[list[str]], right: tuple[int, ...] = ()) -> str:

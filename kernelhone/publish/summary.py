@@ -6,13 +6,12 @@ import statistics
 import textwrap
 from pathlib import Path
 
-import jinja2
-
 from kernelhone.conversations import Usage
 from kernelhone.evidence import Profile
 from kernelhone.ledger import Ledger, Run
 from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
+from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, EndToEnd
 from kernelhone.settings import Settings
 
@@ -123,15 +122,10 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
 
 def render_report(ledger: Ledger) -> str:
     """The summary, then every candidate with its record and its evidence."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "."),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
     run = ledger.run()
     captures = {capture.id: capture for site in (run.profile.sites if run.profile else []) for capture in site.captures}
-    details = templates.get_template("report.md.j2").render(
+    return render(
+        "report.md.j2",
         run=run,
         command=shlex.join(run.command),
         summary=render_summary(ledger),
@@ -139,4 +133,3 @@ def render_report(ledger: Ledger) -> str:
         captures=captures,
         conversations=ledger.conversations(),
     )
-    return details.rstrip()

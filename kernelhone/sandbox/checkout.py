@@ -13,7 +13,7 @@ from kernelhone.ledger import FOLDER, Sources
 MAX_COPIED_FILE_BYTES = 4 << 20
 MAX_COPIED_BYTES = 256 << 20
 MAX_DATA_FILES = 2000
-_LEFT_OUT = {".git", FOLDER, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
+LEFT_OUT = {".git", FOLDER, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 
 
 def find_repo(start: Path) -> Path:
@@ -50,7 +50,7 @@ class _Snapshot:
     def copy(self, source: Path, target: Path) -> None:
         target.mkdir(parents=True)
         for entry in sorted(source.iterdir()):
-            if entry.name in _LEFT_OUT:
+            if entry.name in LEFT_OUT:
                 continue
             copy = target / entry.name
             if entry.is_symlink():
@@ -70,9 +70,13 @@ class _Snapshot:
         return fits
 
 
+def is_environment(folder: Path) -> bool:
+    return folder.name == "node_modules" or any(os.path.exists(folder / each) for each in ("pyvenv.cfg", "conda-meta"))
+
+
 def _is_foreign(folder: Path) -> bool:
     """An installed environment, or a data set."""
-    if folder.name == "node_modules" or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists():
+    if is_environment(folder):
         return True
     seen = 0
     for _, _, names in os.walk(folder):

@@ -1,0 +1,34 @@
+"""Puts a batch's changes on a branch, one commit each."""
+
+from kernelhone.agent.batch.jobs import Journal
+from kernelhone.agent.batch.together import stacked
+from kernelhone.errors import InputError
+from kernelhone.ledger import write
+from kernelhone.publish.commits import Repository
+from kernelhone.publish.messages import message
+from kernelhone.sandbox import patches
+
+
+def commit(journal: Journal) -> None:
+    """The patch is written first, so a branch that cannot be made loses nothing."""
+    store, batch, git = journal.store, journal.batch, Repository(journal.store.repo)
+    if not batch.together:
+        return
+    base, tip = store.sources(batch.together.base), batch.head
+    write(store.patch, patches.diff(base, store.sources(batch.together.files)))
+    outside = {file for file in batch.together.files if git.submodule_of(tip, file)}
+    for file in sorted(outside):
+        journal.note(file, f"it lies in a submodule, so its change is in {store.patch.name} and not on the branch")
+    if not (stack := stacked(store, [each for each in batch.changes if outside.isdisjoint(each.files)])):
+        return
+    name = f"kernelhone/batch-{batch.id}"
+    try:
+        touched = {file: content for file, content in base.items() if file in stack[-1][1].files}
+        if uncommitted := {file: content for file, content in touched.items() if git.differs(tip, file, content)}:
+            tip = git.commit(tip, uncommitted, "Add the uncommitted edits that the next commits were judged on")
+        for change, total in stack:
+            tip = git.commit(tip, store.sources(total.files), message(store, change))
+        git.git("update-ref", f"refs/heads/{name}", str(tip))
+        batch.branch = name
+    except InputError as error:
+        journal.note(name, f"{error.cause}. The changes are in {store.patch}")

@@ -1,0 +1,121 @@
+"""A batch's runs. Each has a key, and is run once however often the batch is resumed."""
+
+import shlex
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from kernelhone.agent.jobs.errands import Errands, Say
+from kernelhone.agent.jobs.fleet import Task
+from kernelhone.agent.jobs.seats import Seat
+from kernelhone.batches import Batch, BatchStore, Fault, Job
+from kernelhone.errors import InputError, JobLostError, ModelError
+from kernelhone.ledger import Ledger, Run
+from kernelhone.settings import Settings, Workload, amended
+
+
+class Journal:
+    """The batch, for several threads to add to."""
+
+    def __init__(self, store: BatchStore, batch: Batch, say: Say) -> None:
+        self.store, self.batch, self.say = store, batch, say
+        self.lock, self._counted = threading.RLock(), time.monotonic()
+
+    @property
+    def spent_s(self) -> float:
+        return self.batch.spent_s + time.monotonic() - self._counted
+
+    def save(self) -> None:
+        with self.lock:
+            self.batch.spent_s, self._counted = self.spent_s, time.monotonic()
+            self.store.save(self.batch)
+
+    def stored(self, job: Job) -> Run | None:
+        ledger = self.store.ledger(job.run)
+        return ledger.run() if job.run and (ledger.folder / "run.json").exists() else None
+
+    def note(self, item: str, why: str) -> None:
+        with self.lock:
+            if (fault := Fault(item=item, why=why)) not in self.batch.faults:
+                self.batch.faults.append(fault)
+                self.say(f"{item}: {why}")
+                self.save()
+
+
+def settings_for(batch: Batch, workload: Workload) -> Settings:
+    own: dict[str, Any] = {"workloads": [], "site": [], "probe": None}
+    if workload.tests or workload.metric or workload.step:
+        own |= {"metric": None, "metric_goal": None, "step": None}
+    if workload.tests:
+        own |= {"test": workload.command}
+    return amended(batch.settings.model_copy(update=own), workload.own_settings)
+
+
+def new_run(journal: Journal, workload: Workload, settings: dict[str, Any], **asked: Any) -> tuple[Ledger, Run]:
+    repo, words = journal.store.repo, shlex.split(workload.command)
+    if not ((folder := (repo / workload.folder).resolve()).is_dir() and folder.is_relative_to(repo)):
+        raise InputError(f"its folder `{workload.folder}` is not a folder of the repository")
+    own = settings_for(journal.batch, workload).model_copy(update=settings)
+    ledger, is_file = Ledger.create(repo), len(words) == 1 and words[0].endswith(".py")
+    command, cwd = [sys.executable] * is_file + words, str(folder.relative_to(repo))
+    known = {"id": ledger.run_id, "batch": journal.batch.id, "timed": not workload.tests}
+    return ledger, Run.model_validate(known | asked | {"command": command, "cwd": cwd, "settings": own})
+
+
+class Jobs:
+    def __init__(self, journal: Journal, errands: Errands) -> None:
+        self.journal, self.errands = journal, errands
+
+    def submit(self, key: str, label: str, priority: float, create: Callable[[], tuple[Ledger, Run]]) -> Future[Job]:
+        """`create` is called once a seat is free."""
+        job = self.journal.batch.jobs.get(key)
+        run = self.journal.stored(job) if job and not job.fault else None
+        task = Task(label, lambda seat, afresh: self._work(key, label, create, seat, afresh), priority)
+        if job and (job.fault or (run and run.finished)):
+            task.result.set_result(job)
+        else:
+            task.prefers = run.seat if run else ""
+            self.errands.fleet.submit(task)
+        return task.result
+
+    def wait(self, promise: Future[Job]) -> Job:
+        try:
+            return promise.result()
+        except JobLostError as error:
+            return Job(run="", fault=f"its job was lost at every try: {error}")
+
+    def _work(self, key: str, label: str, create: Callable[[], tuple[Ledger, Run]], seat: Seat, afresh: bool) -> Job:
+        journal, job = self.journal, self.journal.batch.jobs.get(key, Job(run=""))
+        ledger = None
+        try:
+            if run := journal.stored(job):
+                ledger = journal.store.ledger(job.run)
+                run.settings = _with_latest_model(run.settings, journal.batch.settings)
+            else:
+                ledger, run = create()
+                ledger.save_run(run)
+                job = self._keep(key, Job(run=run.id))
+            journal.say(f"{label}: run {run.id} {'starts' if afresh or not run.seat else 'goes on'} at {seat.name}")
+            self.errands.carry(ledger, run, seat, afresh or not run.seat, lambda line: journal.say(f"{label}: {line}"))
+        except ModelError:
+            raise
+        except InputError as error:
+            if ledger and not (ledger.candidates() or ledger.conversations()):
+                ledger.discard()
+            job = Job(run=job.run, fault=" ".join([f"{error.cause}.", *error.advice.splitlines()]))
+        return self._keep(key, job)
+
+    def _keep(self, key: str, job: Job) -> Job:
+        with self.journal.lock:
+            self.journal.batch.jobs[key] = job
+            self.journal.save()
+        return job
+
+
+def _with_latest_model(own: Settings, latest: Settings) -> Settings:
+    """`resume` may have named another model, or turned it off."""
+    changes = latest.model_dump(include={"model", "context_tokens"})
+    return own.model_copy(update=changes | {"token_limit": min(own.token_limit, latest.token_limit)})

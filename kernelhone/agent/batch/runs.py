@@ -1,0 +1,123 @@
+"""Starts and resumes batches."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from kernelhone.agent import admission
+from kernelhone.agent.batch import branch, earlier, survey, together, workloads
+from kernelhone.agent.batch.jobs import Jobs, Journal, settings_for
+from kernelhone.agent.batch.purse import SEARCH_SHARE, Purse
+from kernelhone.agent.batch.search import Searcher
+from kernelhone.agent.batch.trials import Court
+from kernelhone.agent.jobs import errands
+from kernelhone.agent.runs import Say, resumable
+from kernelhone.batches import Batch, BatchStore, Fault
+from kernelhone.errors import InputError
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.inventory import take_inventory
+from kernelhone.publish.commits import Repository
+from kernelhone.records import Wish
+from kernelhone.sandbox import checkout, formatter
+from kernelhone.sandbox.workspace import Workspaces
+from kernelhone.settings import Settings, amended, load_settings
+
+_MAX_THREADS = 2048
+
+
+def _formatter(repo: Path, settings: Settings, faults: list[Fault]) -> str:
+    command = formatter.detect(repo) if settings.formatter is None else settings.formatter
+    if not command or formatter.is_installed(command, repo):
+        return command
+    if settings.formatter:
+        raise InputError(f"the formatter `{command}` is not installed", 'Install it, or set `formatter = ""`.')
+    faults.append(Fault(item=command, why="the repository uses it, and it is not installed: nothing is formatted"))
+    return ""
+
+
+def start(folder: Path, flags: dict[str, Any], say: Say, is_fresh: bool = False) -> BatchStore:
+    settings = load_settings(repo := checkout.find_repo(folder.resolve()), flags)
+    admission.check_settings(settings, proposes=True, wish=Wish())
+    kernels, faults = take_inventory(repo)
+    if not (found := settings.workloads or workloads.discover(repo, kernels)):
+        raise InputError(
+            f"{repo} has {len(kernels)} Triton kernels, and no test file or benchmark script that imports one",
+            "Name a command with --workload, or draft the settings with `kernelhone init`.",
+        )
+    known = {"settings": settings.model_copy(update={"workloads": []}), "workloads": found, "kernels": kernels}
+    known |= {"formatter": _formatter(repo, settings, faults), "faults": faults, "head": Repository(repo).find("HEAD")}
+    batch = Batch.model_validate(known | {"id": "", "search_until_s": SEARCH_SHARE * settings.batch_budget})
+    for each in found:
+        settings_for(batch, each)
+    store = BatchStore.create(repo)
+    batch.id, batch.is_fresh = store.batch_id, is_fresh
+    try:
+        with store.locked():
+            checkout.snapshot(repo, store.pinned)
+            store.save(batch)
+            say(f"batch {batch.id}: {len(kernels)} kernels, {len(found)} workloads")
+            _finish(Journal(store, batch, say))
+    except BaseException as error:
+        if (type(error) is InputError and not batch.surveys) or not store.file.exists():
+            store.discard()
+        raise
+    return store
+
+
+def resume(store: BatchStore, budget: str | None, say: Say, **flags: Any) -> None:
+    """`budget` is time to spend from now. `flags` replace the model's and the back end's settings."""
+    with store.locked():
+        if (batch := store.batch()).finished:
+            return say(f"batch {batch.id} has already finished")
+        if not store.pinned.exists():
+            raise InputError(f"batch {batch.id} cannot be resumed: its pinned base in {store.work} is gone")
+        batch.settings = amended(batch.settings, flags)
+        if budget:
+            more_s = amended(batch.settings, {"batch_budget": budget}).batch_budget
+            batch.search_until_s = batch.spent_s + SEARCH_SHARE * more_s
+        say(f"resuming batch {batch.id}")
+        return _finish(Journal(store, batch, say))
+
+
+@contextlib.contextmanager
+def _at_work(journal: Journal) -> Iterator[tuple[Jobs, ThreadPoolExecutor]]:
+    """The jobs are stopped first, which frees the threads that wait for them."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(resumable(journal.batch.id))
+        stack.callback(journal.save)
+        threads = stack.enter_context(ThreadPoolExecutor(_MAX_THREADS))
+        opened = stack.enter_context(errands.opened(journal.store, journal.batch.settings, journal.note))
+        yield Jobs(journal, opened), threads
+
+
+def _finish(journal: Journal) -> None:
+    store, batch, code = journal.store, journal.batch, Codebase(journal.store.pinned)
+    with _at_work(journal) as (jobs, threads):
+        if not batch.surveys:
+            _plan(jobs, code)
+        court = Court(jobs, code, survey.read_profiles(store, batch.surveys))
+        searcher = Searcher(court, Purse(journal, len(jobs.errands.fleet)), Workspaces(store))
+        open_sites = [each for each in batch.outcomes if each.home and not each.settled_in]
+        for done in as_completed([threads.submit(searcher.settle, each) for each in open_sites]):
+            done.result()
+        together.settle(court)
+    branch.commit(journal)
+    batch.finished = True
+    journal.save()
+    shutil.rmtree(store.work, ignore_errors=True)
+
+
+def _plan(jobs: Jobs, code: Codebase) -> None:
+    journal, batch = jobs.journal, jobs.journal.batch
+    if not (surveys := survey.survey(jobs)):
+        raise InputError("no workload can be run", "\n".join(f"{each.item}: {each.why}" for each in batch.faults[-20:]))
+    profiles = survey.read_profiles(journal.store, surveys)
+    survey.mark_reached(batch.kernels, code, profiles)
+    batch.outcomes = survey.plan(batch, code, profiles)
+    if not batch.is_fresh:
+        earlier.take_over(journal, Purse(journal, len(jobs.errands.fleet)))
+    batch.surveys = surveys
+    journal.save()

@@ -1,0 +1,73 @@
+"""The workloads of a repository whose settings name none: its test files and benchmark scripts."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from kernelhone.batches import Listed
+from kernelhone.errors import InputError
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.inventory import MAX_SOURCE_BYTES, python_files
+from kernelhone.kernels.sites import is_test_file
+from kernelhone.kernels.source import MODULE
+from kernelhone.publish.templates import render
+from kernelhone.settings import MAX_WORKLOADS, Workload
+
+_BENCHMARK = re.compile(r"bench|(^|[/_])perf(ormance)?[/_.]", re.IGNORECASE)
+
+
+def python() -> str:
+    """kernelhone's own, by its short name where that is the same one."""
+    found = shutil.which("python")
+    return "python" if found and Path(found).parent == Path(sys.executable).parent else sys.executable
+
+
+def _importers(code: Codebase, files: list[str], targets: set[str]) -> set[str]:
+    """Those that are among the targets, or import one by any number of steps."""
+    importers = defaultdict(set)
+    for file in files:
+        for imported in code.imported(file):
+            importers[imported].add(file)
+    found, pending = set(targets), list(targets)
+    while pending:
+        pending += (fresh := importers[pending.pop()] - found)
+        found |= fresh
+    return found
+
+
+def _is_script(code: Codebase, file: str) -> bool:
+    return any(isinstance(each, ast.If | ast.Expr | ast.For | ast.With) for each in code[file].symbols.get(MODULE, []))
+
+
+def discover(repo: Path, kernels: list[Listed]) -> list[Workload]:
+    """Each test file is a workload of its own, so a broken one costs no other, and a trial runs only what it must."""
+    files = [each for each in python_files(repo) if (repo / each).is_file()]
+    files = [each for each in files if (repo / each).stat().st_size <= MAX_SOURCE_BYTES]
+    code, found = Codebase(repo), []
+    code.files = set(files)
+    for file in sorted(_importers(code, files, {each.file for each in kernels})):
+        path = f"./{file}" if file.startswith("-") else file
+        if is_test_file(file) and not file.endswith("conftest.py"):
+            found.append(Workload(name=file, command=shlex.join([python(), "-m", "pytest", "-q", path]), tests=True))
+        elif _BENCHMARK.search(file) and _is_script(code, file):
+            found.append(Workload(name=file, command=shlex.join([python(), path])))
+    if len(found) > MAX_WORKLOADS:
+        raise InputError(
+            f"{len(found)} test files and benchmarks use the kernels, and a batch takes {MAX_WORKLOADS} workloads",
+            "Name those that matter under `workloads` in kernelhone.toml.",
+        )
+    return sorted(found, key=lambda each: each.tests)
+
+
+def draft(workloads: list[Workload], formatter: str, table: str = "") -> str:
+    """Settings for them, as TOML. `table` is the prefix of their keys in a file that they share."""
+
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+    return render("settings.toml.j2", workloads=workloads, formatter=formatter, table=table, quoted=quoted) + "\n"

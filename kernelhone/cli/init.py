@@ -1,0 +1,39 @@
+import json as encoding
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import plain
+
+
+def init(
+    repo: options.Repo = Path(),
+    only_print: Annotated[bool, typer.Option("--print", help="Print the draft, and write nothing.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Draft kernelhone.toml, with the test files and benchmark scripts that use the repository's kernels."""
+    from kernelhone.agent.batch import workloads
+    from kernelhone.errors import InputError
+    from kernelhone.kernels.inventory import take_inventory
+    from kernelhone.sandbox import checkout, formatter
+    from kernelhone.settings import settings_file
+
+    kernels, _ = take_inventory(root := checkout.find_repo(repo.resolve()))
+    found, existing, file = workloads.discover(root, kernels), settings_file(root), root / "kernelhone.toml"
+    text = workloads.draft(found, formatter.detect(root), "tool.kernelhone" * (existing == "pyproject.toml"))
+    if existing and not only_print:
+        raise InputError(f"{existing} already holds settings", "To see a draft beside them: kernelhone init --print")
+    if not only_print:
+        try:
+            file.write_text(text, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise InputError(f"cannot write {file}: {error.strerror}") from None
+    tests = sum(each.tests for each in found)
+    counts = f"Kernels: {len(kernels)}. Benchmarks: {len(found) - tests}. Test files: {tests}."
+    if json:
+        shown = [each.model_dump(include={"name", "command", "tests"}) for each in found]
+        print(encoding.dumps({"file": None if only_print else str(file), "workloads": shown, "text": text}, indent=1))
+    else:
+        print(plain(text.rstrip() if only_print else f"{counts}\nWrote {file}. Read it, then run: kernelhone batch"))

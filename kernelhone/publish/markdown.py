@@ -1,0 +1,40 @@
+"""Names and a model's words as Markdown text: no markup, link, mention or reference to an issue comes of them."""
+
+import re
+
+_BREAK = "\u200b"
+_SPAN = re.compile(r"(?<!`)(`[^`]+`)(?!`)")
+_SPECIAL = re.compile(r"[\\`*\[\]<>~&$]|(?<![^\W_])_|_(?![^\W_])")
+# A forge finds these even after a backslash.
+_LINKING = re.compile(r"([@#]|\bwww(?=\.)|:(?=//)|\bGH(?=-\d)|!(?=\d))", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def one_line(words: object) -> str:
+    return " ".join(_CONTROL.sub("", str(words)).split())
+
+
+def text(words: object) -> str:
+    """One line. Code between single backticks stays code."""
+    parts = _SPAN.split(one_line(words))
+    parts[::2] = [_LINKING.sub(rf"\1{_BREAK}", _SPECIAL.sub(r"\\\g<0>", each)) for each in parts[::2]]
+    return re.sub(r"^(\d*)([-+=.)])(?=[ =-]|$)", r"\1\\\2", "".join(parts))
+
+
+def cell(words: object) -> str:
+    """A table is cut at its bars before anything else is read, and only an odd run of backslashes protects one."""
+    return re.sub(r"(\\*)\|", lambda found: found[1] + _BREAK * bool(found[1]) + "\\|", text(words))
+
+
+def _ticks(content: str, least: int) -> str:
+    return "`" * max([least, *(len(each) + 1 for each in re.findall("`+", content))])
+
+
+def code(words: object) -> str:
+    ticks = _ticks(content := one_line(words), 1)
+    return f"{ticks} {content} {ticks}" if len(ticks) > 1 else f"`{content or ' '}`"
+
+
+def fenced(content: str, language: str = "") -> str:
+    ticks = _ticks(content := _CONTROL.sub("", content), 3)
+    return f"{ticks}{language}\n{content.rstrip(chr(10))}\n{ticks}"

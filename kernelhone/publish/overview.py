@@ -1,0 +1,150 @@
+"""A batch's result, as tables that a terminal, Markdown and HTML each lay out in their own way."""
+
+import os
+import shlex
+from collections import Counter
+from typing import Any
+
+from kernelhone.batches import Batch, BatchStore, Change, Fault, Listed, Outcome
+from kernelhone.conversations import Usage
+from kernelhone.ledger import Ledger
+from kernelhone.publish.layout import Table, percent, table
+from kernelhone.publish.markdown import one_line
+from kernelhone.publish.summary import spending
+from kernelhone.publish.templates import render
+
+_SHOWN_ROWS = 40
+
+
+def _delivered(batch: Batch, outcome: Outcome) -> Change | None:
+    return next((each for each in batch.changes if outcome.site in each.sites), None)
+
+
+def state(batch: Batch, outcome: Outcome) -> tuple[str, str]:
+    """One word, and why."""
+    if why := batch.left_out.get(str(outcome.site)):
+        return "left out", why
+    if change := _delivered(batch, outcome) or outcome.change:
+        return change.verdict, "with other small gains, " * (len(change.parts) > 1) + change.reason
+    if not outcome.home:
+        return "passed over", outcome.why
+    return "no change" if outcome.search else "not searched", outcome.why or "it is still to come"
+
+
+def _history(batch: Batch, outcome: Outcome) -> str:
+    if outcome.settled_in not in ("", batch.id):
+        return f"skipped: unchanged since batch {outcome.settled_in}"
+    return outcome.reopened and f"reopened: {outcome.reopened}"
+
+
+def _site_row(store: BatchStore, batch: Batch, outcome: Outcome) -> list[str]:
+    titles = ", ".join(each.title for each in store.wins(outcome.change)) if outcome.change else ""
+    word, why = state(batch, outcome)
+    notes = "; ".join(filter(None, [why, _history(batch, outcome)]))
+    return [str(outcome.site), percent(outcome.promise or None), titles, word, notes]
+
+
+def kernel_table(kernels: list[Listed], is_surveyed: bool) -> Table:
+    header, rows = ["kernel", "file"], [[each.name, f"{each.file}:{each.line}"] for each in kernels]
+    if not is_surveyed:
+        return Table("Kernels", header, rows, f"{len(kernels)} kernels.")
+    rows = [[*row, ", ".join(each.workloads) or "unreached"] for row, each in zip(rows, kernels, strict=True)]
+    note = f"{len(kernels)} kernels, of which no workload reaches {sum(not each.workloads for each in kernels)}."
+    return Table("Kernels", [*header, "workloads"], sorted(rows, key=lambda row: row[2] != "unreached"), note)
+
+
+def fault_table(faults: list[Fault]) -> Table:
+    return Table("Left out", ["item", "why"], [[each.item, each.why] for each in faults])
+
+
+def tables(store: BatchStore, batch: Batch) -> list[Table]:
+    counts = Counter(state(batch, each)[0] for each in batch.outcomes)
+    sites = [_site_row(store, batch, each) for each in batch.outcomes]
+    trials = batch.together.trials if batch.together else []
+    found = [
+        kernel_table(batch.kernels, bool(batch.surveys)),
+        fault_table(batch.faults),
+        Table(
+            "Sites",
+            ["site", "promise", "change", "result", "why"],
+            sites,
+            ", ".join(f"{count} {word}" for word, count in counts.most_common()) + ".",
+        ),
+        Table(
+            "All the changes together",
+            ["workload", "verdict", "why"],
+            [[each.workload, each.verdict, each.reason] for each in trials],
+        ),
+    ]
+    return [each for each in found if each.rows]
+
+
+def _usage(store: BatchStore, batch: Batch) -> Usage:
+    return sum((store.ledger(job.run).usage() for job in batch.jobs.values() if job.run), Usage())
+
+
+def ending(store: BatchStore, batch: Batch) -> list[str]:
+    usage = _usage(store, batch)
+    lines = [f"Model: {spending(usage, batch.settings)}."] * bool(usage.requests)
+    if not batch.finished:
+        return [*lines, f"Batch {batch.id} is not finished. Go on with: kernelhone resume {batch.id}"]
+    if not batch.together:
+        return [*lines, f"Batch {batch.id} found no change that holds and is faster."]
+    patch = shlex.quote(os.path.relpath(store.patch, store.repo))
+    where = f"on the branch {batch.branch}" if batch.branch else f"in {patch}"
+    lines.append(f"Batch {batch.id}: {len(batch.changes)} {batch.together.verdict}, {where}.")
+    if batch.together.verdict == "accepted":
+        return [*lines, f"Open pull requests with: kernelhone pr {batch.id}"]
+    return [*lines, "There is no GPU here, so nothing was timed, and `kernelhone pr` will not publish it."]
+
+
+def as_text(shown: list[Table], limit: int | None = None) -> str:
+    blocks = []
+    for each in shown:
+        rows = [[one_line(cell) for cell in row] for row in each.rows[:limit]]
+        more = f"\n… and {len(each.rows) - len(rows)} more: see `kernelhone report`" * (len(rows) < len(each.rows))
+        blocks.append(f"{each.heading}. {each.note}".strip() + f"\n{table(each.header, rows)}{more}")
+    return "\n\n".join(blocks)
+
+
+def render_batch(store: BatchStore) -> str:
+    batch = store.batch()
+    return f"{as_text(tables(store, batch), _SHOWN_ROWS)}\n\n" + "\n".join(ending(store, batch))
+
+
+def render_batch_report(store: BatchStore) -> str:
+    batch = store.batch()
+    return render("batch.md.j2", batch=batch, tables=tables(store, batch)[::-1], ending=ending(store, batch))
+
+
+def labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
+    runs = {run: f"Profile of {name}" for name, run in batch.surveys.items() if not batch.workload(name).tests}
+    runs |= {each.search: f"Search of {each.site.name}" for each in batch.outcomes if each.search}
+    for change in filter(None, [*(each.change for each in batch.outcomes), *batch.changes, batch.together]):
+        runs = runs | {each.run: f"{change.name} on {each.workload}" for each in change.trials} | runs
+    return [
+        (label, store.ledger(run)) for run, label in runs.items() if (store.ledger(run).folder / "run.json").exists()
+    ]
+
+
+def batch_document(store: BatchStore) -> dict[str, Any]:
+    batch = store.batch()
+
+    def change(found: Change | None) -> dict[str, Any] | None:
+        return found.model_dump(mode="json") | {"verdict": found.verdict, "reason": found.reason} if found else None
+
+    def site(outcome: Outcome) -> dict[str, Any]:
+        word, why = state(batch, outcome)
+        shown = outcome.model_dump(mode="json", include={"workloads", "promise", "search", "reopened", "settled_in"})
+        return {"site": str(outcome.site), "result": word, "why": why, **shown, "change": change(outcome.change)}
+
+    return {
+        "batch_id": batch.id,
+        **batch.model_dump(mode="json", include={"finished", "workloads", "faults", "spent_s"}),
+        "kernels": [each.model_dump() | {"reached": bool(each.workloads)} for each in batch.kernels],
+        "sites": [site(each) for each in batch.outcomes],
+        "changes": [change(each) for each in batch.changes],
+        "together": change(batch.together),
+        "branch": batch.branch or None,
+        "patch": str(store.patch) if store.patch.exists() else None,
+    }
