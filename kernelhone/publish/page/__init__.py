@@ -1,0 +1,26 @@
+"""The HTML report: one file that needs no script and makes no request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelhone.ledger import Ledger
+from kernelhone.publish.page.sections import read_section
+from kernelhone.publish.page.templating import render
+
+__all__ = ["Table", "render_page"]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text, shown before the runs. A long table is folded."""
+
+    heading: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def render_page(title: str, runs: list[tuple[str, Ledger]], overview: Sequence[Table] = ()) -> str:
+    """Each of `runs` is a heading and a run. The page must be written as UTF-8."""
+    sections = [read_section(heading, ledger) for heading, ledger in runs]
+    return render("page.html.j2", title=title, sections=sections, overview=overview)

@@ -1,0 +1,20 @@
+"""Tells the lines of a diff apart, for colouring."""
+
+from typing import Literal
+
+Kind = Literal["file", "hunk", "added", "removed", "context"]
+_SIGNS: dict[str, Kind] = {"+": "added", "-": "removed"}
+
+
+def diff_lines(diff: str) -> list[tuple[Kind, str]]:
+    lines: list[tuple[Kind, str]] = []
+    in_hunk = False
+    # `splitlines` would also break at a carriage return or a form feed inside a line of source.
+    for line in diff.removesuffix("\n").split("\n") if diff else []:
+        if line.startswith("@@"):
+            in_hunk = True
+            lines.append(("hunk", line))
+        else:
+            in_hunk = in_hunk and not line.startswith("diff ")
+            lines.append((_SIGNS.get(line[:1], "context") if in_hunk else "file", line))
+    return lines

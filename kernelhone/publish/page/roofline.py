@@ -1,0 +1,82 @@
+"""The roofline plot: each kernel at its counted operations per byte, and at the rate that it reached."""
+
+from dataclasses import dataclass
+
+from kernelhone.evidence import Ceilings, Compiled, KernelUse, Profile, Symbol
+from kernelhone.publish.page.scales import Scale, decades
+
+
+@dataclass(frozen=True)
+class Point:
+    """`roof_flops_per_s` is the most that this kernel's own mix of matrix and vector operations could reach."""
+
+    flops_per_byte: float
+    flops_per_s: float
+    roof_flops_per_s: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    number: int
+    kernel: KernelUse
+    counts_are_complete: bool
+    bytes_per_s: float | None = None
+    point: Point | None = None
+    why_no_point: str = ""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    ceilings: Ceilings
+    placements: list[Placement]
+    across: Scale
+    up: Scale
+
+
+def _work(profile: Profile, kernel: KernelUse) -> list[tuple[Compiled, int]]:
+    symbol = Symbol(file=kernel.file, name=kernel.name)
+    return [
+        (launch.compiled, capture.calls)
+        for site in profile.sites
+        for capture in site.captures
+        for launch in capture.launches
+        if launch.kernel == symbol and launch.compiled
+    ]
+
+
+def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], ceilings: Ceilings) -> Placement:
+    complete = all(each.counts_are_complete for each, _ in work)
+    moved_bytes = sum(each.moved_bytes * calls for each, calls in work)
+    matrix_flops = sum(each.matrix_flops * calls for each, calls in work)
+    vector_flops = sum(each.vector_flops * calls for each, calls in work)
+    flops = matrix_flops + vector_flops
+    if not kernel.time_us:
+        return Placement(number, kernel, complete, why_no_point="the profiler did not time it")
+    if not (moved_bytes or flops):
+        return Placement(number, kernel, complete, why_no_point="its bytes and operations were not counted")
+    if not kernel.roof_fraction:
+        return Placement(number, kernel, complete, why_no_point="its counts are too rough to place it")
+    compute_s = matrix_flops / ceilings.matrix_flops_per_s + vector_flops / ceilings.vector_flops_per_s
+    least_s = max(moved_bytes / ceilings.copy_bytes_per_s, compute_s)
+    # `time_us` covers the launches that the profiler timed, which need not be as many as were captured. The ledger
+    # keeps that count only within `roof_fraction`, so the time of the captured work is taken from there.
+    time_s = least_s / kernel.roof_fraction
+    if not (moved_bytes and flops):
+        why = f"it has no counted {'operations' if moved_bytes else 'bytes'}"
+        return Placement(number, kernel, complete, moved_bytes / time_s, why_no_point=why)
+    point = Point(flops / moved_bytes, flops / time_s, flops / least_s)
+    return Placement(number, kernel, complete, moved_bytes / time_s, point)
+
+
+def roofline(profile: Profile) -> Roofline | None:
+    if not (ceilings := profile.device.ceilings):
+        return None
+    placements = [
+        _place(number, kernel, _work(profile, kernel), ceilings) for number, kernel in enumerate(profile.kernels, 1)
+    ]
+    points = [each.point for each in placements if each.point]
+    peaks = [ceilings.matrix_flops_per_s, ceilings.vector_flops_per_s]
+    ridges = [peak / ceilings.copy_bytes_per_s for peak in peaks]
+    across = decades([*ridges, *(point.flops_per_byte for point in points)])
+    up = decades([*peaks, across.low * ceilings.copy_bytes_per_s, *(point.flops_per_s for point in points)])
+    return Roofline(ceilings, placements, across, up)

@@ -1,0 +1,60 @@
+"""Everything that the page shows of one run, read from its ledger."""
+
+from dataclasses import dataclass
+
+from kernelhone.conversations import Conversation
+from kernelhone.ledger import Ledger, Run
+from kernelhone.publish.page.roofline import Roofline, roofline
+from kernelhone.publish.page.sites import Ranking, ranking
+from kernelhone.publish.page.timings import Pairs, end_to_end_pairs
+from kernelhone.publish.page.tree import Branch, branches
+from kernelhone.publish.profile import host_bound_notice
+from kernelhone.publish.summary import spending
+from kernelhone.records import Candidate
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    run: Run
+    candidates: list[Candidate]
+    cautions: list[str]
+    patch: str
+    pairs: Pairs | None
+    ranking: Ranking | None
+    roofline: Roofline | None
+    branches: list[Branch]
+    conversations: list[Conversation]
+    spending: str
+
+    @property
+    def outcome(self) -> str:
+        return (self.run.verdict or "profiled") if self.run.finished else "unfinished"
+
+
+def _cautions(run: Run, candidates: list[Candidate]) -> list[str]:
+    """What qualifies the verdict, and so must not lie folded inside a candidate."""
+    wins = [each for each in candidates if each.in_bundle]
+    cautions = [host_bound_notice(run.profile)] if run.profile else []
+    cautions += [f"Candidate {win.number}: {warning}." for win in wins for warning in win.warnings]
+    cautions += [f"Not checked: {what}." for win in wins for what in win.unchecked]
+    if run.isolation and not run.isolated:
+        cautions.append(f"The candidate's code was not isolated: {run.isolation.partition(': ')[2]}.")
+    return list(dict.fromkeys(filter(None, cautions)))
+
+
+def read_section(heading: str, ledger: Ledger) -> Section:
+    run, candidates = ledger.run(), ledger.candidates()
+    return Section(
+        heading=heading,
+        run=run,
+        candidates=candidates,
+        cautions=_cautions(run, candidates),
+        patch=str(ledger.patch.relative_to(ledger.repo)) if ledger.patch.exists() else "",
+        pairs=end_to_end_pairs(run),
+        ranking=ranking(run.profile) if run.profile else None,
+        roofline=roofline(run.profile) if run.profile else None,
+        branches=branches(run, candidates),
+        conversations=ledger.conversations(),
+        spending="its replies were replayed" if run.settings.replay else spending(ledger.usage(), run.settings),
+    )

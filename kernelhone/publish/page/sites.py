@@ -1,0 +1,57 @@
+"""Where the device's time goes or, where nothing was timed, which sites move the most bytes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelhone.evidence import Profile, Site
+from kernelhone.publish.layout import limit, percent, quantity
+
+# Less than this would print as 0.0%.
+_LEAST_SHARE = 0.0005
+
+
+@dataclass(frozen=True)
+class Bar:
+    kind: Literal["site", "other", "rest"]
+    name: str
+    notes: list[str]
+    size: float
+    figure: str
+
+
+@dataclass(frozen=True)
+class Ranking:
+    is_timed: bool
+    bars: list[Bar]
+
+    def width(self, bar: Bar) -> str:
+        return f"{bar.size / (max(each.size for each in self.bars) or 1):.2%}"
+
+
+def _bytes(site: Site) -> str:
+    compiled = [launch.compiled for capture in site.captures for launch in capture.launches]
+    if not any(compiled):
+        return "not counted"
+    is_rough = any(each and not each.counts_are_complete for each in compiled)
+    return "≤ " * is_rough + quantity(site.moved_bytes, "B")
+
+
+def _bar(site: Site, is_timed: bool) -> Bar:
+    notes = [site.root.file, f"{site.launches:,} launch{'es' * (site.launches != 1)}"]
+    notes += [limit(site.limit, site.roof_fraction)] * (site.limit != "unknown") + [site.caveat] * bool(site.caveat)
+    if is_timed:
+        return Bar("site", site.root.name, notes, site.share or 0, percent(site.share))
+    return Bar("site", site.root.name, notes, site.moved_bytes, _bytes(site))
+
+
+def ranking(profile: Profile) -> Ranking:
+    is_timed = bool(profile.others) or any(site.share is not None for site in profile.sites)
+    bars = [_bar(site, is_timed) for site in profile.sites]
+    bars += [
+        Bar("other", each.name, ["not the repository's", f"from {each.origin}"], each.share, percent(each.share))
+        for each in profile.others
+    ]
+    bars.sort(key=lambda bar: (bar.kind != "site", -bar.size))
+    if is_timed and (rest := 1 - sum(bar.size for bar in bars)) >= _LEAST_SHARE:
+        bars.append(Bar("rest", "Everything else", [], rest, percent(rest)))
+    return Ranking(is_timed, bars)
