@@ -1,4 +1,4 @@
-"""Ledgers of runs on a GPU. Every figure here is made up: none was measured on any device."""
+"""Ledgers of runs, most as if on a GPU. Every figure here is made up: none was measured on any device."""
 
 from kernelhone.conversations import Conversation, Message, Usage
 from kernelhone.evals.judge.statistics import sequential_interval
@@ -32,11 +32,13 @@ from kernelhone.records import (
     Record,
     Ruling,
     ShapeTiming,
+    Wish,
 )
 from kernelhone.settings import Settings
 
 CEILINGS = Ceilings(copy_bytes_per_s=4e12, matrix_flops_per_s=6e14, vector_flops_per_s=5e13)
 PAIRS = [(0.0913, 0.0842), (0.0936, 0.0851), (0.0942, 0.0870), (0.0950, 0.0866), (0.0921, 0.0849), (0.0947, 0.0871)]
+NOISY_PAIRS = [(0.0913, 0.0880), (0.0936, 0.0951), (0.0942, 0.0890), (0.0950, 0.0946)]
 GATES = ["scope", "falsifier", "correctness", "time_alone", "mechanism"]
 DIFF = """\
 diff --git a/ops.py b/ops.py
@@ -100,6 +102,25 @@ def profile(name="layer_norm", mode="steps"):
         busy_fraction=0.93, uses_graphs=False, uses_torch_compile=False, peak_device_bytes=1 << 30, wall_s=12,
         device_s=_DEVICE_US / 1e6,
     )  # fmt: skip
+
+
+def crowded(count):
+    """A profile of that many kernels, which all lie at nearly one place on the roofline."""
+    found = [_site(f"op_{number}", 50 - number / count, 1.6e8, vector_flops=3e8) for number in range(count)]
+    for each in (each for pair in found for each in pair):
+        each.share = 0.5 / count
+    return profile().model_copy(update={"sites": [site for site, _ in found], "kernels": [use for _, use in found]})
+
+
+def interpreted():
+    """A profile from a machine with no GPU."""
+    made_up = profile().model_copy(update={"others": [], "busy_fraction": None, "device_s": 0})
+    made_up.device.name, made_up.device.ceilings = "no GPU (interpreted; compiled for sm_90)", None
+    for each in made_up.sites + made_up.kernels:
+        each.share, each.roof_fraction, each.limit = None, None, "unknown"
+    for kernel in made_up.kernels:
+        kernel.time_us = None
+    return made_up
 
 
 def record(**changes):
@@ -192,16 +213,33 @@ def accepted(repo):
     return ledger
 
 
+def inconclusive(repo):
+    fields = timed(NOISY_PAIRS)
+    reason = f"faster alone, but within the noise end to end: {fields['end_to_end'].speedup}"
+    ruling = Ruling(verdict="inconclusive", gate="end_to_end", reason=reason)
+    candidates = [win(1, "layer_norm", "8 programs per SM", ruling=ruling, record=record(status="weakened"))]
+    return save(repo, candidates, **fields | {"verdict": "inconclusive", "reason": reason})
+
+
 def saying(repo, text):
     """A run that holds this text wherever a repository or a model chooses the words."""
     made_up = profile(name=text)
-    made_up.others[0].name = text
+    made_up.others[0].name = made_up.others[0].origin = made_up.sites[0].caveat = text
+    lists = {name: [text] for name in ("observed", "refuted_predictions", "warnings", "unchecked", "checked_sites")}
     wrong = failure(
-        2, text, text, reason=text, record=record(bad_relation=text, assumptions=[text]), observed=[text],
-        diff=DIFF + "".join(f"+{line}\n" for line in text.split("\n")),
+        2, text, text, reason=text, record=record(bad_relation=text, assumptions=[text]), tuning=text, reopen_when=text,
+        counterexample=Counterexample(inputs=text, fault=text, probe=text, command=text), source_sha256={text: "0" * 64},
+        origin=Origin(proposer=text, move=text), diff=DIFF + "".join(f"+{line}\n" for line in text.split("\n")),
     )  # fmt: skip
-    fields = {"profile": made_up, "command": [text], "reason": text, "passes": [Pass(site=text, move=text, why=text)]}
-    ledger = save(repo, [win(1, text, text), wrong], **timed() | fields)
+    fields = {
+        "profile": made_up,
+        "command": [text],
+        "reason": text,
+        "wish": Wish(text=text),
+        "passes": [Pass(site=text, move=text, why=text)],
+        "skills": [SkillLoad(site=text, skill=text, why=text)],
+    }
+    ledger = save(repo, [win(1, text, text, **lists), wrong], **timed() | fields)
     reply = Message(role="assistant", text=text)
     ledger.save_conversation(
         Conversation(site=text, line=1, messages=[reply], refusals=[text], closed=text, usage=Usage(requests=1))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelhone.ledger import Ledger
-from kernelhone.publish.page.sections import read_section
+from kernelhone.publish.page.sections import read_section, try_section
 from kernelhone.publish.page.templating import render
 
 __all__ = ["Table", "render_page"]
@@ -21,6 +21,10 @@ class Table:
 
 
 def render_page(title: str, runs: list[tuple[str, Ledger]], overview: Sequence[Table] = ()) -> str:
-    """Each of `runs` is a heading and a run. The page must be written as UTF-8."""
-    sections = [read_section(heading, ledger) for heading, ledger in runs]
+    """Each of `runs` is a heading and a run. The page must be written as UTF-8.
+
+    A damaged ledger is listed as such, unless the page would hold nothing else: then it is bad input.
+    """
+    read = try_section if overview or len(runs) > 1 else read_section
+    sections = [read(heading, ledger) for heading, ledger in runs]
     return render("page.html.j2", title=title, sections=sections, overview=overview)

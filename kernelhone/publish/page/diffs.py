@@ -1,5 +1,6 @@
 """Tells the lines of a diff apart, for colouring."""
 
+import re
 from typing import Literal
 
 Kind = Literal["file", "hunk", "added", "removed", "context"]
@@ -7,10 +8,11 @@ _SIGNS: dict[str, Kind] = {"+": "added", "-": "removed"}
 
 
 def diff_lines(diff: str) -> list[tuple[Kind, str]]:
+    """Each line keeps its end."""
     lines: list[tuple[Kind, str]] = []
     in_hunk = False
     # `splitlines` would also break at a carriage return or a form feed inside a line of source.
-    for line in diff.removesuffix("\n").split("\n") if diff else []:
+    for line in re.findall(r".*\n|.+", diff):
         if line.startswith("@@"):
             in_hunk = True
             lines.append(("hunk", line))

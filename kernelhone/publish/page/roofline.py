@@ -1,18 +1,20 @@
 """The roofline plot: each kernel at its counted operations per byte, and at the rate that it reached."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from kernelhone.evidence import Ceilings, Compiled, KernelUse, Profile, Symbol
+from kernelhone.publish.page.callouts import Spot, callouts
 from kernelhone.publish.page.scales import Scale, decades
+
+# As many numbers as a phone's plot holds. Kernels come hottest first.
+_MAX_PLOTTED = 12
 
 
 @dataclass(frozen=True)
 class Point:
-    """`roof_flops_per_s` is the most that this kernel's own mix of matrix and vector operations could reach."""
-
     flops_per_byte: float
     flops_per_s: float
-    roof_flops_per_s: float
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,18 @@ class Placement:
 class Roofline:
     ceilings: Ceilings
     placements: list[Placement]
+    plotted: list[tuple[Placement, Spot]]
     across: Scale
     up: Scale
 
 
-def _work(profile: Profile, kernel: KernelUse) -> list[tuple[Compiled, int]]:
-    symbol = Symbol(file=kernel.file, name=kernel.name)
-    return [
-        (launch.compiled, capture.calls)
-        for site in profile.sites
-        for capture in site.captures
-        for launch in capture.launches
-        if launch.kernel == symbol and launch.compiled
-    ]
+def _work(profile: Profile) -> defaultdict[Symbol, list[tuple[Compiled, int]]]:
+    work = defaultdict(list)
+    for capture in (capture for site in profile.sites for capture in site.captures):
+        for launch in capture.launches:
+            if launch.compiled:
+                work[launch.kernel].append((launch.compiled, capture.calls))
+    return work
 
 
 def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], ceilings: Ceilings) -> Placement:
@@ -64,19 +65,26 @@ def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], cei
     if not (moved_bytes and flops):
         why = f"it has no counted {'operations' if moved_bytes else 'bytes'}"
         return Placement(number, kernel, complete, moved_bytes / time_s, why_no_point=why)
-    point = Point(flops / moved_bytes, flops / time_s, flops / least_s)
+    if number > _MAX_PLOTTED:
+        why = f"it is not among the {_MAX_PLOTTED} hottest"
+        return Placement(number, kernel, complete, moved_bytes / time_s, why_no_point=why)
+    point = Point(flops / moved_bytes, flops / time_s)
     return Placement(number, kernel, complete, moved_bytes / time_s, point)
 
 
 def roofline(profile: Profile) -> Roofline | None:
     if not (ceilings := profile.device.ceilings):
         return None
+    work = _work(profile)
     placements = [
-        _place(number, kernel, _work(profile, kernel), ceilings) for number, kernel in enumerate(profile.kernels, 1)
+        _place(number, kernel, work[Symbol(file=kernel.file, name=kernel.name)], ceilings)
+        for number, kernel in enumerate(profile.kernels, 1)
     ]
     points = [each.point for each in placements if each.point]
     peaks = [ceilings.matrix_flops_per_s, ceilings.vector_flops_per_s]
     ridges = [peak / ceilings.copy_bytes_per_s for peak in peaks]
     across = decades([*ridges, *(point.flops_per_byte for point in points)])
     up = decades([*peaks, across.low * ceilings.copy_bytes_per_s, *(point.flops_per_s for point in points)])
-    return Roofline(ceilings, placements, across, up)
+    spots = callouts([(across.fraction(each.flops_per_byte), 1 - up.fraction(each.flops_per_s)) for each in points])
+    plotted = list(zip((each for each in placements if each.point), spots, strict=True))
+    return Roofline(ceilings, placements, plotted, across, up)

@@ -16,19 +16,19 @@ class Scale:
     ticks: list[float]
     is_log: bool
 
-    def _fraction(self, value: float) -> float:
+    def fraction(self, value: float) -> float:
         if self.is_log:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
     def x(self, value: float) -> str:
-        return f"{self._fraction(value):.2%}"
+        return f"{self.fraction(value):.2%}"
 
     def y(self, value: float) -> str:
-        return f"{1 - self._fraction(value):.2%}"
+        return f"{1 - self.fraction(value):.2%}"
 
     def width(self, low: float, high: float) -> str:
-        return f"{self._fraction(high) - self._fraction(low):.2%}"
+        return f"{self.fraction(high) - self.fraction(low):.2%}"
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kernelhone.conversations import Conversation
+from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, Run
 from kernelhone.publish.page.roofline import Roofline, roofline
 from kernelhone.publish.page.sites import Ranking, ranking
@@ -10,7 +11,7 @@ from kernelhone.publish.page.timings import Pairs, end_to_end_pairs
 from kernelhone.publish.page.tree import Branch, branches
 from kernelhone.publish.profile import host_bound_notice
 from kernelhone.publish.summary import spending
-from kernelhone.records import Candidate
+from kernelhone.records import Candidate, Interval
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,19 @@ class Section:
     @property
     def outcome(self) -> str:
         return (self.run.verdict or "profiled") if self.run.finished else "unfinished"
+
+    @property
+    def gain(self) -> Interval | None:
+        """Only an accepted run has a ratio to headline: any other would be read as a speed-up."""
+        return self.run.end_to_end.speedup if self.run.end_to_end and self.outcome == "accepted" else None
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    heading: str
+    why: str
+    outcome: str = "unreadable"
+    gain: None = None
 
 
 def _cautions(run: Run, candidates: list[Candidate]) -> list[str]:
@@ -58,3 +72,12 @@ def read_section(heading: str, ledger: Ledger) -> Section:
         conversations=ledger.conversations(),
         spending="its replies were replayed" if run.settings.replay else spending(ledger.usage(), run.settings),
     )
+
+
+def try_section(heading: str, ledger: Ledger) -> Section | Unreadable:
+    try:
+        return read_section(heading, ledger)
+    except InputError as error:
+        return Unreadable(heading, str(error))
+    except OSError as error:
+        return Unreadable(heading, f"cannot read {error.filename}: {error.strerror}")

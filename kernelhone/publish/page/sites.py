@@ -22,10 +22,9 @@ class Bar:
 @dataclass(frozen=True)
 class Ranking:
     is_timed: bool
-    bars: list[Bar]
-
-    def width(self, bar: Bar) -> str:
-        return f"{bar.size / (max(each.size for each in self.bars) or 1):.2%}"
+    sites: list[Bar]
+    others: list[Bar]
+    longest: float
 
 
 def _bytes(site: Site) -> str:
@@ -46,12 +45,11 @@ def _bar(site: Site, is_timed: bool) -> Bar:
 
 def ranking(profile: Profile) -> Ranking:
     is_timed = bool(profile.others) or any(site.share is not None for site in profile.sites)
-    bars = [_bar(site, is_timed) for site in profile.sites]
-    bars += [
+    sites = sorted((_bar(site, is_timed) for site in profile.sites), key=lambda bar: -bar.size)
+    others = [
         Bar("other", each.name, ["not the repository's", f"from {each.origin}"], each.share, percent(each.share))
         for each in profile.others
     ]
-    bars.sort(key=lambda bar: (bar.kind != "site", -bar.size))
-    if is_timed and (rest := 1 - sum(bar.size for bar in bars)) >= _LEAST_SHARE:
-        bars.append(Bar("rest", "Everything else", [], rest, percent(rest)))
-    return Ranking(is_timed, bars)
+    if is_timed and (rest := 1 - sum(bar.size for bar in sites + others)) >= _LEAST_SHARE:
+        others.append(Bar("rest", "Everything else", [], rest, percent(rest)))
+    return Ranking(is_timed, sites, others, longest=max((bar.size for bar in sites + others), default=0) or 1)

@@ -14,14 +14,15 @@ from kernelhone.publish import layout
 
 _STYLES = ("theme.css", "page.css", "figures.css", "candidates.css")
 # Controls that a browser would drop, marks that would reorder a diff's code, and surrogates, which UTF-8 cannot hold.
-_UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# A lone carriage return ends a comment for Python, yet shows as nothing.
+_UNSEEN = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def _as_text(value: object) -> Markup:
     if isinstance(value, Markup):
         return value
     visible = _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), str(value))
-    # An HTML parser turns a bare carriage return into a line feed.
+    # An HTML parser would drop the carriage return of a CRLF line.
     return escape(visible).replace("\r", Markup("&#13;"))
 
 
@@ -32,7 +33,7 @@ def _counted(count: int, noun: str, plural: str = "") -> str:
 def _sentence(text: str) -> str:
     """A reason may begin with an identifier, which keeps its case."""
     is_word = re.match(r"[a-z]+[ ,]", text)
-    return (text[0].upper() + text[1:] if is_word else text) + "." * (not text.endswith("."))
+    return (text[0].upper() + text[1:] if is_word else text) + "." * (not text.endswith((".", "?", "!")))
 
 
 @functools.cache

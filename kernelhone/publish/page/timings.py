@@ -34,27 +34,27 @@ class Shapes:
     ratios: Scale
 
 
-def _shown(run: Run) -> tuple[list[tuple[float, float]], str, str]:
+def _shown(run: Run, pairs: list[tuple[float, float]]) -> tuple[list[tuple[float, float]], str, str]:
     """The samples as a user knows them, their unit, and what they are."""
     clock = run.end_to_end or (run.profile.clock if run.profile else None)
     if clock and clock.mode == "metric":
         # The ledger holds the reciprocal of a figure that should rise, so that lower is always better.
         goal = "lower" if run.settings.goal == "lower" else "higher"
-        figures = run.pairs if goal == "lower" else [(1 / old, 1 / new) for old, new in run.pairs]
+        figures = pairs if goal == "lower" else [(1 / old, 1 / new) for old, new in pairs]
         return figures, "", f"The figure that the command printed; {goal} is better"
-    longest_s = max(map(max, run.pairs))
+    longest_s = max(map(max, pairs))
     unit, per_s = ("s", 1.0) if longest_s >= 1 else ("ms", 1e3) if longest_s >= 1e-3 else ("µs", 1e6)
-    return [(old * per_s, new * per_s) for old, new in run.pairs], unit, f"Time in {unit}; lower is better"
+    return [(old * per_s, new * per_s) for old, new in pairs], unit, f"Time in {unit}; lower is better"
 
 
 def end_to_end_pairs(run: Run) -> Pairs | None:
-    if not run.pairs:
+    if not (timed := run.pairs or (run.end_to_end.pairs if run.end_to_end else [])):
         return None
     speedup = run.end_to_end.speedup if run.end_to_end else None
-    samples, unit, caption = _shown(run)
+    samples, unit, caption = _shown(run, timed)
     pairs = [
         Pair(*shown, ratio=old / new, is_counted=speedup is None or index < speedup.samples)
-        for index, (shown, (old, new)) in enumerate(zip(samples, run.pairs, strict=True))
+        for index, (shown, (old, new)) in enumerate(zip(samples, timed, strict=True))
     ]
     bounds = [speedup.low, speedup.high] if speedup else []
     sample_scale = linear(value for pair in samples for value in pair)
