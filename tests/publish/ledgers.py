@@ -50,6 +50,13 @@ diff --git a/ops.py b/ops.py
 +    programs = 8 * torch.cuda.get_device_properties(x.device).multi_processor_count
      partial = torch.empty((programs, columns), dtype=torch.float32, device=x.device)
 """
+# Each would set `window.ran`, were it to leave the element, attribute or comment that holds it.
+MARKUP = [
+    "<script>window.ran=1</script>",
+    '"><img src=missing.png onerror=window.ran=1>',
+    "' autofocus tabindex=0 onfocus='window.ran=1",
+    "</title></style></svg></pre>--><svg onload=window.ran=1>",
+]
 _DEVICE_US, _LAUNCHES = 1e5, 100
 
 

@@ -36,7 +36,10 @@ def _lines(value: object) -> list[str]:
 
 
 def _fields(record: Record | None) -> dict[str, list[str]]:
-    return {name: _lines(value) for name, value in record} if record else {}
+    if record is None:
+        return {}
+    invariants = [", ".join(record.preserved_invariants)] * bool(record.preserved_invariants)
+    return {name: _lines(value) for name, value in record} | {"preserved_invariants": invariants}
 
 
 def branches(run: Run, candidates: list[Candidate]) -> list[Branch]:
