@@ -1,4 +1,5 @@
 import math
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass, field
@@ -283,7 +284,8 @@ def test_names_and_model_text_stay_text(tmp_path, text):
     assert [(each.tag, *each.attributes) for each in page.walk()] == [
         (each.tag, *each.attributes) for each in plain.walk()
     ]
-    assert page.text.count(text) == plain.text.count("#plain") > 80
+    unquoted = page.text.replace(shlex.quote(text), text)
+    assert unquoted.count(text) == plain.text.count("#plain") > 80
 
 
 def test_crlf_diff_keeps_its_line_ends_and_its_colours(tmp_path):
