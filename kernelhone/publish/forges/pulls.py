@@ -1,0 +1,122 @@
+"""The part of the pull request API that GitHub and Gitea share."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import httpx
+from pydantic import BaseModel
+
+from kernelhone.publish.forges.addresses import Address
+from kernelhone.publish.forges.api import Api
+from kernelhone.publish.forges.forge import PullRequest
+
+
+class Repository(BaseModel):
+    id: int
+    full_name: str
+    default_branch: str = ""
+
+    @property
+    def owner(self) -> str:
+        return self.full_name.partition("/")[0]
+
+
+class Branch(BaseModel):
+    ref: str
+    label: str = ""
+    repo: Repository | None = None
+
+
+class Pull(BaseModel):
+    """As the server writes it."""
+
+    number: int
+    html_url: str
+    state: str
+    title: str
+    body: str | None = None
+    draft: bool = False
+    merged_at: str | None = None
+    head: Branch | None = None
+    base: Branch
+
+    def as_pull_request(self) -> PullRequest:
+        return PullRequest(
+            number=self.number,
+            url=self.html_url,
+            state="merged" if self.merged_at else "open" if self.state == "open" else "closed",
+            title=self.title,
+            body=self.body or "",
+            base=self.base.ref,
+            is_draft=self.draft,
+        )
+
+
+class Pulls(ABC):
+    HEADERS: Mapping[str, str]
+    PERMISSIONS: str
+
+    def __init__(self, api: Api, head: Address, upstream: Address) -> None:
+        self.api = api
+        # Asking first finds a bad token before anything is pushed, and the new name of a renamed repository.
+        self.upstream = self._repository(upstream)
+        self.head = self.upstream if head.full_name == upstream.full_name else self._repository(head)
+        self._path = f"/repos/{self.upstream.full_name}/pulls"
+
+    def _repository(self, address: Address) -> Repository:
+        reply = self.api.send("GET", f"/repos/{address.full_name}")
+        return self.api.read(reply, Repository, f"read {address.full_name}")
+
+    def default_branch(self) -> str:
+        return self.upstream.default_branch
+
+    def find(self, branch: str) -> list[PullRequest]:
+        seen: dict[int, Pull] = {}
+        for page in itertools.count(1):
+            reply = self.api.send("GET", self._path, query={"state": "all", "page": str(page), **self._query(branch)})
+            pulls = self.api.read(reply, list[Pull | None], f"list the pull requests of {self.upstream.full_name}")
+            new = {each.number: each for each in pulls if each and each.number not in seen}
+            seen |= new
+            if not new or "next" not in reply.links:
+                break
+        return [self._convert(seen[number]) for number in sorted(seen)[::-1] if self._is_from(seen[number], branch)]
+
+    def _is_from(self, pull: Pull, branch: str) -> bool:
+        if not pull.head or not pull.head.repo or pull.head.repo.id != self.head.id:
+            return False
+        # Once the branch is deleted, Gitea keeps its name in the label alone.
+        return branch in (pull.head.ref, pull.head.label.rpartition(":")[2])
+
+    def open(self, branch: str, base: str, title: str, body: str, draft: bool) -> PullRequest:
+        head = branch if self.head.id == self.upstream.id else f"{self.head.owner}:{branch}"
+        fields = {"head": head, "base": base, "body": body, **self._opening(title, draft)}
+        reply = self.api.send("POST", self._path, fields=fields)
+        # A request whose answer was lost comes back as a duplicate of itself.
+        if reply.status_code in (409, 422):
+            for each in self.find(branch):
+                if (each.state, each.base) == ("open", base):
+                    return each
+        return self._opened(reply)
+
+    def _opened(self, reply: httpx.Response) -> PullRequest:
+        return self._convert(self.api.read(reply, Pull, f"open a pull request in {self.upstream.full_name}"))
+
+    def update(self, pull: PullRequest, title: str, body: str) -> PullRequest:
+        fields = {"title": self._title(title, pull.is_draft), "body": body}
+        reply = self.api.send("PATCH", f"{self._path}/{pull.number}", fields=fields)
+        return self._convert(self.api.read(reply, Pull, f"update {self.upstream.full_name}#{pull.number}"))
+
+    def _convert(self, pull: Pull) -> PullRequest:
+        return pull.as_pull_request()
+
+    def _title(self, title: str, draft: bool) -> str:
+        return title
+
+    @abstractmethod
+    def _query(self, branch: str) -> dict[str, str]:
+        """What narrows a listing, and sets the size of its pages."""
+
+    @abstractmethod
+    def _opening(self, title: str, draft: bool) -> dict[str, str | bool]:
+        """The fields of a new pull request, beside its branches and body."""

@@ -1,0 +1,95 @@
+"""A git remote of the user's repository."""
+
+import re
+from pathlib import Path
+
+from kernelhone.errors import ForgeError
+from kernelhone.publish.forges import addresses, git, git_failures, servers, tokens, waiting
+from kernelhone.publish.forges.forge import Kind
+
+_WAITS_S = (1, 4, 15, 40, 60)
+_FETCH_ATTEMPTS = 3
+# Without the empty refmap, git would also move the remote-tracking branch.
+_ONLY_OBJECTS = ("--refmap=", "--no-tags", "--no-prune", "--no-write-fetch-head", "--no-auto-gc")
+
+
+class Remote:
+    def __init__(self, repo: Path, name: str) -> None:
+        self.repo = repo
+        self.name = name
+        self.url = self._url()
+        self.push_url = self._url("--push")
+        # `connect` sets it. Until then the server is asked, if a token depends on the answer.
+        self.kind: Kind | None = None
+
+    def _url(self, *flags: str) -> str:
+        found = git.run(self.repo, "remote", "get-url", *flags, "--", self.name)
+        if found.returncode:
+            known = ", ".join(git.run(self.repo, "remote").stdout.split())
+            raise ForgeError(
+                f"{self.repo} has no git remote `{addresses.shown(self.name)}`",
+                f"Its remotes are: {known}." if known else "Add one with: git remote add origin URL",
+            )
+        return addresses.shown(found.stdout.rstrip("\n"))
+
+    def default_branch(self) -> str:
+        listing = self._talk(self.url, "read", "ls-remote", "--symref", "--", self.name, "HEAD")
+        if found := re.search(r"^ref: refs/heads/(.+)\tHEAD$", listing, re.MULTILINE):
+            return found[1]
+        raise ForgeError(f"{self.url} has no default branch", "Push one to it, or name the base branch.")
+
+    def fetch(self, branch: str) -> str | None:
+        """The branch's commit, which is then in the object store. No ref of the user's moves."""
+        ref = self._ref(branch)
+        for _ in range(_FETCH_ATTEMPTS):
+            listing = self._talk(self.url, "read", "ls-remote", "--", self.name, ref)
+            if not (found := re.search(rf"^(\w+)\t{re.escape(ref)}$", listing, re.MULTILINE)):
+                return None
+            self._talk(self.url, "read", "fetch", *_ONLY_OBJECTS, "--no-recurse-submodules", "--", self.name, ref)
+            # It is missing only if the branch was rewritten between the two commands.
+            if self._commit(found[1]):
+                return found[1]
+        raise ForgeError(f"`{branch}` at {self.url} changes faster than it can be read", "Try again later.")
+
+    def push(self, commit: str, branch: str, expected: str | None) -> None:
+        """Set the branch to the commit, if it still stands at `expected`, or for None does not exist."""
+        ref = self._ref(branch)
+        # An empty source would delete the branch.
+        if not (source := self._commit(commit)):
+            raise ForgeError(f"`{commit}` is no commit of {self.repo}", "Nothing was pushed.")
+        lease = f"--force-with-lease={ref}:{expected or ''}"
+        flags = ("--porcelain", "--no-follow-tags", "--no-recurse-submodules", lease)
+        self._talk(self.push_url, "push", "push", *flags, "--", self.name, f"{source}:{ref}")
+
+    def _commit(self, name: str) -> str:
+        found = git.run(self.repo, "rev-parse", "--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return "" if found.returncode else found.stdout.strip()
+
+    def _ref(self, branch: str) -> str:
+        ref = f"refs/heads/{branch}"
+        if "\0" in ref or git.run(self.repo, "check-ref-format", ref).returncode:
+            raise ForgeError(f"{branch!r} cannot be the name of a branch", "See: git help check-ref-format")
+        return ref
+
+    def _talk(self, url: str, action: str, *arguments: str) -> str:
+        login, waits_s = self._login(url), list(_WAITS_S)
+        while (done := git.run(self.repo, *arguments, login=login)).returncode:
+            if not (waits_s and git_failures.may_pass(done.stderr)):
+                raise git_failures.explain(done.stdout + done.stderr, url, action, login.token if login else None)
+            waiting.pause(waits_s.pop(0))
+        return done.stdout
+
+    def _login(self, url: str) -> git.Login | None:
+        origin, address = addresses.origin_of(url), addresses.parse(url)
+        if not (origin and address and origin.hides_tokens):
+            return None
+        host = address.origin.host
+        kinds: list[Kind] = ["github", "gitea"]
+        if not self.kind and any(tokens.find(each, host, host) for each in kinds):
+            try:
+                self.kind = servers.locate(address, None, None).kind
+            except ForgeError:
+                # Any other git server is reached with the user's own credentials.
+                return None
+        token = tokens.find(self.kind, host, host) if self.kind else None
+        return git.Login(origin, token) if token else None
