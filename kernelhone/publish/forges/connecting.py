@@ -21,11 +21,11 @@ def connect(
             f"the remote `{head.name}` fetches from {head.url} and pushes to {head.push_url}",
             "Give the fork a remote of its own, so that its branches can be read before they are written.",
         )
-    # With an API's URL, the hosts may be two ssh aliases of one server.
-    if source.origin.host != target.origin.host and not api_url:
+    may_be_ssh_alias = api_url and not addresses.origin_of(head.push_url)
+    if source.origin.host != target.origin.host and not may_be_ssh_alias:
         raise ForgeError(
             f"`{head.name}` is on {source.origin.host} and `{upstream.name}` on {target.origin.host}",
-            "A pull request joins two repositories of one server. If these are one, give the URL of its API.",
+            "A pull request joins two repositories of one server. For an ssh alias, give the URL of its API.",
         )
     server = servers.locate(target, kind, api_url)
     if not server.origin.hides_tokens:

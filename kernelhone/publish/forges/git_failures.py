@@ -8,12 +8,17 @@ from kernelhone.publish.forges.tokens import Token
 from kernelhone.sandbox.credentials import redact
 
 _PASSING = r"(returned error:|HTTP) (5\d\d|429)"
-# The first match wins. A rejection comes early because a server's hook may print anything.
+# The first match wins. Gitea refuses a reader's push from a hook, so permission comes before rejection.
 _CAUSES = [
     (
         r"\(stale info\)|cannot lock ref .*(but expected|reference already exists)",
         "the branch has changed at {url} since it was read, so it was not overwritten",
         "Someone else has pushed to it, or deleted it. Look at the branch, and publish again.",
+    ),
+    (
+        r"returned error: 403|Permission to .* denied|[Pp]ermission denied for",
+        "{url} gives {login} no permission to {action}",
+        "Use a token with write access to the repository's contents, or push to a fork.",
     ),
     (
         r"\[(remote )?rejected\]",
@@ -30,11 +35,6 @@ _CAUSES = [
         "{url} asks for a login, and there is no token for it",
         "Set GH_TOKEN, GH_ENTERPRISE_TOKEN or GITEA_TOKEN, or give git a credential helper.\n"
         "A token is sent over https only, or to this machine.",
-    ),
-    (
-        r"returned error: 403|Permission to .* denied|[Pp]ermission denied for|not authorized",
-        "{url} gives {login} no permission to {action}",
-        "Use a token with write access to the repository's contents, or push to a fork.",
     ),
     (
         r"returned error: 30\d",

@@ -59,7 +59,7 @@ def locate(address: Address, kind: Kind | None, api_url: str | None) -> Server:
 
 
 def _at(api_url: str, kind: Kind | None) -> Server:
-    if not (origin := origin_of(api_url)) or shown(api_url) != api_url:
+    if not (origin := origin_of(api_url)) or shown(api_url) != api_url or not api_url.isprintable():
         raise ForgeError(
             f"`{shown(api_url)}` cannot be the URL of a forge's API",
             "Give one without a login or a query, such as https://git.example.com/api/v1.",
