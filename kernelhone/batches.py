@@ -147,6 +147,8 @@ class Batch(Model):
     left_out: dict[str, str] = {}
     branch: str = ""
     finished: bool = False
+    # It stands for one `optimize` that is being published, and is not listed among the batches.
+    adopted: Literal["", "as measured", "to be formatted"] = ""
 
     def workload(self, name: str) -> Workload:
         return next(each for each in self.workloads if each.name == name)
@@ -187,7 +189,7 @@ class BatchStore(Store):
 
     def save(self, batch: Batch) -> None:
         save(self.file, batch)
-        if not (mark := self.folder / "started").exists():
+        if not ((mark := self.folder / "started").exists() or batch.adopted):
             mark.write_text(batch.started.isoformat(timespec="microseconds"))
 
     def batch(self) -> Batch:

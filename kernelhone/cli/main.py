@@ -16,6 +16,7 @@ from kernelhone.cli.eval import suites
 from kernelhone.cli.init import init
 from kernelhone.cli.mcp import mcp
 from kernelhone.cli.optimize import optimize
+from kernelhone.cli.pr import pr
 from kernelhone.cli.profile import profile
 from kernelhone.cli.report import report
 from kernelhone.cli.resume import resume
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, doctor, profile, optimize, verify, init, batch, resume, report, chat, mcp, skills):
+for command in (demo, doctor, profile, optimize, verify, init, batch, pr, resume, report, chat, mcp, skills):
     app.command()(command)
 app.add_typer(suites, name="eval")
 
@@ -39,7 +40,9 @@ _signals: list[int] = []
 
 def _stop(number: int, _: FrameType | None) -> None:
     _signals.append(number)
-    kept = ": finished candidates are kept. Go on with: kernelhone resume" * (sys.argv[1:2] not in (["eval"], ["chat"]))
+    kept = ": finished candidates are kept. Go on with: kernelhone resume" * (
+        sys.argv[1:2] not in (["eval"], ["chat"], ["pr"])
+    )
     print(f"\ninterrupted{kept}", file=sys.stderr)
     raise SystemExit(128 + number)
 

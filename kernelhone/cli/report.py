@@ -1,16 +1,41 @@
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from kernelhone.cli import options
 from kernelhone.cli.output import plain, show, show_batch
 
 
-def report(run: options.RunId = None, repo: options.Repo = Path(), json: options.Json = False) -> None:
-    """Print a run as Markdown: every candidate with its record, its diff and its evidence."""
+def report(
+    run: options.RunId = None,
+    repo: options.Repo = Path(),
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one self-contained web page, with plots.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Print a run or a batch as Markdown: every candidate with its record, its diff and its evidence."""
     from kernelhone.agent import single
-    from kernelhone.publish.overview import render_batch_report
+    from kernelhone.batches import BatchStore
+    from kernelhone.errors import InputError
+    from kernelhone.publish import overview
+    from kernelhone.publish.page import render_page
     from kernelhone.publish.summary import render_report
 
-    if store := single.find_batch(repo, run):
-        return show_batch(store, as_json=True) if json else print(plain(render_batch_report(store)))
-    ledger = single.find(repo, run)
-    return show(ledger, as_json=True) if json else print(plain(render_report(ledger)))
+    found = single.find_batch(repo, run) or single.find(repo, run)
+    if html:
+        if isinstance(found, BatchStore):
+            page = overview.render_batch_page(found)
+        else:
+            page = render_page(f"Run {found.run_id}", [(f"Run {found.run_id}", found)])
+        try:
+            html.write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise InputError(f"cannot write {html}: {error.strerror}") from None
+    if json:
+        show_batch(found, as_json=True) if isinstance(found, BatchStore) else show(found, as_json=True)
+    elif html:
+        print(plain(f"Wrote {html}"))
+    else:
+        print(plain(overview.render_batch_report(found) if isinstance(found, BatchStore) else render_report(found)))

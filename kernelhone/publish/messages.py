@@ -7,6 +7,7 @@ from kernelhone.batches import BatchStore, Change
 from kernelhone.publish.markdown import one_line
 from kernelhone.sandbox.credentials import redact
 
+OWN_TITLE = "Speed up"
 _TITLE_WIDTH = 72
 
 
@@ -18,10 +19,10 @@ def _inert(words: str) -> str:
 
 def title(store: BatchStore, change: Change) -> str:
     if len(change.parts) > 1:
-        words = f"Speed up {len(change.parts)} Triton operations: {change.name}"
+        words = f"{OWN_TITLE} {len(change.parts)} Triton operations: {change.name}"
     else:
-        words = f"Speed up {change.name}: {', '.join(dict.fromkeys(each.title for each in store.wins(change)))}"
-    words = _inert(words if change.verdict == "accepted" else words.replace("Speed up", "Unmeasured change to", 1))
+        words = f"{OWN_TITLE} {change.name}: {', '.join(dict.fromkeys(each.title for each in store.wins(change)))}"
+    words = _inert(words if change.verdict == "accepted" else words.replace(OWN_TITLE, "Unmeasured change to", 1))
     return words if len(words) <= _TITLE_WIDTH else words[: _TITLE_WIDTH - 1].rstrip() + "…"
 
 

@@ -10,6 +10,7 @@ from kernelhone.conversations import Usage
 from kernelhone.ledger import Ledger
 from kernelhone.publish.layout import Table, percent, table
 from kernelhone.publish.markdown import one_line
+from kernelhone.publish.page import render_page
 from kernelhone.publish.summary import spending
 from kernelhone.publish.templates import render
 
@@ -117,7 +118,7 @@ def render_batch_report(store: BatchStore) -> str:
     return render("batch.md.j2", batch=batch, tables=tables(store, batch)[::-1], ending=ending(store, batch))
 
 
-def labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
+def _labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
     runs = {run: f"Profile of {name}" for name, run in batch.surveys.items() if not batch.workload(name).tests}
     runs |= {each.search: f"Search of {each.site.name}" for each in batch.outcomes if each.search}
     for change in filter(None, [*(each.change for each in batch.outcomes), *batch.changes, batch.together]):
@@ -125,6 +126,11 @@ def labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
     return [
         (label, store.ledger(run)) for run, label in runs.items() if (store.ledger(run).folder / "run.json").exists()
     ]
+
+
+def render_batch_page(store: BatchStore) -> str:
+    batch = store.batch()
+    return render_page(f"Batch {batch.id}", _labelled_runs(store, batch), tables(store, batch)[::-1])
 
 
 def batch_document(store: BatchStore) -> dict[str, Any]:

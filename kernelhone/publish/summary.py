@@ -88,7 +88,7 @@ def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
 
 def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True) -> str:
     run, candidates = ledger.run(), ledger.candidates()
-    unfinished = f"Run {run.id} is not finished. Go on with: kernelhone resume {run.id}"
+    unfinished = f"Run {run.id} is not finished. Go on with: kernelhone resume {run.batch or run.id}"
     if run.profile is None:
         return unfinished
     if run.kind == "profile":

@@ -28,7 +28,7 @@ from kernelhone.settings import Settings, amended, load_settings
 _MAX_THREADS = 2048
 
 
-def _formatter(repo: Path, settings: Settings, faults: list[Fault]) -> str:
+def formatter_for(repo: Path, settings: Settings, faults: list[Fault]) -> str:
     command = formatter.detect(repo) if settings.formatter is None else settings.formatter
     if not command or formatter.is_installed(command, repo):
         return command
@@ -48,7 +48,11 @@ def start(folder: Path, flags: dict[str, Any], say: Say, is_fresh: bool = False)
             "Name a command with --workload, or draft the settings with `kernelhone init`.",
         )
     known = {"settings": settings.model_copy(update={"workloads": []}), "workloads": found, "kernels": kernels}
-    known |= {"formatter": _formatter(repo, settings, faults), "faults": faults, "head": Repository(repo).find("HEAD")}
+    known |= {
+        "formatter": formatter_for(repo, settings, faults),
+        "faults": faults,
+        "head": Repository(repo).find("HEAD"),
+    }
     batch = Batch.model_validate(known | {"id": "", "search_until_s": SEARCH_SHARE * settings.batch_budget})
     for each in found:
         settings_for(batch, each)

@@ -1,23 +1,13 @@
 """The HTML report: one file that needs no script and makes no request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from kernelhone.ledger import Ledger
+from kernelhone.publish.layout import Table
 from kernelhone.publish.page.sections import read_section, try_section
 from kernelhone.publish.page.templating import render
 
 __all__ = ["Table", "render_page"]
-
-
-@dataclass(frozen=True)
-class Table:
-    """Plain text, shown before the runs. A long table is folded."""
-
-    heading: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
 
 
 def render_page(title: str, runs: list[tuple[str, Ledger]], overview: Sequence[Table] = ()) -> str:

@@ -33,6 +33,9 @@ def main() -> None:
         other.close()
     compiles = job.JOB["offline"] or not job.JOB["interpreted"]
     os.environ["TRITON_INTERPRET"] = "0" if compiles else "1"
+    if job.JOB["offline"]:
+        # ptxas refuses the line table of a file whose path is not ASCII.
+        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     # Hollow tensors need torch._dynamo.
     for name in [*["torch._dynamo"] * compiles, *job.JOB["preload"], f"{__package__}.service"]:
         importlib.import_module(name)

@@ -1,0 +1,142 @@
+"""Publishes a batch's accepted changes. All that it needs to know of earlier attempts is on the forge."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelhone import cache
+from kernelhone.agent.batch import rebasing
+from kernelhone.agent.batch.jobs import Journal
+from kernelhone.agent.batch.together import stacked
+from kernelhone.batches import Change
+from kernelhone.errors import FleetError, ForgeError, InputError
+from kernelhone.evidence import Model
+from kernelhone.publish import body, messages
+from kernelhone.publish.commits import Repository
+from kernelhone.publish.forges import Forge, PullRequest, Remote
+
+Action = Literal["opened", "updated", "unchanged", "would open", "would update", "skipped", "failed"]
+_LEAST_BODY_BYTES = 2000
+
+
+class Publication(Model):
+    name: str
+    branch: str
+    action: Action = "skipped"
+    why: str = ""
+    url: str = ""
+    title: str = ""
+    body: str = ""
+
+
+@dataclass
+class Target:
+    """`tip` is the commit of the `base` branch. A dry run may have no remote, and no forge."""
+
+    base: str
+    tip: str
+    head: Remote | None
+    forge: Forge | None
+    is_draft: bool
+    is_dry: bool
+
+
+def branch_of(change: Change) -> str:
+    """The same in every batch, which is how a rerun finds its own pull request."""
+    if len(change.parts) > 1:
+        return "kernelhone/small-gains"
+    ascii_name = unicodedata.normalize("NFKD", change.name).encode("ascii", "ignore").decode()
+    words = [*re.findall(r"[a-z0-9]+", ascii_name.lower()[:60]), cache.digest(str(change.sites[0]))[:6]]
+    return f"kernelhone/{'-'.join(words)}"
+
+
+@dataclass
+class Publisher:
+    journal: Journal
+    target: Target
+
+    def __post_init__(self) -> None:
+        self._store, self._git = self.journal.store, Repository(self.journal.store.repo)
+
+    def publish(self, change: Change, steps: list[Change], branch: str) -> Publication:
+        """`change` is the sum of `steps`, each of which is a commit."""
+        result = Publication(name=change.name, branch=branch)
+        try:
+            self._publish(change, steps, result)
+        except InputError as error:
+            result.action = "failed" if isinstance(error, ForgeError | FleetError) else "skipped"
+            result.why = " ".join(each.strip() for each in str(error).replace("\n", ".\n", 1).splitlines())
+        self.journal.say(f"{branch}: {result.action}")
+        return result
+
+    def _publish(self, change: Change, steps: list[Change], result: Publication) -> None:
+        target, git = self.target, self._git
+        pulls = target.forge.find(result.branch) if target.forge else []
+        pull = next((each for each in pulls if each.state == "open"), None)
+        if latest := pull or next(iter(pulls), None):
+            result.url = latest.url
+            if latest.state == "closed":
+                raise InputError("its pull request was closed, and stays so until someone reopens it")
+        if pull and pull.base != target.base:
+            raise InputError(f"its pull request is into `{pull.base}`; name that with --base to update it")
+        files = rebasing.carried(self._store, change, target.tip)
+        if not any(git.differs(target.tip, file, content) for file, content in files.items()):
+            raise InputError(f"`{target.base}` already has it")
+        pushed = target.head.fetch(result.branch) if target.head else None
+        old_message = git.own_message(pushed) if pushed else None
+        if pushed and old_message is None and not git.is_ancestor(pushed, target.tip):
+            raise InputError("its branch has a person's commits, so it is left as it is")
+        change = self._on_base(change, result)
+        before, after = body.theirs(pull.body if pull else "")
+        if (room := body.MAX_BYTES - len((before + after).encode())) < _LEAST_BODY_BYTES:
+            raise InputError("what people have written in its pull request leaves no room for the evidence")
+        ours = body.render_body(self._store, self.journal.batch, change, target.base, result.branch, room)
+        result.title, result.body = messages.title(self._store, change), before + ours + after
+        if pull and not pull.title.startswith(messages.OWN_TITLE):
+            result.title = pull.title
+        result.url = pull.url if pull else ""
+        if target.is_dry:
+            result.action = "would update" if pull else "would open"
+        else:
+            self._send(change, steps, pull, pushed, result)
+
+    def _on_base(self, change: Change, result: Publication) -> Change:
+        journal, tip = self.journal, self.target.tip
+        moved = rebasing.moved_files(self._store, journal.batch, change, tip)
+        if not moved and journal.batch.adopted != "to be formatted":
+            return change
+        why = f"`{self.target.base}` differs in {', '.join(moved[:3])}" if moved else "the formatter changes it"
+        if self.target.is_dry:
+            result.why = f"{why}, so it would first be judged again"
+            return change
+        journal.say(f"{result.branch}: {why}, so it is judged again")
+        if (change := rebasing.judge_again(journal, change, tip)).verdict != "accepted":
+            raise InputError(f"{why}, and judged again it is {change.verdict} {change.reason}")
+        result.why = f"{why}, so it was judged again"
+        return change
+
+    def _send(
+        self, change: Change, steps: list[Change], pull: PullRequest | None, pushed: str | None, result: Publication
+    ) -> None:
+        target, git, store = self.target, self._git, self._store
+        assert target.head and target.forge
+        commit = target.tip
+        for step, total in stacked(store, steps)[:-1]:
+            commit = git.commit(commit, rebasing.carried(store, total, target.tip), messages.message(store, step))
+        commit = git.commit(
+            commit, store.sources(change.files), messages.message(store, steps[-1] if steps[1:] else change)
+        )
+        # A branch that differs only far from the change is not worth another run of the repository's CI.
+        under = list(change.footprint)
+        is_current = bool(pull and pushed) and git.read(pushed, under) == git.read(commit, under)
+        if not is_current:
+            target.head.push(commit, result.branch, pushed)
+        if not pull:
+            opened = target.forge.open(result.branch, target.base, result.title, result.body, target.is_draft)
+            result.action, result.url = "opened", opened.url
+        elif (pull.title, pull.body.replace("\r\n", "\n")) != (result.title, result.body.replace("\r\n", "\n")):
+            target.forge.update(pull, result.title, result.body)
+            result.action = "updated"
+        else:
+            result.action = "unchanged" if is_current else "updated"

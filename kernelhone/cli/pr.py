@@ -1,0 +1,54 @@
+import enum
+import json as encoding
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelhone.cli import options
+from kernelhone.cli.output import plain, progress
+
+
+class Kind(enum.StrEnum):
+    github = "github"
+    gitea = "gitea"
+
+
+def pr(
+    context: typer.Context,
+    run: options.RunId = None,
+    repo: options.Repo = Path(),
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what would be published, and change nothing.")
+    ] = False,
+    draft: Annotated[bool, typer.Option("--draft", help="Open new pull requests as drafts.")] = False,
+    together: Annotated[bool, typer.Option("--together", help="Open one pull request with every commit.")] = False,
+    remote: Annotated[str, typer.Option(help="The git remote that the branches are pushed to.")] = "origin",
+    upstream: Annotated[str | None, typer.Option(help="The remote to merge into, if --remote is a fork.")] = None,
+    base: Annotated[str | None, typer.Option(help="The branch to merge into, if not the default one.")] = None,
+    forge: Annotated[Kind | None, typer.Option(help="The kind of server, if it cannot be told.")] = None,
+    api_url: Annotated[str | None, typer.Option(help="Its API, if that is not at the usual place.")] = None,
+    backend: options.Backend = None,
+    host: options.Host = None,
+    remote_python: options.RemotePython = None,
+    ray_address: options.RayAddress = None,
+    json: options.Json = False,
+) -> None:
+    """Push each accepted change of a batch or a run, and open or update its pull request."""
+    from kernelhone.agent.batch.publishing import Wishes, publish
+    from kernelhone.errors import ForgeError
+
+    wishes = Wishes(remote, upstream, base, forge.value if forge else None, api_url, draft, dry_run, together)
+    with progress() as say:
+        results = publish(repo, run, wishes, options.settings_flags(context), say)
+    if json:
+        print(encoding.dumps({"pull_requests": [each.model_dump() for each in results]}, indent=1))
+    elif not results:
+        print("There is no accepted change to publish.")
+    for each in [] if json else results:
+        print(plain(" ".join(filter(None, [f"{each.branch}: {each.action}", each.url, each.why and f"({each.why})"]))))
+        if dry_run and each.body:
+            print(plain(f"\n# {each.title}\n\n{each.body}\n"))
+    if failed := [each for each in results if each.action == "failed"]:
+        advice = "Nothing is lost. Run the same command again."
+        raise ForgeError(f"{len(failed)} of {len(results)} could not be published: {failed[0].why}", advice)
