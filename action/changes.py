@@ -1,0 +1,86 @@
+"""The base of a pull request, and which of its files the judge is given."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from programs import git
+
+from kernelhone.errors import InputError
+from kernelhone.kernels.sites import is_test_file
+
+_TEST_FOLDERS = {"test", "tests"}
+_PLAIN_DIFF = ("diff-tree", "-r", "--no-renames")
+
+
+def _line(*arguments: str) -> str:
+    return os.fsdecode(git(*arguments, may_fail=True)).rstrip("\n")
+
+
+@dataclass
+class Change:
+    root: Path
+    base: str
+    head: str
+
+    def files(self, pathspecs: list[str]) -> list[str]:
+        """Those whose contents differ. A change of mode alone is nothing to judge."""
+        listing = git(*_PLAIN_DIFF, "-z", self.base, self.head, "--", *pathspecs, folder=self.root).split(b"\0")
+        entries = zip(listing[::2], listing[1::2], strict=False)
+        return [os.fsdecode(file) for facts, file in entries if facts.split()[2] != facts.split()[3]]
+
+    def patch(self, files: list[str]) -> bytes:
+        literals = [f":(literal){file}" for file in files]
+        return git(*_PLAIN_DIFF, "--patch", "--binary", self.base, self.head, "--", *literals, folder=self.root)
+
+    def reasons(self, command: list[str], pathspecs: list[str]) -> dict[str, str]:
+        """Every changed file, with why it is left out. That is empty for one that is judged."""
+        chosen, drivers = set(self.files(pathspecs)), self._named_in(command)
+
+        def reason(file: str) -> str:
+            if not file.endswith(".py"):
+                return "not Python"
+            if is_test_file(file) or _TEST_FOLDERS & set(PurePosixPath(file).parts):
+                return "a test"
+            # Where kernels share the script's file, the scope gate tells the two apart by symbol.
+            if file in drivers and b"triton.jit" not in git("show", f"{self.base}:{file}", may_fail=True):
+                return "the workload's script"
+            return "" if file in chosen else "outside `paths`"
+
+        return {file: reason(file) for file in self.files([])}
+
+    def _named_in(self, command: list[str]) -> set[str]:
+        modules = [name.replace(".", "/") for flag, name in itertools.pairwise(command) if flag == "-m"]
+        words = [*command, *(f"{each}{ending}" for each in modules for ending in (".py", "/__main__.py"))]
+        return {os.path.relpath(word, self.root) for word in words if word.endswith(".py")}
+
+    @contextlib.contextmanager
+    def at_base(self) -> Iterator[None]:
+        """In place, because an editable install and untracked data belong to this folder and no other."""
+        before = _line("symbolic-ref", "--quiet", "--short", "HEAD") or self.head
+        git("checkout", "--quiet", "--recurse-submodules", "--detach", self.base, folder=self.root)
+        try:
+            yield
+        finally:
+            git("checkout", "--quiet", "--recurse-submodules", before, "--", folder=self.root)
+
+
+def find(base: str) -> Change:
+    if not (head := _line("rev-parse", "--verify", "HEAD")):
+        raise InputError("there is no checkout here", "Run actions/checkout first.")
+    root = Path(_line("rev-parse", "--show-toplevel"))
+    if base:
+        if not (ancestor := _line("merge-base", "--end-of-options", base, head)):
+            raise InputError(f"the checkout has no history that joins `{base}` to HEAD", "Give it `fetch-depth: 0`.")
+        return Change(root, ancestor, head)
+    # Any other merge, such as one of the base into the branch, has its parents in another order.
+    is_ours = os.environ.get("GITHUB_EVENT_NAME") == "pull_request" and os.environ.get("GITHUB_SHA") == head
+    if not (is_ours and _line("rev-parse", "--verify", "HEAD^2")):
+        raise InputError(
+            "HEAD is not a pull request's merge commit with both of its parents",
+            "Give actions/checkout `fetch-depth: 2` and no `ref`, or give this action a `base`.",
+        )
+    return Change(root, _line("rev-parse", "HEAD^1"), head)
