@@ -140,12 +140,12 @@ class Gitea:
 
 
 @contextlib.contextmanager
-def running_gitea():
+def running_gitea(more_settings=""):
     if not (program := shutil.which("gitea")):
         pytest.skip("needs `gitea` on PATH")
     with tempfile.TemporaryDirectory(prefix="gitea-") as name:
         folder, port = Path(name), free_port()
-        (settings := folder / "app.ini").write_text(_GITEA_SETTINGS.format(folder=folder, port=port))
+        (settings := folder / "app.ini").write_text(_GITEA_SETTINGS.format(folder=folder, port=port) + more_settings)
         options = {"cwd": folder, "env": {"PATH": os.environ["PATH"], "HOME": name}}
         # Gitea refuses to run as root.
         if os.getuid() == 0:
@@ -164,7 +164,7 @@ def running_gitea():
             def answers():
                 assert process.poll() is None, log.read_text()
                 with contextlib.suppress(httpx.TransportError):
-                    return httpx.get(f"http://127.0.0.1:{port}/api/v1/version", trust_env=False).is_success
+                    return httpx.get(f"http://127.0.0.1:{port}/api/healthz", trust_env=False).is_success
 
             try:
                 wait_until(answers)

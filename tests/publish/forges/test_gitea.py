@@ -138,3 +138,10 @@ def test_token_is_in_no_file_output_or_log(gitea, repo, name, commit, tmp_path, 
     assert "/pulls" in caplog.text
     assert token not in f"{capfd.readouterr()} {caplog.text} {vars(remote)} {vars(forge)} {pull}"
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+
+
+def test_gitea_that_shows_nothing_before_a_login_is_recognised(repo, monkeypatch):
+    with running_gitea("[service]\nREQUIRE_SIGNIN_VIEW = true\n") as closed:
+        git(repo, "remote", "add", "origin", closed.clone_url(closed.repository(user := closed.user(), repo)))
+        monkeypatch.setenv("GITEA_TOKEN", closed.token(user))
+        assert Remote(repo, "origin").default_branch() == reach(repo)[1].default_branch() == "main"
