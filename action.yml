@@ -106,6 +106,10 @@ runs:
         INPUT_PUBLISH: ${{ inputs.publish }}
         BATCH_ID: ${{ steps.batch.outputs.batch-id }}
         GITHUB_TOKEN: ${{ inputs.token }}
+        # Any of these on the runner would be preferred to the input.
+        GH_TOKEN: ""
+        GH_ENTERPRISE_TOKEN: ""
+        GITHUB_ENTERPRISE_TOKEN: ""
       run: exec "$INPUT_PYTHON" "$GITHUB_ACTION_PATH/action/publish.py"
 
     - name: Keep what this run found

@@ -1,0 +1,98 @@
+"""The steps around a batch. A scripted `kernelhone` command notes how it is called, and what it finds."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.action.runner import TOKEN, run_action
+from tests.repos import ROOT, git, write
+
+SCRIPTED = """\
+import json, os, pathlib, sys
+
+verb, ledger = sys.argv[1], pathlib.Path(".kernelhone/batches")
+earlier = ledger.read_text() if ledger.exists() else ""
+with open(os.environ["CALLS"], "a") as calls:
+    print(json.dumps({"arguments": sys.argv[1:], "earlier": earlier, "variables": dict(os.environ)}), file=calls)
+if verb == "batch":
+    ledger.parent.mkdir(exist_ok=True)
+    ledger.write_text(earlier + "x")
+    print("::warning::from a workload", file=sys.stderr)
+if verb == os.environ.get("FAILS"):
+    sys.exit("error: <it> broke")
+if "--html" in sys.argv:
+    pathlib.Path(sys.argv[-1]).write_text("<html>")
+report = "# Batch\\n" + "×" * int(os.environ.get("LENGTH", 1))
+print({"batch": json.dumps({"batch_id": "b17"}), "report": report, "pr": "opened #1"}[verb])
+"""
+
+
+@pytest.fixture
+def night(add_repo, tmp_path):
+    """One scheduled run, on a checkout cleaned as actions/checkout cleans it."""
+    package = {"__init__.py": "", "__main__.py": SCRIPTED, "errors.py": (ROOT / "kernelhone/errors.py").read_bytes()}
+    write(tmp_path / "scripted" / "kernelhone", package)
+
+    def run(variables=(), **given):
+        git(add_repo, "clean", "-ffdxq")
+        (calls := tmp_path / "calls").write_text("")
+        variables = {"PYTHONPATH": str(tmp_path / "scripted"), "CALLS": str(calls), **dict(variables)}
+        job = run_action(add_repo, "schedule", variables, mode="batch", **given)
+        return job, [json.loads(line) for line in calls.read_text().splitlines()]
+
+    return run
+
+
+def test_batch_is_reported_and_published_and_only_publishing_has_the_token(night):
+    job, calls = night(budget="6h", publish="draft", base="release; $(false)")
+    assert (job.status, job.outputs["batch-id"]) == (0, "b17"), job.log
+    reports = Path(job.outputs["reports"])
+    assert [(each["arguments"], TOKEN in each["variables"].values()) for each in calls] == [
+        (["batch", "--json", "--budget=6h"], False),
+        (["report", "b17"], False),
+        (["report", "b17", "--html", str(reports / "report.html")], False),
+        (["pr", "b17", "--draft", "--base=release; $(false)"], True),
+    ]
+    assert sorted(each.name for each in reports.iterdir()) == ["report.html", "report.md", "result.json"]
+    assert ("# Batch" in job.summary, "opened #1" in job.summary, TOKEN in job.log) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("publish", "expected"), [("open", [["pr", "b17"]]), ("dry-run", [["pr", "b17", "--dry-run"]]), ("none", [])]
+)
+def test_publish_input_chooses_the_flags(night, publish, expected):
+    assert [each["arguments"] for each in night(publish=publish)[1][3:]] == expected
+
+
+def test_state_survives_a_cleaned_checkout_and_a_failed_run(night):
+    job, calls = night({"FAILS": "batch"})
+    assert (job.status, len(calls), "error: &lt;it&gt; broke" in job.summary) == (2, 1, True)
+    assert night({"FAILS": "pr"})[0].status == 2
+    assert night()[1][0]["earlier"] == "xx"
+
+
+def test_state_may_be_kept_anywhere_outside_the_checkout(night, tmp_path):
+    night({"HOME": str(tmp_path)}, state="~/shared disk")
+    assert (tmp_path / "shared disk/.kernelhone/batches").read_text() == "x"
+    job, calls = night(state="state")
+    assert (job.status, calls, "outside the checkout" in job.log) == (2, [], True)
+
+
+def test_long_report_is_cut_in_the_summary_and_whole_in_its_file(night):
+    job, _ = night({"LENGTH": "600000"})
+    longest = max(job.summaries, key=len)
+    assert 900_000 < len(longest.encode()) < 1 << 20
+    assert longest.startswith("*This summary is cut short")
+    assert (Path(job.outputs["reports"]) / "report.md").read_text().count("×") == 600_000
+
+
+def test_runner_is_told_to_ignore_commands_in_a_workloads_output(night):
+    stop, quoted, resume = night(publish="none")[0].log.splitlines()
+    assert (quoted, resume) == ("::warning::from a workload", f"::{stop.removeprefix('::stop-commands::')}::")
+
+
+def test_commits_get_an_author_only_where_git_has_none(night, git_settings):
+    assert "GIT_AUTHOR_NAME" not in night()[1][0]["variables"]
+    git_settings.write_text("")
+    assert night()[1][0]["variables"]["GIT_AUTHOR_NAME"] == "github-actions[bot]"
