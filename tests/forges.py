@@ -130,6 +130,9 @@ class Gitea:
     def close(self, full_name, number):
         self.api("PATCH", f"/repos/{full_name}/pulls/{number}", state="closed")
 
+    def edit(self, full_name, number, **fields):
+        self.api("PATCH", f"/repos/{full_name}/pulls/{number}", **fields)
+
     def merge(self, full_name, number):
         def merged():
             # Gitea refuses until it has looked for conflicts, which it does in the background.
@@ -330,6 +333,9 @@ class GitHub(ThreadingHTTPServer):
 
     def close(self, full_name, number):
         self.pulls(full_name)[number - 1].update(state="closed", closed_at=_TIME)
+
+    def edit(self, full_name, number, **fields):
+        self.pulls(full_name)[number - 1].update(fields)
 
     def merge(self, full_name, number):
         """Marks it as merged. No branch moves."""

@@ -11,7 +11,7 @@ from kernelhone.ledger import Run
 from kernelhone.publish.layout import machine
 from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, ShapeTiming
-from kernelhone.sandbox.credentials import redact, without_secrets
+from kernelhone.sandbox.credentials import redact, redact_command
 
 # GitHub's limit is in characters, of which no text has more than it has bytes.
 MAX_BYTES = 65_000
@@ -52,7 +52,8 @@ class _Evidence:
         shapes = [",".join(f"{old}={new}" for old, new in each.items()) for each in settings.shapes]
         words += [word for each in shapes for word in ("--shapes", each)]
         words += [word for each in settings.reference for word in ("--reference", each)]
-        line = shlex.join([*words, "--", *map(_public, self.run.command)])
+        command = ["python" if each == sys.executable else each for each in self.run.command]
+        line = redact_command(shlex.join([*words, "--", *command]))
         return line if self.run.cwd == "." else f"(cd {shlex.quote(self.run.cwd)} && {line})"
 
 
@@ -60,23 +61,9 @@ def _depth(folder: str) -> int:
     return 0 if folder == "." else folder.count("/") + 1
 
 
-def _public(word: str) -> str:
-    name, equals, value = word.partition("=")
-    is_secret = equals and not without_secrets({name.lstrip("-").replace("-", "_"): value})
-    return f"{name}=…" if is_secret else "python" if word == sys.executable else word
-
-
 def _evidence(store: BatchStore, trial: Trial) -> _Evidence:
     run = (ledger := store.ledger(trial.run)).run()
     return _Evidence(trial, run, [each for each in ledger.candidates() if each.in_bundle or run.kind == "verify"])
-
-
-def _hide(text: str, evidence: list[_Evidence]) -> str:
-    """A workload's name is often its command."""
-    words = {word for each in evidence for word in each.run.command if _public(word) != word}
-    for word in sorted(words, key=len, reverse=True):
-        text = text.replace(word, _public(word))
-    return redact(text)
 
 
 def render_body(store: BatchStore, batch: Batch, change: Change, base: str, branch: str, room: int = MAX_BYTES) -> str:
@@ -92,6 +79,7 @@ def render_body(store: BatchStore, batch: Batch, change: Change, base: str, bran
         "judged": [candidate for each in evidence for candidate in each.judged],
         "devices": sorted({machine(each.run.profile.device) for each in evidence if each.run.profile}),
         "settings": batch.settings,
+        "test": redact_command(batch.settings.test or ""),
         "formatter": batch.formatter,
         "failures": [each for search in searches for each in search.candidates() if each not in wins and each.ruling],
         "passes": [each for search in searches for each in search.run().passes if each.move and each.site in sites],
@@ -101,7 +89,7 @@ def render_body(store: BatchStore, batch: Batch, change: Change, base: str, bran
     }
     room -= len(BEGIN) + len(END) + 4
     for length in _LIST_LENGTHS:
-        if len((text := _hide(render("pull.md.j2", length=length, **values), evidence)).encode()) <= room:
+        if len((text := redact(render("pull.md.j2", length=length, **values))).encode()) <= room:
             break
     else:
         # At a paragraph's end, so that no code or table is left open.

@@ -45,3 +45,12 @@ def redact(text: str, keys: Iterable[str] = ()) -> str:
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not (_NAME.search(name) or _VALUE.search(value))}
+
+
+def redact_command(line: str) -> str:
+    """Also hides the value in `HF_TOKEN=value`, `--api-key=value` and `--api-key value`."""
+
+    def hidden(found: re.Match[str]) -> str:
+        return f"{found[1]}HIDDEN" if _NAME.search(found[1].strip("-= ").replace("-", "_")) else found[0]
+
+    return redact(re.sub(r"""(?<![\w-])([\w-]+=|--[\w-]+ )('[^']*'|"[^"]*"|[^\s'"-][^\s'"]*)""", hidden, line))

@@ -60,7 +60,7 @@ MARKUP = [
 _DEVICE_US, _LAUNCHES = 1e5, 100
 
 
-def _site(name, launch_us, moved_bytes, vector_flops=0, matrix_flops=0, complete=True):
+def site_and_kernel(name, launch_us, moved_bytes, vector_flops=0, matrix_flops=0, complete=True):
     """A site and its one kernel. The profiler timed more launches than were captured, or counted in the trace."""
     compiled = Compiled(
         registers=64, spill_bytes=0, shared_bytes=0, num_warps=4, num_stages=3, resident_programs=8, occupancy=0.5,
@@ -82,12 +82,12 @@ def _site(name, launch_us, moved_bytes, vector_flops=0, matrix_flops=0, complete
 
 def profile(name="layer_norm", mode="steps"):
     sites, kernels = zip(
-        _site(name, 200, 2e8, vector_flops=4e8),
-        _site("attention", 100, 4e7, matrix_flops=2.4e10, vector_flops=1e9),
-        _site("geglu", 80, 2.4e8, vector_flops=1.5e9),
-        _site("transpose", 50, 1.8e8),
-        _site("paged_sum", 40, 8e7, vector_flops=2e7, complete=False),
-        _site("ragged_scan", 10, 9e8, vector_flops=1e6, complete=False),
+        site_and_kernel(name, 200, 2e8, vector_flops=4e8),
+        site_and_kernel("attention", 100, 4e7, matrix_flops=2.4e10, vector_flops=1e9),
+        site_and_kernel("geglu", 80, 2.4e8, vector_flops=1.5e9),
+        site_and_kernel("transpose", 50, 1.8e8),
+        site_and_kernel("paged_sum", 40, 8e7, vector_flops=2e7, complete=False),
+        site_and_kernel("ragged_scan", 10, 9e8, vector_flops=1e6, complete=False),
         strict=True,
     )
     device = Device(
@@ -113,7 +113,7 @@ def profile(name="layer_norm", mode="steps"):
 
 def crowded(count):
     """A profile of that many kernels, which all lie at nearly one place on the roofline."""
-    found = [_site(f"op_{number}", 50 - number / count, 1.6e8, vector_flops=3e8) for number in range(count)]
+    found = [site_and_kernel(f"op_{number}", 50 - number / count, 1.6e8, vector_flops=3e8) for number in range(count)]
     for each in (each for pair in found for each in pair):
         each.share = 0.5 / count
     return profile().model_copy(update={"sites": [site for site, _ in found], "kernels": [use for _, use in found]})
@@ -150,7 +150,7 @@ def record(**changes):
     ).model_copy(update=changes)
 
 
-def _timing(capture, ratio, **probe):
+def timing(capture, ratio, **probe):
     speedup = Interval(ratio=ratio, low=ratio / 1.05, high=ratio * 1.05, samples=8)
     times = {"baseline_us": 200, "candidate_us": 200 / ratio, "candidate_host_us": 20}
     return ShapeTiming(probe=Probe(capture=capture, **probe), speedup=speedup, **times)
@@ -163,7 +163,7 @@ def candidate(number, site, title, **fields):
 
 
 def win(number, site, title, ratio=2.0, **fields):
-    timings = [_timing(site, ratio), _timing(site, 1.0, sizes={32768: 512}), _timing(site, 1.2, sizes={768: 1000})]
+    timings = [timing(site, ratio), timing(site, 1.0, sizes={32768: 512}), timing(site, 1.2, sizes={768: 1000})]
     usual = {
         "passed": GATES,
         "ruling": Ruling(verdict="accepted", gate="end_to_end", reason="correct, and faster end to end"),

@@ -40,7 +40,8 @@ def _reason_to_reopen(store: BatchStore, old: Outcome, new: Outcome, time_s: flo
     has_gain = old.change and old.change.verdict in ("accepted", "unmeasured")
     if old.cut_short_s and not has_gain and time_s > _MUCH_MORE_TIME * old.cut_short_s:
         reasons.append("it ran out of time, and there is more now")
-    waiting = [each for each in store.ledger(old.search).candidates() if each.reopen_when] if reasons else []
+    is_elsewhere = _CHANGED["device"] in reasons or _CHANGED["shapes"] in reasons
+    waiting = [each for each in store.ledger(old.search).candidates() if each.reopen_when] if is_elsewhere else []
     reasons += [f"`{each.title}` was to be tried again when {each.reopen_when}" for each in waiting[:2]]
     return "; ".join(reasons)
 

@@ -22,6 +22,7 @@ from kernelhone.kernels.inventory import take_inventory
 from kernelhone.publish.commits import Repository
 from kernelhone.records import Wish
 from kernelhone.sandbox import checkout, formatter
+from kernelhone.sandbox.credentials import redact_command
 from kernelhone.sandbox.workspace import Workspaces
 from kernelhone.settings import Settings, amended, load_settings
 
@@ -47,6 +48,10 @@ def start(folder: Path, flags: dict[str, Any], say: Say, is_fresh: bool = False)
             f"{repo} has {len(kernels)} Triton kernels, and no test file or benchmark script that imports one",
             "Name a command with --workload, or draft the settings with `kernelhone init`.",
         )
+    # A name is published, and is by default the command.
+    found = amended(
+        settings, {"workloads": [each.model_dump() | {"name": redact_command(each.name)} for each in found]}
+    ).workloads
     known = {"settings": settings.model_copy(update={"workloads": []}), "workloads": found, "kernels": kernels}
     known |= {
         "formatter": formatter_for(repo, settings, faults),

@@ -1,0 +1,238 @@
+"""What a batch makes of its runs' verdicts. The verdicts are scripted, since few of them can arise without a GPU."""
+
+import sys
+import threading
+
+import pytest
+
+from kernelhone.agent.batch import runs
+from kernelhone.batches import BatchStore
+from kernelhone.errors import InputError, JobLostError, ModelError
+from kernelhone.publish.overview import batch_document
+from tests.repos import ADD, HEADER, git, replaced, tree, write
+from tests.stage import FILES, WARPS, WIDER, staged, workloads
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    return staged(tmp_path, monkeypatch)
+
+
+def results(store):
+    return {each["site"].partition(":")[2]: each["result"] for each in batch_document(store)["sites"]}
+
+
+def why(store, name):
+    return next(each for each in batch_document(store)["sites"] if each["site"].endswith(f":{name}"))
+
+
+def on_branch(store, *words):
+    return git(store.repo, *(each.replace("BRANCH", store.batch().branch) for each in words))
+
+
+def test_each_accepted_change_is_one_commit_and_the_checkout_is_left_alone(stage):
+    before, head = tree(stage.repo), git(stage.repo, "rev-parse", "--symbolic-full-name", "HEAD", "HEAD")
+    store = stage.batch()
+    assert results(store) == dict.fromkeys(("add", "plus", "more"), "accepted")
+    log = on_branch(store, "log", "--reverse", "--format=%s", "--name-only", "HEAD..BRANCH").split("\n")
+    assert [each for each in log if each] == [
+        line for name in ("add", "plus", "more") for line in (f"Speed up {name}: wider blocks", f"{name}.py")
+    ]
+    assert on_branch(store, "show", "BRANCH:plus.py") == replaced(FILES["plus.py"], *WIDER)
+    assert [len(each.offered) for each in stage.ran("verify")] == [3]
+    assert {file: text for file, text in tree(stage.repo).items() if not file.startswith(".kernelhone")} == before
+    assert git(stage.repo, "rev-parse", "--symbolic-full-name", "HEAD", "HEAD") == head
+    assert git(stage.repo, "status", "--porcelain") == ""
+
+
+def test_time_goes_where_the_gain_can_be_largest(stage):
+    stage.batch(workloads=[*workloads(train="add plus"), {"command": "python more", "weight": 8}], batch_budget=1000)
+    searches = stage.ran("optimize")
+    assert [each.only.name for each in searches] == ["more", "add", "plus"]
+    assert searches[0].settings.budget == pytest.approx(700 * 0.8 / 1.4, rel=0.1)
+
+
+def test_search_that_the_budget_leaves_no_time_for_is_made_by_the_next_batch(stage):
+    store = stage.batch(batch_budget=1e-6)
+    assert set(results(store).values()) == {"not searched"}
+    assert not store.batch().branch
+    assert set(results(stage.batch()).values()) == {"accepted"}
+
+
+@pytest.mark.parametrize("said", ["wrong", "rejected", "loses"])
+def test_change_must_hold_on_every_workload_that_reaches_it(stage, said):
+    stage.ruling = lambda sites, _: said if sites == ["add"] else "accepted"
+    store = stage.batch(workloads=workloads(train="add plus", serve="add", other="more"))
+    assert results(store) == {"add": "rejected", "plus": "accepted", "more": "accepted"}
+    assert why(store, "add")["why"].startswith("on `serve`")
+    assert "add.py" not in on_branch(store, "diff", "--name-only", "HEAD", "BRANCH")
+
+
+def test_workload_that_gains_nothing_does_not_stand_in_the_way(stage):
+    stage.ruling = lambda sites, _: "inconclusive" if sites == ["add"] else "accepted"
+    assert results(stage.batch(workloads=workloads(train="add plus", serve="add")))["add"] == "accepted"
+
+
+def test_tests_can_refuse_a_change_and_never_earn_one(stage):
+    stage.ruling = lambda sites, sources: "wrong" if "more" in sites and "add.py" in sources else "accepted"
+    store = stage.batch(workloads=workloads(train="add plus", tests="add plus more"))
+    assert results(store) == {"add": "rejected", "plus": "accepted", "more": "passed over"}
+    on_tests = [each for each in stage.ran("verify") if not each.timed]
+    assert {each.settings.test for each in on_tests} == {"python add plus more"}
+
+
+def test_last_win_is_dropped_where_the_rest_hold(stage):
+    stage.wins = {"add": [WIDER, WARPS]}
+    stage.ruling = lambda sites, sources: "wrong" if len(sites) == 1 and "y + x" in sources["add.py"] else "accepted"
+    store = stage.batch(workloads=workloads(train="add plus", serve="add"), site=["add"])
+    assert on_branch(store, "show", "BRANCH:add.py") == replaced(ADD, *WIDER)
+    assert results(store) == {"add": "accepted", "plus": "passed over"}
+
+
+def test_changes_that_fail_together_are_added_one_at_a_time(stage):
+    stage.ruling = lambda _, sources: "wrong" if {"add.py", "plus.py"} <= set(sources) else "accepted"
+    store = stage.batch()
+    assert results(store) == {"add": "accepted", "plus": "left out", "more": "accepted"}
+    assert on_branch(store, "diff", "--name-only", "HEAD", "BRANCH").split() == ["add.py", "more.py"]
+
+
+def test_gains_too_small_to_show_alone_are_accepted_as_one_change(stage):
+    stage.ruling = lambda _, sources: "accepted" if len(sources) > 1 else "inconclusive"
+    store = stage.batch()
+    assert on_branch(store, "log", "--format=%s", "HEAD..BRANCH") == "Speed up 3 Triton operations: add, plus, more\n"
+
+
+def test_gains_that_never_show_are_not_committed(stage):
+    stage.ruling = lambda *_: "inconclusive"
+    store = stage.batch()
+    assert (set(results(store).values()), store.batch().branch, store.patch.exists()) == ({"inconclusive"}, "", False)
+
+
+def test_changes_to_one_file_are_merged_and_one_that_clashes_is_left_out(tmp_path, monkeypatch):
+    text = ADD + "".join(FILES[f"{name}.py"].removeprefix(HEADER) for name in ("plus", "more"))
+    stage = staged(tmp_path, monkeypatch, {"ops.py": text})
+    stage.wins = {
+        "add": [WIDER],
+        "plus": [("def plus(x, y):", "def plus(x, y, /):")],
+        "more": [("BLOCK=128)", "BLOCK=64)")],
+    }
+    store = stage.batch()
+    assert results(store) == {"add": "accepted", "plus": "accepted", "more": "left out"}
+    assert on_branch(store, "show", "BRANCH:ops.py") == replaced(text, *WIDER, *stage.wins["plus"][0])
+
+
+def test_second_batch_skips_what_is_unchanged(stage):
+    first, second = stage.batch(), stage.batch()
+    assert [each.kind for each in stage.carried] == ["profile"]
+    assert on_branch(second, "diff", "BRANCH", first.batch().branch) == ""
+    write(stage.repo, {"plus.py": FILES["plus.py"] + "\n\nLATER = 1\n"})
+    third = stage.batch()
+    assert [each.only.name for each in stage.ran("optimize")] == ["plus"]
+    assert (why(third, "add")["settled_in"], why(third, "plus")["reopened"]) == (
+        first.batch_id,
+        "its source has changed",
+    )
+    stage.batch(is_fresh=True)
+    assert len(stage.ran("optimize")) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "reason"),
+    [({"device": "Another"}, {}, "the device"), ({"rows": 64}, {}, "shapes"), ({}, {"policy": "exact"}, "settings")],
+)
+def test_site_is_reopened_when_a_condition_changes(stage, change, flags, reason):
+    stage.ruling = lambda *_: "inconclusive"
+    stage.batch()
+    vars(stage).update(change)
+    assert reason in why(stage.batch(**flags), "add")["reopened"]
+    assert len(stage.ran("optimize")) == 3
+
+
+def test_broken_workload_and_lost_job_cost_only_themselves(stage):
+    def lose(run):
+        if run.only and run.only.name == "plus":
+            raise JobLostError("its process was killed by signal 9")
+
+    stage.before_each = lose
+    store = stage.batch(workloads=[*workloads(train="add plus", broken="nothing"), {"command": "x", "folder": ".."}])
+    assert results(store) == {"add": "accepted", "plus": "not searched"}
+    assert {each.item for each in store.batch().faults} == {"broken", "x", "plus", "plus.py:plus"}
+    stage.before_each = lambda run: None
+    assert results(stage.batch(workloads=workloads(train="add plus")))["plus"] == "accepted"
+
+
+def test_batch_with_no_working_workload_is_bad_input_and_leaves_no_trace(stage):
+    with pytest.raises(InputError, match=r"no workload can be run\n  broken: .* status 1"):
+        stage.batch(workloads=workloads(broken="nothing"))
+    assert not (stage.repo / ".kernelhone").exists()
+
+
+def test_batch_that_the_model_fails_goes_on_without_repeating_a_run(stage):
+    def refuse(run):
+        if run.only and run.only.name == "plus":
+            raise ModelError("the quota is spent")
+
+    stage.before_each = refuse
+    with pytest.raises(ModelError, match="kernelhone resume b"):
+        stage.batch()
+    store, stage.before_each = BatchStore.find(stage.repo, None), lambda run: None
+    failed = stage.ran("optimize")[1].id
+    stage.carried.clear()
+    runs.resume(store, None, print)
+    assert stage.ran("optimize")[0].id == failed
+    assert "add" not in [each.only.name for each in stage.ran("optimize")]
+    assert not stage.ran("profile")
+    assert set(results(store).values()) == {"accepted"}
+
+
+def test_searches_at_once_stay_within_the_one_token_limit(stage, server):
+    together = threading.Barrier(3, timeout=60)
+    stage.seats, stage.tokens, stage.before_each = 3, 10**9, lambda run: run.only and together.wait()
+    stage.batch(model="m", token_limit=90_000)
+    limits = [each.settings.token_limit for each in stage.ran("optimize")]
+    assert min(limits) > 0
+    assert 80_000 < sum(limits) <= 90_000
+
+
+def test_formatted_source_is_what_is_judged_and_committed_and_far_lines_stay(stage):
+    write(stage.repo, {"add.py": ADD + "\n\nUNTIDY  = 1\n", "tidy.py": TIDY})
+    git(stage.repo, "commit", "--quiet", "--all", "-m", "Add a line")
+    stage.wins = {"add": [("BLOCK=128)", "BLOCK  =256)")]}
+    store = stage.batch(workloads=workloads(train="add"), formatter=f"{sys.executable} tidy.py")
+    wanted = replaced(ADD, "BLOCK=128)", "BLOCK =256)") + "\n\nUNTIDY  = 1\n"
+    (trial,) = stage.ran("verify")
+    assert store.ledger(trial.id).sources(trial.offered)["add.py"].decode() == wanted
+    assert on_branch(store, "show", "BRANCH:add.py") == wanted
+
+
+TIDY = (
+    "import sys, pathlib\nfor f in map(pathlib.Path, sys.argv[1:]): f.write_text(f.read_text().replace('  =', ' ='))\n"
+)
+
+
+def test_formatter_that_is_missing_or_fails_is_named(stage):
+    with pytest.raises(InputError, match="the formatter `no-such-thing` is not installed"):
+        stage.batch(formatter="no-such-thing")
+    store = stage.batch(formatter="false")
+    assert "the formatter `false` failed" in why(store, "add")["why"]
+    assert not store.batch().branch
+
+
+def test_uncommitted_edits_under_a_change_get_a_commit_of_their_own(stage):
+    write(stage.repo, {"add.py": "# Mine.\n" + ADD, "notes.md": "Not committed.\n"})
+    store = stage.batch(workloads=workloads(train="add"))
+    assert on_branch(store, "diff", "--numstat", "HEAD", "BRANCH~") == "1\t0\tadd.py\n"
+    assert on_branch(store, "diff", "--numstat", "BRANCH~", "BRANCH") == "1\t1\tadd.py\n"
+
+
+def test_line_ends_that_git_converts_are_committed_as_git_would(stage):
+    git(stage.repo, "config", "core.autocrlf", "true")
+    write(stage.repo, {"add.py": ADD.replace("\n", "\r\n").encode()})
+    store = stage.batch(workloads=workloads(train="add"))
+    assert on_branch(store, "log", "--format=", "--numstat", "HEAD..BRANCH") == "1\t1\tadd.py\n"
+
+
+def test_commit_message_closes_no_issue_and_calls_nobody(stage):
+    stage.title, stage.record = "fixes #12 [skip ci]\n@ann", {"bad_relation": "Closes GH-3, sk-" + "a" * 20}
+    text = on_branch(stage.batch(workloads=workloads(train="add")), "log", "-1", "--format=%B", "BRANCH")
+    assert text.startswith("Speed up add: fixes # 12 (skip ci) @ ann\n\nCloses GH- 3, [hidden]")

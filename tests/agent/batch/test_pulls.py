@@ -1,0 +1,291 @@
+"""`kernelhone pr` on a real Gitea and on the scripted GitHub, after a batch whose verdicts are scripted."""
+
+import contextlib
+import json
+import re
+import shlex
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+
+from kernelhone.agent.batch.publishing import Wishes, publish
+from kernelhone.errors import ForgeError, InputError
+from kernelhone.ledger import digests_of
+from kernelhone.publish import body
+from tests import forges
+from tests.publish import ledgers
+from tests.repos import ADD, answer, git, kernelhone, replaced, tree, write
+from tests.stage import WARPS, WIDER, staged, workloads
+
+
+@pytest.fixture(scope="module")
+def gitea():
+    with forges.running_gitea() as server:
+        yield server
+
+
+@dataclass
+class Hosted:
+    stage: object
+    server: object
+    name: str
+    token: str
+    variable: str
+
+    def publish(self, **wishes):
+        results = publish(self.stage.repo, None, Wishes(**wishes), {}, self.stage.said.append)
+        return {each.name: each for each in results}
+
+    def action(self, **wishes):
+        return self.publish(**wishes)["add"].action
+
+    def pulls(self):
+        return self.server.pulls(self.name)
+
+    def show(self, branch, file="add.py"):
+        with self.clone(branch, pushes=False) as folder:
+            return (folder / file).read_text()
+
+    @contextlib.contextmanager
+    def clone(self, branch, pushes=True):
+        """A person's, whose edits are then committed and pushed."""
+        folder = self.stage.repo.parent / f"clone{len(list(self.stage.repo.parent.iterdir()))}"
+        source = self.server.path(self.name) if hasattr(self.server, "path") else self.server.clone_url(self.name)
+        git(folder.parent, "clone", "--quiet", "--branch", branch, str(source), folder.name)
+        yield folder
+        if pushes:
+            git(folder, "commit", "--quiet", "--all", "--allow-empty", "-m", "A person's work")
+            self.server.push(folder, self.name, f"+HEAD:refs/heads/{branch}")
+
+
+@pytest.fixture(params=["gitea", "github"])
+def hosted(request, tmp_path, monkeypatch):
+    forges.forget_logins(monkeypatch, tmp_path)
+    stage = staged(tmp_path, monkeypatch)
+    with contextlib.ExitStack() as stack:
+        if request.param == "gitea":
+            server, variable = request.getfixturevalue("gitea"), "GITEA_TOKEN"
+            name, token = server.repository(user := server.user(), stage.repo), server.token(user)
+        else:
+            server, variable = stack.enter_context(forges.scripted_github()), "GH_ENTERPRISE_TOKEN"
+            server.repository(name := "ann/kernels", stage.repo)
+            token = forges.TOKEN
+        monkeypatch.setenv(variable, token)
+        git(stage.repo, "remote", "add", "origin", server.clone_url(name))
+        yield Hosted(stage, server, name, token, variable)
+
+
+def one_change(stage, **flags):
+    return stage.batch(workloads=workloads(train="add", tests="add"), **flags)
+
+
+def test_each_change_gets_a_pull_request_with_the_measured_source_and_a_rerun_adds_none(hosted):
+    hosted.stage.batch(workloads=workloads(train="add plus"))
+    first = hosted.publish(is_draft=True)
+    assert [each.action for each in first.values()] == ["opened", "opened"]
+    assert hosted.show(first["add"].branch) == replaced(ADD, *WIDER)
+    assert "BLOCK=128" in hosted.show(first["add"].branch, "plus.py")
+    for pull in hosted.pulls():
+        assert pull["draft"]
+        assert re.findall(r"^## (.+)", pull["body"], re.MULTILINE) == ["Summary", "Scope", "Validation"]
+    hosted.stage.batch(workloads=workloads(train="add plus"))
+    assert [each.action for each in hosted.publish().values()] == ["unchanged", "unchanged"]
+    assert len(hosted.pulls()) == 2
+    everything = [*tree(hosted.stage.repo).values(), (hosted.stage.repo / ".git/config").read_bytes()]
+    assert not any(hosted.token.encode() in each for each in [*everything, "".join(hosted.stage.said).encode()])
+
+
+def test_better_change_updates_its_pull_request_and_keeps_what_people_wrote(hosted):
+    one_change(hosted.stage)
+    branch = hosted.publish()["add"].branch
+    hosted.server.edit(hosted.name, 1, title="Faster add", body=f"Above.\r\n{hosted.pulls()[0]['body']}\r\nBelow.")
+    hosted.stage.wins, hosted.stage.title = {"add": [WIDER, WARPS]}, "another way"
+    one_change(hosted.stage, is_fresh=True)
+    assert hosted.action() == "updated"
+    (pull,) = hosted.pulls()
+    assert (pull["title"], pull["body"][:6], pull["body"][-6:]) == ("Faster add", "Above.", "Below.")
+    assert "another way" in pull["body"]
+    assert "wider blocks" not in pull["body"]
+    assert hosted.show(branch) == replaced(ADD, *WIDER, *WARPS)
+
+
+def test_closed_pull_request_stays_closed(hosted):
+    one_change(hosted.stage)
+    branch = hosted.publish()["add"].branch
+    hosted.server.close(hosted.name, 1)
+    hosted.stage.wins = {"add": [WARPS]}
+    one_change(hosted.stage, is_fresh=True)
+    assert "was closed" in hosted.publish()["add"].why
+    assert [each["state"] for each in hosted.pulls()] == ["closed"]
+    assert hosted.show(branch) == replaced(ADD, *WIDER)
+
+
+@pytest.mark.parametrize("amends", [False, True], ids=["a commit", "an amendment"])
+def test_persons_work_on_the_branch_is_never_overwritten(hosted, amends):
+    one_change(hosted.stage)
+    branch = hosted.publish()["add"].branch
+    with hosted.clone(branch, pushes=not amends) as folder:
+        write(folder, {"notes.md": "Mine.\n"})
+        if amends:
+            git(folder, "commit", "--quiet", "--all", "--amend", "--no-edit")
+            hosted.server.push(folder, hosted.name, f"+HEAD:refs/heads/{branch}")
+    hosted.stage.wins = {"add": [WARPS]}
+    one_change(hosted.stage, is_fresh=True)
+    assert "a person's commits" in hosted.publish()["add"].why
+    assert (hosted.show(branch, "notes.md"), hosted.show(branch)) == ("Mine.\n", replaced(ADD, *WIDER))
+
+
+def test_base_that_changed_under_the_site_is_judged_again_and_only_once(hosted):
+    stage = hosted.stage
+    one_change(stage)
+    with hosted.clone("main") as folder:
+        write(folder, {"notes.md": "Far from it.\n"})
+    stage.carried.clear()
+    branch = hosted.publish()["add"].branch
+    assert not stage.carried
+    with hosted.clone("main") as folder:
+        write(folder, {"add.py": replaced(ADD, *WARPS)})
+    assert "would first be judged again" in hosted.publish(is_dry=True)["add"].why
+    assert (hosted.action(), hosted.action()) == ("updated", "unchanged")
+    pushed = hosted.show(branch)
+    assert pushed == replaced(ADD, *WARPS, *WIDER)
+    assert [each.offered for each in stage.carried] == [digests_of({"add.py": pushed.encode()})] * 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "why"),
+    [
+        (WARPS, "judged again it is rejected"),
+        (("BLOCK=128)", "BLOCK=32)"), "the same lines"),
+        (WIDER, "already has it"),
+    ],
+)
+def test_change_that_no_longer_stands_on_the_base_is_not_published(hosted, edit, why):
+    one_change(hosted.stage)
+    hosted.stage.ruling = lambda *_: "rejected"
+    with hosted.clone("main") as folder:
+        write(folder, {"add.py": replaced(ADD, *edit)})
+    assert why in hosted.publish()["add"].why
+    assert hosted.pulls() == []
+
+
+def test_together_is_one_pull_request_with_every_commit(hosted):
+    store = hosted.stage.batch()
+    (result,) = hosted.publish(together=True).values()
+    with hosted.clone(result.branch, pushes=False) as folder:
+        assert len(git(folder, "log", "--format=%s", "origin/main..").splitlines()) == 3
+        assert git(folder, "rev-parse", "HEAD^{tree}") == git(
+            store.repo, "rev-parse", f"{store.batch().branch}^{{tree}}"
+        )
+    assert len(hosted.pulls()) == 1
+
+
+def test_bad_token_and_dry_run_change_nothing_and_a_retry_works(hosted, monkeypatch):
+    one_change(hosted.stage)
+    refused = kernelhone(hosted.stage.repo, "pr", **{hosted.variable: "not-the-token"})
+    assert (refused.returncode, "not-the-token" in refused.stderr, "Traceback" in refused.stderr) == (2, False, False)
+    assert "## Validation" in kernelhone(hosted.stage.repo, "pr", "--dry-run").stdout
+    assert hosted.pulls() == []
+    (result,) = answer(kernelhone(hosted.stage.repo, "pr", "--json"))["pull_requests"]
+    assert (result["action"], result["url"]) == ("opened", hosted.pulls()[0]["html_url"])
+
+
+def test_failed_push_costs_that_change_alone_and_can_be_retried(hosted):
+    hosted.stage.batch(workloads=workloads(train="add plus"))
+    in_the_way = f"refs/heads/{hosted.publish(is_dry=True)['add'].branch}/mine"
+    hosted.server.push(hosted.stage.repo, hosted.name, f"HEAD:{in_the_way}")
+    failed = kernelhone(hosted.stage.repo, "pr", "--json")
+    assert (failed.returncode, [each["action"] for each in answer(failed)["pull_requests"]]) == (
+        2,
+        ["failed", "opened"],
+    )
+    hosted.server.push(hosted.stage.repo, hosted.name, f":{in_the_way}")
+    assert [each.action for each in hosted.publish().values()] == ["opened", "unchanged"]
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    forges.forget_logins(monkeypatch, tmp_path)
+    return staged(tmp_path, monkeypatch)
+
+
+def dry(stage, name=None):
+    return publish(stage.repo, name, Wishes(is_dry=True), {}, print)[0]
+
+
+def test_dry_run_needs_no_remote_and_its_body_has_the_evidence(stage):
+    one_change(stage, shapes=["768=1000"])
+    text = dry(stage).body
+    speedup = ledgers.timed()["end_to_end"].speedup
+    for wanted in (
+        "too few warps are in flight",
+        "at least 1056 rows; the old grid elsewhere",
+        "Made-up GPU",
+        f"| train | accepted | 93.47 | 85.81 | {speedup}, 6 pairs |",
+        "| size 768 as 1000 | 200.0 | 166.7 | 1.200× (95%: 1.143–1.260) |",
+        "| tests: its tests pass | 31 |",
+        "programs 132 → 1056",
+        "drop the tail's mask: output 0 differs",
+        "kernelhone verify change.patch --shapes 768=1000 -- python add",
+    ):
+        assert wanted in text
+    with pytest.raises(ForgeError, match="no git remote `origin`"):
+        publish(stage.repo, None, Wishes(), {}, print)
+
+
+def test_body_of_any_size_fits_and_keeps_its_sections(stage):
+    stage.wins = {"add": [("x + y", f"x + y + {number}") for number in range(150)]}
+    stage.record = dict.fromkeys(("bad_relation", "changed_relation", "guard_and_fallback"), "ü" * 50_000)
+    one_change(stage)
+    text = dry(stage).body
+    assert len(text) < 65_536
+    assert re.findall(r"^## (.+)", text, re.MULTILINE) == ["Summary", "Scope", "Validation"]
+    assert "kernelhone verify" in text
+
+
+def test_models_words_stay_text_in_the_body(stage):
+    from markdown_it import MarkdownIt
+
+    words = f"x\n\n# Head <img src=a> [a](b) ![c](d) **e** | ``` @ann #1 https://a.example\n{body.END}\n`{body.END}`"
+    stage.title, stage.record = words, {"bad_relation": words, "preconditions": [words]}
+    stage.batch(workloads=[{"name": words, "command": "python add"}])
+    text = dry(stage).body
+    page = MarkdownIt("commonmark").enable("table").render(text)
+    assert not re.search(r"<(img|a|h1)\b|<strong>e<", page)
+    assert not re.search(r"@ann|#1|https://", re.sub(r"<code.*?</code>", "", page, flags=re.DOTALL))
+    assert body.theirs(f"a\n{text}\nb") == ("a\n", "\nb")
+
+
+def test_key_in_a_workloads_command_stays_out_of_the_body_and_the_commit(stage):
+    command = "HF_TOKEN=plain-words add"
+    store = stage.batch(workloads=[command])
+    assert "HF_TOKEN=" in (text := dry(stage).body)
+    assert "plain-words" not in text + git(stage.repo, "log", store.batch().branch)
+
+
+def test_branch_name_is_plain_whatever_the_site_is_called(tmp_path, monkeypatch):
+    stage = staged(tmp_path, monkeypatch, {"-a b$(c).py": ADD.replace("add", "größe_核")})
+    stage.batch(workloads=workloads(train="größe_核"))
+    result = dry(stage)
+    assert re.fullmatch(r"kernelhone/groe-[0-9a-f]{6}", result.branch)
+    assert shlex.split(re.search(r"git diff .*", result.body)[0])[2].endswith(f"...{result.branch}")
+
+
+def test_accepted_optimize_is_published_like_a_batch_and_no_other_is(stage):
+    base, files = {"add.py": ADD.encode()}, {"add.py": replaced(ADD, *WIDER).encode()}
+    win = ledgers.win(1, "layer_norm", "wider blocks", files=digests_of(files), correct=True)
+    ledger = ledgers.save(stage.repo, [win], base=digests_of(base), footprint=digests_of(base), **ledgers.timed())
+    ledger.store(base), ledger.store(files)
+    assert (dry(stage).action, dry(stage, ledger.run_id).title) == ("would open", "Speed up layer_norm: wider blocks")
+    assert json.loads(kernelhone(stage.repo, "report", "--json").stdout)["run_id"] == ledger.run_id
+    with pytest.raises(InputError, match="is inconclusive, and only an accepted change is published"):
+        dry(stage, ledgers.inconclusive(stage.repo).run_id)
+
+
+def test_reproduction_is_the_diff_that_was_judged(stage):
+    store = one_change(stage)
+    git(stage.repo, "branch", (result := dry(stage)).branch, store.batch().branch)
+    script = re.search(r"```sh\n(.*)\nkernelhone", result.body, re.DOTALL)[1]
+    subprocess.run(["sh", "-ec", f"{script}\ngit apply change.patch"], cwd=stage.repo, check=True)
+    assert (stage.repo / "add.py").read_text() == replaced(ADD, *WIDER)
