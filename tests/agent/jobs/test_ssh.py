@@ -1,0 +1,164 @@
+"""The back end `ssh`, against a real sshd on loopback."""
+
+import contextlib
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kernelhone.ledger import Ledger
+from tests import models
+from tests.forges import free_port
+from tests.models import wait_until
+from tests.repos import ADD, ROOT, answer, command, environment, kernelhone, replaced, write
+
+pytestmark = pytest.mark.no_gpu
+SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+@dataclass
+class Host:
+    process: subprocess.Popen
+    url: str
+    cache: Path
+    variables: dict
+
+    def jobs(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def crash(self):
+        for each in [psutil.Process(self.process.pid), *self.jobs()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+@pytest.fixture
+def start_host(tmp_path):
+    if not (SSHD and shutil.which("ssh")):
+        pytest.skip("needs OpenSSH's sshd and ssh")
+    if os.geteuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)
+    key, hosts = tmp_path / "key", []
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    (tmp_path / "known").write_text(f"* {key.with_suffix('.pub').read_text()}")
+    client = f"ssh -F none -i {key} -oIdentitiesOnly=yes -oUserKnownHostsFile={tmp_path}/known"
+
+    def start():
+        port, cache = free_port(), tmp_path / f"host{len(hosts)}"
+        settings = {
+            "ListenAddress": f"127.0.0.1:{port}", "HostKey": key, "AuthorizedKeysFile": f"{key}.pub", "PidFile": "none",
+            "StrictModes": "no", "UsePAM": "no", "SetEnv": f"XDG_CACHE_HOME={cache} PYTHONPATH={environment()['PYTHONPATH']}",
+        }  # fmt: skip
+        process = subprocess.Popen([SSHD, "-D", "-f", os.devnull, *(f"-o{k}={v}" for k, v in settings.items())])
+        variables = {"KERNELHONE_SSH": client, "KERNELHONE_REMOTE_PYTHON": sys.executable}
+        hosts.append(Host(process, f"ssh://{getpass.getuser()}@127.0.0.1:{port}", cache, variables))
+
+        def listens():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        wait_until(listens)
+        return hosts[-1]
+
+    yield start
+    for host in hosts:
+        host.crash()
+        host.process.wait()
+
+
+def test_model_writes_a_change_for_a_host_that_never_has_its_key(add_repo, start_host, server):
+    host, seen = start_host(), []
+
+    def look(_):
+        for each in host.jobs():
+            with contextlib.suppress(psutil.Error):
+                seen.append(json.dumps([each.environ(), each.cmdline()]))
+        seen.extend(each.read_text(errors="replace") for each in host.cache.rglob("*") if each.is_file())
+        return models.candidate("x + y", "y + x")
+
+    write(add_repo, {".env": f"OPENAI_API_KEY={models.KEY}\n"})
+    server.script = [look]
+    flags = ["--host", host.url, "--model", "m", "--no-rules", "--json"]
+    done = kernelhone(add_repo, "optimize", *flags, "--", "python", "main.py", KERNELHONE_DRAFTS="1", **host.variables)
+    assert [each["verdict"] for each in answer(done)["candidates"]] == ["unmeasured"], done.stderr
+    assert any("kernelhone.agent.jobs.serve" in each for each in seen)
+    assert not any(models.KEY in each or server.variables["OPENAI_BASE_URL"] in each for each in seen)
+    assert server.keys == {f"Bearer {models.KEY}"}
+    assert list(host.cache.glob("kernelhone/compiled/*/*"))
+    subprocess.run(["git", "apply", answer(done)["patch"]], cwd=add_repo, check=True)
+    assert (add_repo / "ops.py").read_text() == replaced(ADD, "x + y", "y + x")
+    wait_until(lambda: not host.jobs())
+
+
+def test_lost_host_costs_a_batch_nothing_but_time(add_repo, start_host):
+    first, second = start_host(), start_host()
+    hosts = [first.url, second.url, f"ssh://127.0.0.1:{free_port()}"]
+    words = command("batch", "--json", "--workload", "python main.py", *(f"--host={each}" for each in hosts))
+    with subprocess.Popen(
+        words,
+        cwd=add_repo,
+        env=environment(**first.variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        place = next(line for line in process.stderr if " add: run " in line)
+        next(line for line in process.stderr if "candidate 1" in line)
+        lost = first if first.url in place else second
+        lost.crash()
+        printed, log = process.communicate()
+    result = json.loads(printed or pytest.fail(log))
+    (site,) = result["sites"]
+    assert (site["result"], len(Ledger(add_repo, site["search"]).candidates())) == ("unmeasured", 1)
+    assert [each["item"] for each in result["faults"]] == [hosts[2], f"{lost.url}/cpu"]
+
+
+def test_stopped_run_leaves_no_process_on_its_host_and_goes_on_there(add_repo, start_host):
+    host = start_host()
+    words = command("optimize", "--host", host.url, "--", sys.executable, "main.py")
+    with subprocess.Popen(
+        words, cwd=add_repo, env=environment(**host.variables), stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stderr if "checking it" in line)
+        running = host.jobs()
+        process.kill()
+    wait_until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in running))
+    resumed = kernelhone(add_repo, "resume", "--json")
+    assert answer(resumed)["verdict"] == "unmeasured"
+    assert "going on at" in resumed.stderr
+    assert "running the workload" not in resumed.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "workload", "cause"),
+    [
+        (["--remote-python", "/no/such python"], "main.py", "no host can be used"),
+        (["--host=-oProxyCommand=true"], "main.py", "expected HOST"),
+        ([], "missing.py", "`python missing.py` failed"),
+    ],
+)
+def test_bad_input_on_a_host_is_named_and_leaves_no_run(add_repo, start_host, flags, workload, cause):
+    host = start_host()
+    done = kernelhone(add_repo, "profile", "--host", host.url, *flags, "--", "python", workload, **host.variables)
+    assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+    assert not (add_repo / ".kernelhone").exists()
+
+
+def test_host_with_another_version_is_refused(add_repo, start_host, tmp_path):
+    shutil.copytree(ROOT / "kernelhone", tmp_path / "other/kernelhone", ignore=shutil.ignore_patterns("__pycache__"))
+    write(tmp_path, {"other/kernelhone/newer.py": "NEW = 1\n", "python": f'#!/bin/sh\necho Welcome\nPYTHONPATH={tmp_path}/other exec {sys.executable} "$@"\n'})  # fmt: skip
+    (tmp_path / "python").chmod(0o755)
+    host = start_host()
+    flags = ["--host", host.url, "--remote-python", str(tmp_path / "python")]
+    assert (
+        "not the same version"
+        in kernelhone(add_repo, "profile", *flags, "--", "python", "main.py", **host.variables).stderr
+    )
