@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
@@ -116,7 +117,8 @@ class Store:
     def store(self, sources: Sources) -> dict[str, str]:
         digests = digests_of(sources)
         for file, digest in digests.items():
-            write(self.folder / "sources" / digest, sources[file])
+            if not (path := self.folder / "sources" / digest).exists():
+                write(path, sources[file])
         return digests
 
     def sources(self, digests: dict[str, str]) -> Sources:
@@ -230,7 +232,7 @@ def save(file: Path, stored: Model) -> None:
 
 def write(file: Path, content: bytes) -> None:
     file.parent.mkdir(exist_ok=True)
-    draft = file.with_name(file.name + ".draft")
+    draft = file.with_name(f"{file.name}.{threading.get_ident()}.draft")
     with draft.open("wb") as stream:
         stream.write(content)
         stream.flush()

@@ -67,7 +67,8 @@ class Stage:
         profile = ledgers.profile().model_copy(update={"sites": [], "kernels": []})
         profile.device.name = self.device
         for name in names:
-            file = next((each.name for each in sorted(base.glob("*.py")) if f"def {name}(" in each.read_text()), None)
+            files = base.glob(f"{name}.py" if (base / f"{name}.py").exists() else "*.py")
+            file = next((each.name for each in files if f"def {name}(" in each.read_text()), None)
             if not file:
                 raise InputError(f"`python {name}` failed: it exited with status 1")
             site, use = ledgers.site_and_kernel(name, 200, 2e8)

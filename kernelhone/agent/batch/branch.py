@@ -27,7 +27,8 @@ def commit(journal: Journal) -> None:
         if uncommitted := {file: content for file, content in touched.items() if git.differs(tip, file, content)}:
             tip = git.commit(tip, uncommitted, "Add the uncommitted edits that the next commits were judged on")
         for change, total in stack:
-            tip = git.commit(tip, store.sources(total.files), message(store, change))
+            sources = store.sources({file: total.files[file] for file in change.files})
+            tip = git.commit(tip, sources, message(store, change))
         git.git("update-ref", f"refs/heads/{name}", str(tip))
         batch.branch = name
     except InputError as error:

@@ -7,19 +7,16 @@ from kernelhone.sandbox import patches
 
 def joined(store: BatchStore, first: Change, second: Change) -> Change | None:
     """None if they edit the same lines."""
-    base, ours, theirs = (
-        store.sources(first.base | second.base),
-        store.sources(first.files),
-        store.sources(second.files),
-    )
-    for file in ours.keys() & theirs.keys():
-        if (merged := patches.merge(base.get(file, b""), ours[file], theirs[file])) is None:
+    files = first.files | second.files
+    for file in first.files.keys() & second.files.keys():
+        sides = [{file: each[file]} if file in each else {} for each in (first.base, first.files, second.files)]
+        if (merged := patches.merge(*(store.sources(each).get(file, b"") for each in sides))) is None:
             return None
-        theirs[file] = merged
+        files |= store.store({file: merged})
     return Change(
         parts=first.parts + second.parts,
         base=first.base | second.base,
-        files=store.store(ours | theirs),
+        files=files,
         footprint=first.footprint | second.footprint,
     )
 
