@@ -21,6 +21,7 @@ from tests.models import wait_until
 from tests.repos import ADD, ROOT, answer, command, environment, kernelhone, replaced, write
 
 pytestmark = pytest.mark.no_gpu
+STORE = next(line for line in ADD.splitlines() if "x + y" in line)
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
@@ -82,7 +83,7 @@ def test_model_writes_a_change_for_a_host_that_never_has_its_key(add_repo, start
             with contextlib.suppress(psutil.Error):
                 seen.append(json.dumps([each.environ(), each.cmdline()]))
         seen.extend(each.read_text(errors="replace") for each in host.cache.rglob("*") if each.is_file())
-        return models.candidate("x + y", "y + x")
+        return models.candidate(STORE, STORE.replace("x + y", "y + x"))
 
     write(add_repo, {".env": f"OPENAI_API_KEY={models.KEY}\n"})
     server.script = [look]
