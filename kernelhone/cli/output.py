@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -29,7 +30,9 @@ def progress() -> Iterator[Callable[[str], None]]:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
         console.print(Text.assemble((f"{minutes:2}:{seconds:02} ", "dim"), plain(message)))
 
-    with console.status("") if console.is_terminal else contextlib.nullcontext():
+    # Standard output is for the result alone, and Ray reports a lost node there.
+    spinner = console.status("") if console.is_terminal else contextlib.nullcontext()
+    with spinner, contextlib.redirect_stdout(sys.stderr):
         yield say
 
 

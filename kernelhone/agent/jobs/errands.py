@@ -19,7 +19,7 @@ from kernelhone.agent.jobs.seats import Seat
 from kernelhone.agent.model.link import Direct
 from kernelhone.errors import FleetError, InputError, JobLostError, ModelError
 from kernelhone.ledger import Ledger, Run, Store, write
-from kernelhone.sandbox.hosts import archive
+from kernelhone.sandbox.hosts import archive, ray
 from kernelhone.sandbox.hosts.channel import Channel
 from kernelhone.settings import Settings
 
@@ -130,7 +130,7 @@ def opened(store: Store, settings: Settings, note: Callable[[str, str], None]) -
     for name, why in unusable.items():
         note(name, f"it cannot be used: {why}")
     fleet = Fleet(found, lambda seat: isinstance(seats.probe(seat.host), list), note)
-    with contextlib.closing(Errands(store, settings, fleet)) as errands:
+    with ray.connection, contextlib.closing(Errands(store, settings, fleet)) as errands:
         yield errands
 
 

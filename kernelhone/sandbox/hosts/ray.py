@@ -16,6 +16,8 @@ from kernelhone.settings import Settings
 # For a GPU that somebody else's work holds.
 _PATIENCE_S = 1800
 _PARTING_S = 25
+# Closing it leaves the cluster, unless the caller's own program had joined that.
+connection = contextlib.ExitStack()
 
 
 class _Actor:
@@ -85,7 +87,9 @@ def _connect(address: str) -> Any:
             if not (place.hostname and place.port):
                 raise ValueError("expected auto, HOST:PORT or ray://HOST:PORT")
             socket.create_connection((place.hostname, place.port), timeout=20).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True)
+        if not ray.is_initialized():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+            connection.callback(ray.shutdown)
     except (OSError, ValueError, RuntimeError) as error:
         advice = "Start a cluster with `ray start`, and name it with --ray-address."
         raise InputError(f"cannot reach Ray at {address}: {error}", advice) from None
