@@ -6,10 +6,14 @@ import pytest
 
 from kernelhone.agent.builtin import BuiltinProposer
 from kernelhone.agent.proposer import Proposal
+from kernelhone.agent.recording import record_of
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import dispatch
 from kernelhone.kernels.scratch import find_sample
+from kernelhone.kernels.tuning.guarding import Tuned
 from tests.agent.briefs import brief_for
 from tests.conftest import has_gpu
 from tests.court import court_for
@@ -61,6 +65,26 @@ def test_shapes_on_which_another_algorithm_wins_go_to_it_and_the_rest_keep_the_d
         launches = version.launches(court.site("convolution"), court.profile.device)
     by_channels = {each.tensors[0].shape[1]: launches[each.id][0].kernel.name for each in capture}
     assert by_channels == {2: "_direct_kernel", 5: "_bias_relu_kernel"}
+
+
+def dispatched(court, rival, bounds):
+    move = next(each for each in dispatch.find(court.subject("convolution")) if rival in each.key)
+    return move.edit({}, Guard(bounds)), record_of(move, Tuned({}, Guard(bounds), None, 0))
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("channels", [(None, 3), (4, None)], ids=["lighter call", "heavier call"])
+@pytest.mark.parametrize("rival", ["directly", "by_im2col"])
+def test_rival_is_not_refuted_for_sharing_the_kernels_of_the_default(court, rival, channels):
+    sources, record = dispatched(court, rival, {"x.shape[1]": channels})
+    judged = court.judge(sources, until="falsifier", record=record)
+    assert (judged.ruling, judged.unchecked) == (None, [])
+
+
+@pytest.mark.no_gpu
+def test_dispatch_that_no_call_takes_is_refuted(court):
+    sources, record = dispatched(court, "directly", {"x.shape[1]": (100, None)})
+    assert "launches >= baseline in _bias_relu_kernel" in court.judge(sources, "falsifier", record).ruling.reason
 
 
 @pytest.mark.parametrize(

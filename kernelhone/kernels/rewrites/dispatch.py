@@ -6,7 +6,7 @@ import functools
 from kernelhone.evidence import Launch, Probe, Symbol
 from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.change import Change
-from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
+from kernelhone.kernels.moves import NO_NEW_SPILLS, Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.source import Function, is_text, loads, parameters
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import conjuncts, operand
@@ -27,6 +27,7 @@ class Dispatch(Move):
         assert isinstance(root, Function) and isinstance(other, Function)
         require(not (root.args.vararg or root.args.kwarg or root.args.kwonlyargs), "its arguments are not all named")
         self._rival, self._parameters = rival.name, parameters(root)
+        self._reach = subject.code.reach([rival])
         self._first = next(each for each in root.body if not is_text(each))
         self._tensors = [each for each in self._parameters if each not in site.captures[0].scalars]
         require(all(len(each.tensors) == len(self._tensors) for each in site.captures), "it takes more than tensors")
@@ -60,14 +61,26 @@ class Dispatch(Move):
     def title(self, choice: Choice) -> str:
         return f"use {self._rival} where it is faster"
 
+    def _evidence(self) -> tuple[Condition, Condition]:
+        """A prediction and a falsifier. Two algorithms may differ in tensor operations alone, and launch the same."""
+        launched = [{each.kernel for each in call} for call in self.subject.launches.values()]
+        if not (spared := set.intersection(*launched) - self._reach):
+            return Condition(metric="peak_bytes", relation="!=", value=1, of_baseline=True), NO_NEW_SPILLS
+        kernel = min(each.name for each in spared)
+        return (
+            Condition(metric="launches", relation="==", value=0, kernel=kernel),
+            Condition(metric="launches", relation=">=", value=1, of_baseline=True, kernel=kernel),
+        )
+
     def reasoning(self, choice: Choice) -> Reasoning:
+        predicted, falsifier = self._evidence()
         return Reasoning(
             bad_relation=f"One algorithm serves every shape, though `{self._rival}` is faster on some.",
             preconditions=["The repository lists the two as interchangeable", "The other's own assertions hold"],
             changed_relation=f"Algorithm: inside the guard, `{self._rival}`.",
-            predicted_evidence=[Condition(metric="programs", relation="!=", value=1, of_baseline=True)],
+            predicted_evidence=[predicted],
             new_cost="A test of sizes in each call, and whatever memory the other algorithm takes.",
-            falsifier=Condition(metric="requested_bytes", relation="==", value=1, of_baseline=True),
+            falsifier=falsifier,
         )
 
 
