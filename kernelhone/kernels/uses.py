@@ -11,12 +11,17 @@ ALLOCATORS = (*UNFILLED, "zeros", "zeros_like", "new_zeros")
 _METADATA = {"shape", "size", "stride", "dtype", "device", "numel", "ndim", "dim", "element_size", "new_empty"}
 
 
+def beyond_sizes(node: ast.AST) -> set[ast.Name]:
+    """The names in it that are not merely asked for a tensor's sizes or type."""
+    nodes = list(ast.walk(node))
+    asked = {each.value for each in nodes if isinstance(each, ast.Attribute) and each.attr in _METADATA}
+    return {each for each in nodes if isinstance(each, ast.Name) and each not in asked}
+
+
 def other_uses(host: Host, name: str, after: ast.stmt) -> set[ast.Name]:
     """Neither as the launch's argument, nor for the tensor's sizes."""
-    nodes = list(ast.walk(host.function))
-    asked = {each.value for each in nodes if isinstance(each, ast.Attribute) and each.attr in _METADATA}
-    named = {each for each in nodes if isinstance(each, ast.Name) and each.id == name}
-    return {each for each in named - asked - {*host.arguments.values()} if each.lineno > (after.end_lineno or 0)}
+    named = {each for each in beyond_sizes(host.function) if each.id == name}
+    return {each for each in named - {*host.arguments.values()} if each.lineno > (after.end_lineno or 0)}
 
 
 def value_uses(host: Host, name: str, after: ast.stmt) -> set[ast.Name]:

@@ -7,10 +7,12 @@ import sympy
 
 from kernelhone.kernels.analysis.dependence import written
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.host_effects import writes_only_its_own
 from kernelhone.kernels.host_moves import HostMove, made_for_launches
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.uses import may_change, other_uses
+from kernelhone.kernels.views import fits_32_bits, is_copied, is_transposed, shown
 
 NAME = "needless-copies"
 
@@ -21,22 +23,26 @@ class NeedlessCopies(HostMove):
     def __init__(self, subject: Subject, place: Place, statement: ast.Assign, name: str, call: ast.Call) -> None:
         super().__init__(subject, place, statement)
         assert isinstance(call.func, ast.Attribute)
-        self._call, self._source, parameters = call, ast.unparse(call.func.value), self.host.parameters_of(name)
-        require(self._source.isidentifier() and not call.args and not call.keywords, "it is no plain copy")
+        self._call, self._view, parameters = call, call.func.value, self.host.parameters_of(name)
+        origin = shown(self._view)
+        # A transpose is made once, in the copy's variable, and tested there.
+        self._source = name if is_transposed(self._view) and name != origin else ast.unparse(self._view)
+        require(origin and not call.args and not call.keywords, "it is no plain copy")
         require(len(parameters) == 1 and not other_uses(self.host, name, statement), "something else uses the copy")
         targets = written(self.flow)
         require(targets is not None and parameters[0] not in targets, "the kernel may write into the copy")
-        is_rebound = name == self._source
-        require(is_rebound or not may_change(self.host, self._source, statement, targets), "the original may change")
+        require(name == origin or not may_change(self.host, origin, statement, targets), "the original may change")
+        if is_transposed(self._view):
+            is_apart = writes_only_its_own(self.host, targets or set(), self._view, statement)
+            require(is_apart, "a result may overwrite the original")
         if call.func.attr == "clone":
             self.conditions = [f"{self._source}.is_contiguous()"]
         else:
             self.conditions = self._strides_that_it_assumes(name, parameters[0])
 
     def _strides_that_it_assumes(self, name: str, parameter: str) -> list[str]:
-        tensors = [each for capture in self.subject.site.captures for each in capture.tensors]
         copy = self.launch.tensors[parameter]
-        require(any(each.shape == copy.shape and each.strides != copy.strides for each in tensors), "nothing is copied")
+        require(is_copied(self._view, copy, self.subject.site), "nothing is copied")
         rank, given = len(copy.shape), {ast.unparse(value): each for each, value in self.host.arguments.items()}
         strides = [
             given.get(f"{name}.stride({axis})") or given.get(f"{name}.stride({axis - rank})") for axis in range(rank)
@@ -46,18 +52,18 @@ class NeedlessCopies(HostMove):
         for access in self.flow.accesses:
             used = access.offset.free_symbols & symbols
             require(used == (symbols if access.base == parameter else set()), "its strides serve another tensor too")
-        source = self._source
-        span = " + ".join(
-            f"{source}.stride({axis}) * {source}.size({axis})" for axis, each in enumerate(strides) if each
-        )
-        # The kernel may compute its offsets in 32 bits, which were enough for the copy.
-        return [f"{source}.dim() == {rank}", *[f"{source}.stride(-1) == 1"] * (not strides[-1]), f"{span} < 2**31"]
+        source, told = self._source, [axis for axis, each in enumerate(strides) if each]
+        unit = [f"{source}.stride(-1) == 1"] * (not strides[-1])
+        require(not (unit and is_transposed(self._view)), "the kernel cannot follow a transposed tensor")
+        return [f"{source}.dim() == {rank}", *unit, fits_32_bits(source, told)]
 
     def change(self, choice: Choice, change: Change) -> None:
+        if self._source != ast.unparse(self._view):
+            change.host.insert_before(self.statement, f"{self._source} = {change.host.text(self._view)}")
         change.host.replace(self._call, change.guard.choose(self._source, change.host.text(self._call)))
 
     def title(self, choice: Choice) -> str:
-        return f"read `{self._source}` in place"
+        return f"read `{ast.unparse(self._view)}` in place"
 
     def reasoning(self, choice: Choice) -> Reasoning:
         return Reasoning(

@@ -18,7 +18,7 @@ from tests.court import court_for
 from tests.kernels.rewrites.cases import APPLIED, DECLINED, FILES, subject_of
 from tests.kernels.rewrites.goldens import assert_golden
 
-HOST_MOVES = {"zero-fills", "needless-copies", "needless-waits", "device-scalars"}
+HOST_MOVES = {"zero-fills", "needless-copies", "needless-waits", "device-scalars", "hoisted-conversions"}
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """The workload on which the rewrites are tested."""
 
 import fusions
+import layouts
 import loops
 import products
 import rows
@@ -56,6 +57,20 @@ for name in [
     getattr(wrappers, name)(torch.randn(3, 20))
 for function in (wrappers.packed, wrappers.packed_for_a_fixed_stride):
     function(torch.randn(3, 50)[:, :20])
+
+for function in (layouts.projected, layouts.projected_and_decayed):
+    function(half(20, 48), half(40, 48))
+layouts.projected_into(half(20, 48), half(40, 48), half(20, 40))
+layouts.transposed_into(torch.randn(20, 3), torch.randn(3, 20))
+layouts.projected_from_columns(half(48, 20), half(48, 40))
+for function in (layouts.told_its_strides, layouts.across_rows):
+    function(torch.randn(20, 3))
+for function in (layouts.each_step, layouts.with_a_decaying_weight, layouts.with_the_copy_as_scratch):
+    function(half(3, 5, 24), half(24, 5))
+layouts.step_after_step(half(5, 24), half(5, 12), half(5, 12))
+layouts.into_the_callers_buffer(half(3, 5, 24), half(24, 5), half(5, 24))
+layouts.with_its_own_result(half(3, 5, 24))
+layouts.with_a_weight_for_each_step(half(3, 5, 24), half(3, 24, 5))
 
 fusions.quantized(half(70, 16), half(16, 40), half(40), 9 * torch.rand(40))
 fusions.with_its_input(half(70, 16), half(16, 40), half(70), half(70, 40), 0.5)
