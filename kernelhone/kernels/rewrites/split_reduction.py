@@ -7,8 +7,8 @@ from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
-from kernelhone.kernels.source import stores
 from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.transforms.wide_sums import starts_in_fp32
 from kernelhone.kernels.trees import changed, expression, operand, statements, times, walk
 
 NAME = "split-reduction"
@@ -31,7 +31,10 @@ class SplitReduction(Fork):
         self._loop, self._place = sums[0], self.body.index(sums[0].node)
         early = set(walk(self.body[: self._place + 1]))
         require(not any(each.writes and each.call in early for each in flow.accesses), "it writes before its sum ends")
-        require(all(map(self._is_float32, self._loop.totals)), "a sum is not plainly in fp32")
+        require(
+            all(starts_in_fp32(self.body[: self._place], each) for each in self._loop.totals),
+            "a sum is not plainly in fp32",
+        )
         self._passes = flow.passes(self._loop) or 0
         require(self._passes >= _MIN_PASSES, "its loop is short")
         self._shapes = {name: self._loop.rebound[name][0].shape for name in self._loop.totals}
@@ -40,14 +43,6 @@ class SplitReduction(Fork):
         self.axes = {"splits": counts}
         self.guesses = [{"splits": nearest(counts, 4 * sms / self.launch.programs)}]
         self.vary_warps()
-
-    def _is_float32(self, total: str) -> bool:
-        match next((each for each in reversed(self.body[: self._place]) if total in stores(each)), None):
-            case ast.Assign(_, ast.Constant(float())):
-                return True
-            case ast.Assign(_, ast.Call(ast.Attribute(_, "zeros" | "full")) as call):
-                return "float32" in ast.unparse(call)
-        return False
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         language, buffer, phase = self.language, change.host_name("partials"), change.host_name("is_total")

@@ -32,6 +32,16 @@ def with_wide_sums(flow: Flow) -> tuple[list[ast.stmt], list[str]]:
     return replaced(flow.kernel.node.body, sums), list(bases)
 
 
+def starts_in_fp32(block: list[ast.stmt], total: str) -> bool:
+    """The block plainly leaves the variable in that type."""
+    match next((each for each in reversed(block) if total in stores(each)), None):
+        case ast.Assign(_, ast.Constant(float())):
+            return True
+        case ast.Assign(_, ast.Call(ast.Attribute(_, "zeros" | "full")) as call):
+            return "float32" in ast.unparse(call)
+    return False
+
+
 def _narrow(flow: Flow, node: ast.expr, kinds: dict[str, str]) -> str:
     """An argument whose 16-bit float type the expression plainly has."""
     match node:

@@ -126,3 +126,10 @@ def test_launch_whose_block_stands_under_a_generation_guard_can_still_be_forked(
         launches = version.launches(court.site("doubled"), court.profile.device)
     assert b"_is_sm10x()" in sources["loops.py"]
     assert only_move(court, "doubled", "loop-to-grid", sources=sources, launches=launches)
+
+
+def test_variance_from_a_plain_sum_of_squares_is_not_safe(court):
+    second_loop = "x = tl.where(cols < n, x - mean, 0.0)\n        squares += x * x"
+    total = "tl.sum(squares) / n"
+    plain = court.edited("rereads.py", second_loop, "squares += x * x", total, f"{total} - mean * mean")
+    assert court.judge(plain).correct is False

@@ -4,6 +4,7 @@ import fusions
 import layouts
 import loops
 import products
+import rereads
 import rows
 import torch
 import wrappers
@@ -39,6 +40,18 @@ loops.signed_sum(torch.randn(9, 128), torch.randn(9))
 loops.atomic_sum(torch.randn(11, 40))
 loops.payload(half(3, 66))
 loops.tickets(torch.randn(6))
+
+for function in (
+    rereads.log_sum,
+    rereads.moments,
+    rereads.plain_spread,
+    rereads.sum_of_clipped,
+    rereads.spread_of_the_tail,
+):
+    function(torch.randn(3, 300))
+rereads.tiled_softmax(half(5, 150))
+for function in (rereads.spread_against, rereads.spread_after_doubling):
+    function(torch.randn(3, 300), torch.randn(3, 300))
 
 products.linear(half(80, 272), half(40, 272))
 products.widened(half(70, 16), half(16, 40))
