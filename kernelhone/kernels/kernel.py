@@ -7,7 +7,7 @@ from kernelhone.evidence import Symbol
 from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.source import calls, is_kernel, is_text, last_name, loads, parameters, stores
-from kernelhone.kernels.trees import changed
+from kernelhone.kernels.trees import argument, changed
 
 
 class Kernel:
@@ -123,9 +123,13 @@ class Kernel:
         values = [bound, *(each.value for each in assignments if stores(each) & loads(bound))]
         return [call for value in values for call in calls(value, "cdiv") if call.args]
 
-    def offsets_programs(self, block: str) -> bool:
-        """A program's first element is its id times the block."""
-        ids = calls(self.body, "program_id")
+    def offsets_programs(self, block: str, axis: int | None = None) -> bool:
+        """A program's first element is its id, on that axis or on any, times the block."""
+        ids = [
+            each
+            for each in calls(self.body, "program_id")
+            if axis is None or getattr(argument(each, 0, "axis"), "value", axis) == axis
+        ]
         products = [
             each for each in ast.walk(self.body) if isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mult)
         ]

@@ -14,12 +14,28 @@ TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 
 def grid_mentions(host: Host, given: ast.expr) -> list[ast.expr]:
     """Where the grid divides by the same expression that the launch passes."""
-    parts = [host.subscript, *host.feeding(host.subscript)]
+    parts: list[ast.AST] = [host.subscript, *host.feeding(host.subscript)]
     if isinstance(given, ast.Constant):
+        parts = _own_axes(host, given, parts)
         found = [call.args[-1] for part in parts for call in calls(part, "cdiv") if call.args]
     else:
         found = [node for part in parts for node in ast.walk(part) if isinstance(getattr(node, "ctx", None), ast.Load)]  # type: ignore[misc]
     return [node for node in found if ast.dump(node) == ast.dump(given)]
+
+
+def _own_axes(host: Host, given: ast.Constant, whole: list[ast.AST]) -> list[ast.AST]:
+    """Where two blocks are given the same number, an axis of the grid is known to follow one only if it alone may."""
+    kernel = host.kernel
+    alike = {name: each for name, each in host.arguments.items() if ast.dump(each) == ast.dump(given)}
+    blocks = [name for name, each in alike.items() if each is given or kernel.shapes_tiles(name)]
+    if len(blocks) < 2:
+        return whole
+    sizes = [
+        size
+        for axis, size in enumerate(host.grid.elts if host.grid else [])
+        if [alike[name] for name in blocks if kernel.offsets_programs(name, axis)] == [given]
+    ]
+    return [part for size in sizes for part in (size, *host.feeding(size))]
 
 
 def anchor(host: Host, names: list[str]) -> ast.stmt:

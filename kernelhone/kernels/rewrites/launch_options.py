@@ -62,6 +62,9 @@ class LaunchOptions(Move):
                 sizes = [size * each // 8 for each in eighths]
                 self.current[block], self.axes[block] = size, [each for each in sizes if each >= least]
         self.guesses = self._guesses()
+        if kernel.has_dot and (fitted := self._fitted()):
+            self.guesses.append(self.current | fitted)
+            self.axes |= {block: sorted({*self.axes[block], size}) for block, size in fitted.items()}
 
     def _may_set(self, block: str) -> bool:
         return True
@@ -77,6 +80,27 @@ class LaunchOptions(Move):
             others = [each for each in self.axes[name] if each != self.current[name]]
             guesses += [self.current | {name: nearest(others, ideal)}] if others else []
         return guesses
+
+    def _fitted(self) -> Choice:
+        """For a tall, skinny product. The search would not get there, since each single step may gain nothing."""
+        blocks = [name for name in self.axes if name not in _OPTIONS]
+        ends = {
+            name: max(_MIN_DOT_BLOCK, 1 << (size - 1).bit_length()) for name in blocks if (size := self._span(name))
+        }
+        fitted = {name: end for name, end in ends.items() if end < self.current[name]}
+        # The operands' tiles are now smaller, so the loop can take deeper ones.
+        deeper = [name for name in ends if self.host.kernel.strides_loop(name) and ends[name] > self.current[name]]
+        return fitted and fitted | {
+            name: 2 * self.current[name] for name in deeper if 2 * self.current[name] in self.axes[name]
+        }
+
+    def _span(self, block: str) -> int:
+        """The largest size that masks hold the block's lanes below, or 0."""
+        flow = self.flow
+        lanes = {each for each, size in flow.lanes.items() if size == block}
+        counters = {each.counter: 0 for each in flow.loops}
+        limits = [limit for each in flow.accesses for index, limit in each.below if index.free_symbols & lanes]
+        return max((flow.number(each.xreplace(counters)) or 0 for each in limits), default=0)
 
     def changes(self, choice: Choice) -> Choice:
         return {name: value for name, value in choice.items() if value != self.current[name]}

@@ -133,3 +133,28 @@ def test_variance_from_a_plain_sum_of_squares_is_not_safe(court):
     total = "tl.sum(squares) / n"
     plain = court.edited("rereads.py", second_loop, "squares += x * x", total, f"{total} - mean * mean")
     assert court.judge(plain).correct is False
+
+
+def test_search_of_a_skinny_product_also_starts_from_a_tile_that_fits_it(court):
+    move = only_move(court, "few_rows", "launch-options")
+    assert move.changes(move.guesses[-1]) == {"BM": 16, "BK": 64}
+    sources = move.edit(move.guesses[-1], Guard())
+    assert_golden("few_rows.launch-options", FILES["products.py"], sources["products.py"])
+    assert court.judge(sources).correct
+    (before,), (after,) = court.launches("few_rows"), court.launches("few_rows", sources)
+    assert after.compiled.matrix_flops < before.compiled.matrix_flops / 8
+
+
+def test_product_that_fills_its_tiles_gets_no_such_guess(court):
+    move = only_move(court, "linear", "launch-options")
+    assert [move.changes(each).keys() for each in move.guesses] == [{"num_warps"}]
+
+
+def test_programs_are_not_sorted_on_a_device_that_starts_them_all_at_once(court):
+    assert rewrites()["longest-first"](subject_of(court, "segment_sums", sm_count=64)) == []
+
+
+def test_programs_are_not_sorted_where_the_captured_lengths_cannot_be_read(court):
+    subject = subject_of(court, "segment_sums")
+    subject.launches = {"missing": next(iter(subject.launches.values()))}
+    assert rewrites()["longest-first"](subject) == []

@@ -4,6 +4,7 @@ import fusions
 import layouts
 import loops
 import products
+import ragged
 import rereads
 import rows
 import torch
@@ -53,7 +54,15 @@ rereads.tiled_softmax(half(5, 150))
 for function in (rereads.spread_against, rereads.spread_after_doubling):
     function(torch.randn(3, 300), torch.randn(3, 300))
 
+lengths = torch.tensor([20, 30] * 19 + [3, 100], dtype=torch.int32)
+ragged.segment_sums(torch.randn(1053), torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+ragged.sorted_segment_sums(torch.randn(1053), torch.nn.functional.pad(lengths.flip(0).cumsum(0), (1, 0)))
+for function in (ragged.prefix_sums, ragged.queued_prefix_sums):
+    function(torch.randn(18, 2, 100), lengths[-18:])
+ragged.even_prefix_sums(torch.randn(18, 2, 100), lengths[:18])
+
 products.linear(half(80, 272), half(40, 272))
+products.few_rows(half(5, 144), half(144, 40))
 products.widened(half(70, 16), half(16, 40))
 products.exponential_product(half(16, 16), half(16, 16))
 

@@ -31,6 +31,14 @@ def linear(a, weight):
     return c
 
 
+def few_rows(a, b):
+    (M, K), N = a.shape, b.shape[1]
+    c = a.new_empty(M, N)
+    grid = (triton.cdiv(M, 256), triton.cdiv(N, 32))
+    tiled_kernel[grid](a, b, c, M, N, K, b.stride(0), b.stride(1), BM=256, BN=32, BK=32)
+    return c
+
+
 @triton.jit
 def widened_kernel(a_ptr, b_ptr, c_ptr, M, N, K: tl.constexpr, BLOCK: tl.constexpr):
     pid, n_tiles = tl.program_id(0), tl.cdiv(N, BLOCK)
