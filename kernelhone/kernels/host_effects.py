@@ -15,7 +15,7 @@ _VIEWS = TRANSPOSES | {"view", "reshape", "flatten", "unflatten", "squeeze", "un
 COPIES = frozenset(["contiguous", "clone", "to", "float", "half", "bfloat16", "cat", "stack", "pad", "flip"])
 _SIZES = frozenset(["size", "stride", "numel", "dim", "element_size", "cdiv", "next_power_of_2"])
 _BUILTINS = frozenset(["range", "len", "min", "max", "int", "float", "enumerate", "zip", "reversed"])
-_ARITHMETIC = frozenset(["sum", "mean", "amax", "abs", "exp", "matmul", "relu", "sigmoid", "tanh"])
+_ARITHMETIC = frozenset(["sum", "mean", "amax", "abs", "exp", "matmul", "relu", "sigmoid", "tanh", "equal", "tensor"])
 
 
 def only_computes(call: ast.Call) -> bool:

@@ -2,23 +2,38 @@
 
 import ast
 import functools
+import itertools
 import re
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from kernelhone.errors import DeclinedError
 from kernelhone.kernels.analysis.facts import Access
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.covering import extents
 from kernelhone.kernels.fusion.elementwise import Elementwise, Term, Type
 from kernelhone.kernels.fusion.fused import Fusion
 from kernelhone.kernels.fusion.operands import Needs, Position
+from kernelhone.kernels.host_effects import only_computes, origins, writes_only_its_own
 from kernelhone.kernels.moves import Choice, Move, Reasoning, require, viable
-from kernelhone.kernels.source import last_name, loads, stores
+from kernelhone.kernels.source import calls, last_name, loads, stores
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import argument, changed, exposed, expression, replaced, statements, walk, with_argument
-from kernelhone.kernels.uses import UNFILLED, is_first_used_by_the_launch
+from kernelhone.kernels.trees import (
+    argument,
+    changed,
+    exposed,
+    expression,
+    operand,
+    replaced,
+    statements,
+    walk,
+    with_argument,
+)
+from kernelhone.kernels.uses import UNFILLED, beyond_sizes, is_first_used_by_the_launch
 
 NAME = "epilogue-fusion"
 _QUANTIZES = re.compile(r"int8|float8|round")
+_IS_EAGER = "not torch.compiler.is_compiling()"
 
 
 @dataclass
@@ -39,18 +54,17 @@ class EpilogueFusion(Fusion):
     def __init__(self, subject: Subject, place: Place, store: Access) -> None:
         super().__init__(subject, place)
         host, given = self.host, self.host.arguments.get(store.base)
-        if not isinstance(given, ast.Name) or (made := host.definition(given.id)) is None:
-            raise DeclinedError("its result is not made here")
+        if not isinstance(given, ast.Name):
+            raise DeclinedError("its result is in no variable")
         self._store, self._name, self._spec = store, given.id, self.launch.tensors[store.base]
-        require(
-            last_name(host.value(given)) in UNFILLED and self._spec.is_float, "its result is no fresh buffer of floats"
-        )
+        require(self._spec.is_float, "its result is no buffer of floats")
         others = [each for each in self.flow.accesses if each is not store and store.base in each.address.pointers]
         require(not others and len(host.parameters_of(given.id)) == 1, "its result is not written by one store")
-        require(
-            is_first_used_by_the_launch(host, given.id, made),
-            "it has an alias",
-        )
+        made = host.definition(given.id) if last_name(host.value(given)) in UNFILLED else None
+        # Others may hold the buffer, or it holds values already.
+        self._is_shared = not (made and is_first_used_by_the_launch(host, given.id, made))
+        self._exits = list(filter(_is_exit, itertools.takewhile(_is_exit, host.later)))
+        self._later = host.later[len(self._exits) :]
         self._own = Type(f"{given.id}.dtype", f"{store.base}.dtype.element_ty")
         # A rounding that is left out would move many more quantized values than the judge allows.
         self._chain = self._longest(rounds=any(_QUANTIZES.search(ast.unparse(each)) for each in host.later))
@@ -62,15 +76,41 @@ class EpilogueFusion(Fusion):
         }
         require(not written & writer.tensors.keys(), "the kernel writes an operand")
         self.conditions += [f"{given.id}.is_contiguous()", f"{given.id}.element_size() <= 4"]
+        if self._is_shared:
+            self._keep_the_buffer()
         self.conditions += self._chain.needs.conditions + writer.conditions_on_gradients
+        self.conditions += self._tests_to_stay()
         self.vary_warps()
 
     @property
     def key(self) -> str:
         return f"`{self._name}`: {super().key}"
 
+    def _keep_the_buffer(self) -> None:
+        """It is written as before. An element that the store missed would be missing from the fused result too."""
+        chain, name = self._chain, self._name
+        require(chain.writer.known[name] == self._first, "a buffer that others may hold is changed, or rebound")
+        require("cast" not in chain.writer.steps[:1], "a cast may return the buffer itself")
+        chain.results[name] = self._first
+        self.conditions.append(f"{name}.numel() == {' * '.join(map(operand, extents(self, self._store))) or 1}")
+        tested = {each.id for one in self._exits for each in beyond_sizes(one.test) if self.launch.beside.get(each.id)}
+        for each in sorted({*chain.writer.tensors, *tested}):
+            # torch.compile cannot trace a storage.
+            self.conditions += [_IS_EAGER, f"{each}.untyped_storage() is not {name}.untyped_storage()"]
+        chain.writer.tensors[name] = None
+
+    def _tests_to_stay(self) -> list[str]:
+        """The function may leave between the launch and the operations. The guard must know that beforehand."""
+        host = self.host
+        others = {name for each in self.flow.accesses if each.writes for name in each.address.pointers}
+        for test in (each.test for each in self._exits):
+            require(all(map(only_computes, calls(test))), "a test before the operations may have effects")
+            is_apart = writes_only_its_own(host, others - {self._store.base}, test, host.statement)
+            require(is_apart and self._name not in origins(host, test, host.statement), "a result is tested first")
+        return [f"not {operand(each.test)}" for each in self._exits]
+
     def _longest(self, rounds: bool) -> _Chain:
-        later, count = self.host.later, 0
+        later, count = self._later, 0
         while count < len(later) and self._attempt(later[: count + 1], None, rounds):
             count += 1
         plain = [each for each in later[count : count + 1] if isinstance(each, ast.Assign | ast.Return | ast.Expr)]
@@ -130,7 +170,7 @@ class EpilogueFusion(Fusion):
 
     def _read_after(self, whole: list[ast.stmt], part: ast.expr | None) -> set[str]:
         host = self.host
-        rest = replaced(host.later[len(whole) :], {part: "0"} if part else {})
+        rest = replaced(self._later[len(whole) :], {part: "0"} if part else {})
         if rest and isinstance(rest[-1], ast.Return):
             return exposed(rest)
         ours = {*walk([host.statement, *host.later])}
@@ -163,7 +203,7 @@ class EpilogueFusion(Fusion):
             new += statements(f"{self.language}store({pointer} + {chain.position.flat}, {term.code}{masking})")
         if moved := {name: buffer for name, buffer in names.items() if name not in (buffer, result)}:
             change.launch.insert_after(host.statement, f"{', '.join(moved)} = {', '.join(moved.values())}")
-        change.fallback = [host.statement, *host.later[: len(chain.whole) + bool(chain.part)]]
+        change.fallback = [host.statement, *self._exits, *self._later[: len(chain.whole) + bool(chain.part)]]
         if chain.part:
             rest = replaced(change.fallback[-1], {chain.part: names[result]})
             change.launch.insert_after(host.statement, ast.unparse(rest))
@@ -186,8 +226,17 @@ class EpilogueFusion(Fusion):
             ],
             changed_relation="Lifetime: the intermediates stay in registers, in fp32.",
             predicted_evidence=[self.expects("dram_bytes", "<")],
-            new_cost="Registers for the operands, and their arithmetic, in a second kernel.",
+            new_cost="Registers for the operands, and their arithmetic, in a second kernel."
+            + " A call that leaves early makes its test twice." * bool(self._exits),
         )
+
+
+def _is_exit(statement: ast.stmt) -> TypeGuard[ast.If]:
+    return (
+        isinstance(statement, ast.If)
+        and isinstance(statement.body[-1], ast.Return | ast.Raise)
+        and not statement.orelse
+    )
 
 
 def _always_evaluated(node: ast.AST) -> list[ast.expr]:

@@ -158,3 +158,9 @@ def test_programs_are_not_sorted_where_the_captured_lengths_cannot_be_read(court
     subject = subject_of(court, "segment_sums")
     subject.launches = {"missing": next(iter(subject.launches.values()))}
     assert rewrites()["longest-first"](subject) == []
+
+
+def test_operand_that_shows_the_written_buffer_keeps_the_old_path(court):
+    move = only_move(court, "against_a_row", "epilogue-fusion")
+    launches = court.launches("against_a_row", move.edit(move.guesses[0], Guard()))
+    assert [each.kernel.name for each in launches] == ["square_kernel"]

@@ -57,6 +57,42 @@ def trained_bias(x, bias):
     return torch.relu(y + bias)
 
 
+def scaled_from(x, y, scale):
+    n = x.numel()
+    square_kernel[(triton.cdiv(n, 64),)](x, y, n, BLOCK=64)
+    if scale == 1:
+        return y
+    return y * scale
+
+
+def scaled_in_place(x, y, scale):
+    n = x.numel()
+    square_kernel[(triton.cdiv(n, 64),)](x, y, n, BLOCK=64)
+    y *= scale
+    return y.sum()
+
+
+def against_a_row(x, y):
+    n, row = x.numel(), y[1]
+    square_kernel[(triton.cdiv(n, 64),)](x, y, n, BLOCK=64)
+    return y - row
+
+
+def half_squared(x, y, scale):
+    n = x.numel() // 2
+    square_kernel[(triton.cdiv(n, 64),)](x, y, n, BLOCK=64)
+    return y * scale
+
+
+def halved_if_large(x):
+    y = torch.empty_like(x)
+    n = x.numel()
+    square_kernel[(triton.cdiv(n, 64),)](x, y, n, BLOCK=64)
+    if y.amax() < 1:
+        return y
+    return y * 0.5
+
+
 def unclamped(x):
     y = torch.empty_like(x)
     n = x.numel()

@@ -1,0 +1,54 @@
+"""Fusion on a library's own kernel and host code, as installed."""
+
+import pytest
+
+from kernelhone.agent.recording import record_of
+from kernelhone.evals.suites.speed.workloads import LIGER
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import epilogue_fusion
+from kernelhone.kernels.tuning.guarding import Tuned
+from tests.court import court_for
+
+pytestmark = pytest.mark.skipif(
+    not (LIGER.installed() or "").startswith(f"{LIGER.version} "), reason=f"needs liger-kernel {LIGER.version}"
+)
+FILE = "liger_kernel/ops/kl_div.py"
+# As in gradient accumulation, the loss is scaled, so the backward pass multiplies the kernel's result.
+MAIN = """\
+import torch
+from liger_kernel.ops.kl_div import LigerKLDivLossFunction
+
+torch.manual_seed(0)
+with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    student, teacher = torch.randn(5, 72).log_softmax(1).requires_grad_(), torch.randn(5, 72).softmax(1)
+(LigerKLDivLossFunction.apply(student, teacher, "batchmean", False, 1e-10) / 4).backward()
+"""
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("liger")
+    LIGER.copy_to(folder)
+    with court_for(folder, {"main.py": MAIN}) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def move(court):
+    (found,) = epilogue_fusion.find(court.subject("LigerKLDivLossFunction"))
+    return found
+
+
+def test_scaling_of_a_gradient_is_fused_into_its_kernel_and_judged_correct(court, move):
+    sources = move.edit(move.guesses[0], Guard())
+    assert sources.keys() == {FILE}
+    candidate = court.judge(sources, record=record_of(move, Tuned(move.guesses[0], Guard(), None, 0)))
+    assert (candidate.correct, candidate.ruling) == (True, None)
+    launched = [each.kernel.name for each in court.launches("LigerKLDivLossFunction", sources)]
+    assert launched == ["_kldiv_kernel_forward", "_kldiv_kernel_backward_fused"]
+
+
+def test_same_fusion_with_a_wrong_operation_is_rejected(court, move):
+    fused = move.edit(move.guesses[0], Guard())[FILE]
+    assert b"result * grad_output" in fused
+    assert court.judge({FILE: fused.replace(b"result * grad_output", b"result + grad_output")}).correct is False
