@@ -31,11 +31,23 @@ def linear(a, weight):
     return c
 
 
+@triton.jit
+def skinny_kernel(a_ptr, b_ptr, c_ptr, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    cols = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    c = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        ks = start + tl.arange(0, BK)
+        a = tl.load(a_ptr + rows * K + ks[None, :], mask=(rows < M) & (ks[None, :] < K), other=0.0)
+        c = tl.dot(a, tl.load(b_ptr + ks[:, None] * N + cols, mask=(ks[:, None] < K) & (cols < N), other=0.0), c)
+    tl.store(c_ptr + rows * N + cols, c, mask=(rows < M) & (cols < N))
+
+
 def few_rows(a, b):
     (M, K), N = a.shape, b.shape[1]
     c = a.new_empty(M, N)
     grid = (triton.cdiv(M, 256), triton.cdiv(N, 32))
-    tiled_kernel[grid](a, b, c, M, N, K, b.stride(0), b.stride(1), BM=256, BN=32, BK=32)
+    skinny_kernel[grid](a, b, c, M, N, K, BM=256, BN=32, BK=32)
     return c
 
 
