@@ -1,8 +1,11 @@
 """The workload on which the rewrites are tested."""
 
 import fusions
+import layouts
 import loops
 import products
+import ragged
+import rereads
 import rows
 import torch
 import wrappers
@@ -39,7 +42,27 @@ loops.atomic_sum(torch.randn(11, 40))
 loops.payload(half(3, 66))
 loops.tickets(torch.randn(6))
 
+for function in (
+    rereads.log_sum,
+    rereads.moments,
+    rereads.plain_spread,
+    rereads.sum_of_clipped,
+    rereads.spread_of_the_tail,
+):
+    function(torch.randn(3, 300))
+rereads.tiled_softmax(half(5, 150))
+for function in (rereads.spread_against, rereads.spread_after_doubling):
+    function(torch.randn(3, 300), torch.randn(3, 300))
+
+lengths = torch.tensor([20, 30] * 19 + [3, 100], dtype=torch.int32)
+ragged.segment_sums(torch.randn(1053), torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+ragged.sorted_segment_sums(torch.randn(1053), torch.nn.functional.pad(lengths.flip(0).cumsum(0), (1, 0)))
+for function in (ragged.prefix_sums, ragged.queued_prefix_sums):
+    function(torch.randn(18, 2, 100), lengths[-18:])
+ragged.even_prefix_sums(torch.randn(18, 2, 100), lengths[:18])
+
 products.linear(half(80, 272), half(40, 272))
+products.few_rows(half(5, 144), half(144, 40))
 products.widened(half(70, 16), half(16, 40))
 products.exponential_product(half(16, 16), half(16, 16))
 
@@ -57,10 +80,28 @@ for name in [
 for function in (wrappers.packed, wrappers.packed_for_a_fixed_stride):
     function(torch.randn(3, 50)[:, :20])
 
+for function in (layouts.projected, layouts.projected_and_decayed):
+    function(half(20, 48), half(40, 48))
+layouts.projected_into(half(20, 48), half(40, 48), half(20, 40))
+layouts.transposed_into(torch.randn(20, 3), torch.randn(3, 20))
+layouts.projected_from_columns(half(48, 20), half(48, 40))
+for function in (layouts.told_its_strides, layouts.across_rows):
+    function(torch.randn(20, 3))
+for function in (layouts.each_step, layouts.with_a_decaying_weight, layouts.with_the_copy_as_scratch):
+    function(half(3, 5, 24), half(24, 5))
+layouts.step_after_step(half(5, 24), half(5, 12), half(5, 12))
+layouts.into_the_callers_buffer(half(3, 5, 24), half(24, 5), half(5, 24))
+layouts.with_its_own_result(half(3, 5, 24))
+layouts.with_a_weight_for_each_step(half(3, 5, 24), half(3, 24, 5))
+
 fusions.quantized(half(70, 16), half(16, 40), half(40), 9 * torch.rand(40))
 fusions.with_its_input(half(70, 16), half(16, 40), half(70), half(70, 40), 0.5)
 fusions.normalised(half(70, 16), half(16, 40))
 fusions.trained_bias(half(5, 24), half(24))
+for function in (fusions.scaled_from, fusions.scaled_in_place, fusions.half_squared):
+    function(half(5, 24), half(5, 24), 0.5)
+fusions.against_a_row(half(5, 24), half(5, 24))
+fusions.halved_if_large(half(5, 24))
 fusions.unclamped(half(5, 24))
 fusions.added_then_normed(half(5, 24), half(5, 24), half(24))
 fusions.added_and_returned(half(5, 24), half(5, 24))
