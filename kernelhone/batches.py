@@ -8,6 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from kernelhone import cache
 from kernelhone.errors import InputError
 from kernelhone.evidence import Model, Symbol
 from kernelhone.ledger import FOLDER, FORMAT_VERSION, Ledger, Store, locked, make_folder, read, save
@@ -40,6 +41,11 @@ class Job(Model):
     fault: str = ""
 
 
+class _KeptJob(Model):
+    key: str
+    job: Job
+
+
 class Trial(Model):
     """Some sources, judged on one workload. They hold if they are correct there, and no slower."""
 
@@ -58,6 +64,7 @@ class Part(Model):
     workload: str
     run: str
     wins: list[int]
+    by_model: bool
 
 
 class Change(Model):
@@ -114,7 +121,6 @@ class Outcome(Model):
     search: str = ""
     change: Change | None = None
     why: str = ""
-    is_settled: bool = False
     # What its search had, if that ended for lack of time.
     cut_short_s: float | None = None
     settled_in: str = ""
@@ -192,8 +198,15 @@ class BatchStore(Store):
         if not ((mark := self.folder / "started").exists() or batch.adopted):
             mark.write_text(batch.started.isoformat(timespec="microseconds"))
 
+    def save_job(self, key: str, job: Job) -> None:
+        """In a file of its own, since writing the whole batch for each job takes quadratic time."""
+        save(self.folder / "jobs" / f"{cache.digest(key)}.json", _KeptJob(key=key, job=job))
+
     def batch(self) -> Batch:
-        return read(self.file, Batch)
+        batch = read(self.file, Batch)
+        kept = (read(file, _KeptJob) for file in sorted(self.folder.glob("jobs/*.json")))
+        batch.jobs |= {each.key: each.job for each in kept}
+        return batch
 
     def ledger(self, run_id: str) -> Ledger:
         return Ledger(self.repo, run_id)

@@ -121,6 +121,16 @@ class Store:
                 write(path, sources[file])
         return digests
 
+    def share(self, other: "Store", digests: dict[str, str]) -> dict[str, str]:
+        """Stores what `other` has, by hard links where the file system has them."""
+        (self.folder / "sources").mkdir(exist_ok=True)
+        for file, digest in digests.items():
+            try:
+                os.link(other.folder / "sources" / digest, self.folder / "sources" / digest)
+            except OSError:
+                self.store(other.sources({file: digest}))
+        return digests
+
     def sources(self, digests: dict[str, str]) -> Sources:
         return {file: (self.folder / "sources" / digest).read_bytes() for file, digest in digests.items()}
 

@@ -31,6 +31,7 @@ class Stage:
     repo: object
     # By site, its wins in order. By default each has one.
     wins: dict = field(default_factory=dict)
+    proposers: dict = field(default_factory=dict)
     shares: dict = field(default_factory=lambda: {"add": 0.4, "plus": 0.2, "more": 0.1})
     # From a workload's sites and the changed files' text, to a verdict, "wrong" or "loses".
     ruling: object = lambda sites, sources: "accepted"
@@ -99,7 +100,7 @@ class Stage:
         for number, edit in enumerate(self.wins.get(site.name, [WIDER]), start=2):
             files = ledger.store({site.file: (text := replaced(text, *edit)).encode()})
             own = {
-                "origin": Origin(proposer="built-in", move="m"),
+                "origin": Origin(proposer=self.proposers.get(site.name, "built-in"), move="m"),
                 "symbols": [site],
                 "record": ledgers.record(**self.record),
             }

@@ -4,8 +4,8 @@ import shlex
 import shutil
 
 from kernelhone.agent.batch.runs import formatter_for
-from kernelhone.agent.batch.trials import read_trial
-from kernelhone.batches import Batch, BatchStore, Change, Part
+from kernelhone.agent.batch.trials import part_of, read_trial
+from kernelhone.batches import Batch, BatchStore, Change
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, digests_of
 from kernelhone.publish.commits import Repository
@@ -32,7 +32,7 @@ def adopt(ledger: Ledger) -> BatchStore:
         ledger.bundle(),
     )
     numbers = {site.root: [each.number for each in wins if each.site == site.id] for site in run.profile.sites}
-    parts = [Part(site=site, workload=workload.name, run=run.id, wins=each) for site, each in numbers.items() if each]
+    parts = [part_of(ledger, site, workload.name, each) for site, each in numbers.items() if each]
     trials, formatter = [read_trial(workload.name, ledger)], formatter_for(ledger.repo, run.settings, [])
     store.folder.mkdir(parents=True, exist_ok=True)
     change = Change(

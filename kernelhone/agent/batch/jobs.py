@@ -16,6 +16,8 @@ from kernelhone.errors import InputError, JobLostError, ModelError
 from kernelhone.ledger import Ledger, Run
 from kernelhone.settings import Settings, Workload, amended
 
+_SAVING_SHARE = 0.01
+
 
 class Journal:
     """The batch, for several threads to add to."""
@@ -23,6 +25,7 @@ class Journal:
     def __init__(self, store: BatchStore, batch: Batch, say: Say) -> None:
         self.store, self.batch, self.say = store, batch, say
         self.lock, self._counted = threading.RLock(), time.monotonic()
+        self._due = self._counted
 
     @property
     def spent_s(self) -> float:
@@ -32,6 +35,13 @@ class Journal:
         with self.lock:
             self.batch.spent_s, self._counted = self.spent_s, time.monotonic()
             self.store.save(self.batch)
+            self._due = self._counted + (time.monotonic() - self._counted) / _SAVING_SHARE
+
+    def save_if_due(self) -> None:
+        """For what can be worked out again from the jobs. The larger the batch, the less often it is written."""
+        with self.lock:
+            if time.monotonic() >= self._due:
+                self.save()
 
     def stored(self, job: Job) -> Run | None:
         ledger = self.store.ledger(job.run)
@@ -111,7 +121,8 @@ class Jobs:
     def _keep(self, key: str, job: Job) -> Job:
         with self.journal.lock:
             self.journal.batch.jobs[key] = job
-            self.journal.save()
+        self.journal.store.save_job(key, job)
+        self.journal.save_if_due()
         return job
 
 

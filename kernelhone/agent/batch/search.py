@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kernelhone.agent.batch.jobs import new_run
 from kernelhone.agent.batch.purse import OutOfTimeError, Purse, search_key
-from kernelhone.agent.batch.trials import Court, read_trial
+from kernelhone.agent.batch.trials import Court, part_of, read_trial
 from kernelhone.agent.ranking import next_site
-from kernelhone.batches import Change, Outcome, Part
+from kernelhone.batches import Change, Outcome
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, Run
 from kernelhone.sandbox.formatter import formatted
@@ -46,7 +46,7 @@ class Searcher:
             outcome.why = error.cause
             journal.note(str(outcome.site), error.cause)
         journal.say(f"{outcome.site.name}: {outcome.change.verdict if outcome.change else outcome.why}")
-        journal.save()
+        journal.save_if_due()
 
     def _conclude(self, outcome: Outcome, ledger: Ledger) -> None:
         run, candidates = ledger.run(), ledger.candidates()
@@ -71,7 +71,7 @@ class Searcher:
         journal, found = self.court.jobs.journal, ledger.bundle(before=wins[-1] + 1)
         sources = formatted(journal.batch.formatter, self.workspaces, found)
         change = Change(
-            parts=[Part(site=outcome.site, workload=outcome.home, run=ledger.run_id, wins=wins)],
+            parts=[part_of(ledger, outcome.site, outcome.home, wins)],
             base=journal.store.store(self.workspaces.read(list(sources))),
             files=journal.store.store(sources),
             footprint=self.court.code.footprint([outcome.site], sources),

@@ -8,7 +8,7 @@ from kernelhone.agent import builtin
 from kernelhone.agent.batch.jobs import Jobs, new_run, settings_for
 from kernelhone.agent.batch.survey import Profiles, device_digest, reach_of, settings_digest
 from kernelhone.agent.jobs.greeting import release
-from kernelhone.batches import Change, Trial
+from kernelhone.batches import Change, Part, Trial
 from kernelhone.evals.judge.alone import loses
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.evidence import Symbol
@@ -18,6 +18,11 @@ from kernelhone.settings import Workload
 
 # Above every search, so that what has been found is settled first.
 _PRIORITY = float("inf")
+
+
+def part_of(ledger: Ledger, site: Symbol, workload: str, wins: list[int]) -> Part:
+    by_model = any(each.origin.proposer != builtin.NAME for each in ledger.candidates() if each.number in wins)
+    return Part(site=site, workload=workload, run=ledger.run_id, wins=wins, by_model=by_model)
 
 
 def read_trial(workload: str, ledger: Ledger) -> Trial:
@@ -74,8 +79,8 @@ class Court:
 
     def _create(self, change: Change, workload: Workload, vouched: bool) -> tuple[Ledger, Run]:
         journal = self.jobs.journal
-        by_model = any(each.origin.proposer != builtin.NAME for each in journal.store.wins(change))
+        by_model = any(each.by_model for each in change.parts)
         asked = {"kind": "verify", "vouched": vouched, "offered_by": "model" if by_model else "rules"}
         ledger, run = new_run(journal, workload, {}, **asked)
-        run.offered = ledger.store(journal.store.sources(change.files))
+        run.offered = ledger.share(journal.store, change.files)
         return ledger, run

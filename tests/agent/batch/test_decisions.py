@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from kernelhone.agent.batch import runs
+from kernelhone.agent.batch.jobs import Journal
 from kernelhone.batches import BatchStore
 from kernelhone.errors import InputError, JobLostError, ModelError
 from kernelhone.publish.overview import batch_document
@@ -183,6 +184,35 @@ def test_batch_that_the_model_fails_goes_on_without_repeating_a_run(stage):
     assert "add" not in [each.only.name for each in stage.ran("optimize")]
     assert not stage.ran("profile")
     assert set(results(store).values()) == {"accepted"}
+
+
+def test_kill_loses_no_job_however_long_ago_the_batch_was_written(stage, monkeypatch):
+    def kill(run):
+        if run.only and run.only.name == "more":
+            killed.setattr(BatchStore, "save", lambda *_: None)
+            raise ModelError("killed")
+
+    stage.before_each = kill
+    monkeypatch.setattr(Journal, "save_if_due", lambda _: None)
+    with pytest.MonkeyPatch.context() as killed, pytest.raises(ModelError):
+        stage.batch()
+    store, stage.before_each = BatchStore.find(stage.repo, None), lambda run: None
+    assert not any(each.settled_in for each in store.batch().outcomes)
+    started = {each.only.name: each.id for each in stage.ran("optimize")}
+    stage.carried.clear()
+    runs.resume(store, None, print)
+    assert [each.id for each in stage.ran("optimize")] == [started["more"]]
+    assert set(results(store).values()) == {"accepted"}
+
+
+def test_trial_of_anything_that_a_model_wrote_is_isolated_as_a_models(stage):
+    stage.proposers = {"plus": "model"}
+    stage.batch(workloads=workloads(train="add plus", serve="add plus"))
+    assert {(tuple(sorted(each.offered)), each.offered_by) for each in stage.ran("verify")} == {
+        (("add.py",), "rules"),
+        (("plus.py",), "model"),
+        (("add.py", "plus.py"), "model"),
+    }
 
 
 def test_searches_at_once_stay_within_the_one_token_limit(stage, server):
