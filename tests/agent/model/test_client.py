@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from kernelhone.agent.model import client
+from kernelhone.agent.model import client, link
 from kernelhone.agent.model.replies import read_reply
 from kernelhone.conversations import Message
 from kernelhone.errors import DraftError, InputError, ModelError
@@ -160,4 +160,4 @@ def test_bad_address_is_refused_before_any_request(monkeypatch, variables, words
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=words):
-        client.address()
+        link.address()

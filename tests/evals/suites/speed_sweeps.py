@@ -44,8 +44,8 @@ def compile_offline():
     square_kernel[(1,)](torch.ones(1024).half(), torch.ones(256), 4)
     sweep.WARPS, sweep.STAGES = (1, 3, 4), (1, 3)
     (plain, looped), failed = sweep.configurations(seen)
-    sweep.WARPS, sweep._COMPILE_LIMIT_S = (2,), 0
-    return {"plain": plain, "looped": looped, "failed": failed, "late": sweep.configurations(seen[1:])[0][0]}
+    sweep.WARPS = (2,)
+    return {"plain": plain, "looped": looped, "failed": failed, "late": sweep.configurations(seen[1:], 0)[0][0]}
 
 
 def choose_interpreted():
