@@ -48,9 +48,9 @@ def _site_row(store: BatchStore, batch: Batch, outcome: Outcome) -> list[str]:
 def kernel_table(kernels: list[Listed], is_surveyed: bool) -> Table:
     header, rows = ["kernel", "file"], [[each.name, f"{each.file}:{each.line}"] for each in kernels]
     if not is_surveyed:
-        return Table("Kernels", header, rows, f"{len(kernels)} kernels.")
+        return Table("Kernels", header, rows, f"{len(kernels)} in all.")
     rows = [[*row, ", ".join(each.workloads) or "unreached"] for row, each in zip(rows, kernels, strict=True)]
-    note = f"{len(kernels)} kernels, of which no workload reaches {sum(not each.workloads for each in kernels)}."
+    note = f"{len(kernels)} in all, of which no workload reaches {sum(not each.workloads for each in kernels)}."
     return Table("Kernels", [*header, "workloads"], sorted(rows, key=lambda row: row[2] != "unreached"), note)
 
 
