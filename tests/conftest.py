@@ -18,7 +18,13 @@ def has_gpu():
     return torch.cuda.device_count() > 0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests that take minutes.")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("takes minutes: add --slow")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("no_gpu") and has_gpu():

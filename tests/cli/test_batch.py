@@ -14,6 +14,7 @@ from tests.repos import ADD, answer, command, environment, git, kernelhone, make
 from tests.shop import FILES
 
 
+@pytest.mark.slow
 @pytest.mark.no_gpu
 def test_interrupted_batch_resumes_to_a_branch_and_the_next_skips_its_sites(tmp_path):
     repo = make_repo(tmp_path / "a shop", FILES)

@@ -23,6 +23,7 @@ def demo(folder, name):
     return document, Path(document["patch"]).parents[3]
 
 
+@pytest.mark.slow
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("name", SAMPLES)
 def test_without_a_gpu_a_sample_ends_unmeasured_with_no_speed_up(tmp_path, name):

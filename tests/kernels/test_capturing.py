@@ -72,6 +72,7 @@ def court(tmp_path_factory):
         yield opened
 
 
+@pytest.mark.slow
 def test_unguarded_script_is_replayed_without_running_its_workload(court):
     runs = (court.repo.parent / "runs").read_text()
     assert court.judge(court.edited("main.py", "x_ptr + ids", "ids + x_ptr")).correct is True

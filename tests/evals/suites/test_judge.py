@@ -11,6 +11,7 @@ from tests.repos import answer, kernelhone
 OPS = (FILES / "ops.py").read_text()
 
 
+@pytest.mark.slow
 def test_quick_suite_meets_the_targets_where_the_usual_check_does_not(tmp_path):
     document = answer(kernelhone(tmp_path, "eval", "judge", "--quick", "--jobs", "1", "--json"))
     faults = [each for each in document["trials"] if each["faulty"]]

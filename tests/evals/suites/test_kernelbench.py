@@ -48,6 +48,7 @@ class ModelNew:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.no_gpu
 def test_folder_is_scored_from_inductors_triton(tmp_path):
     shutil.copy(PROBLEMS / "bias_gelu_scale.py", tmp_path / "1 bias.py")

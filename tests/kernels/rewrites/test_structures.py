@@ -32,6 +32,7 @@ def only_move(court, site, rewrite, **more):
     return move
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("site", "rewrite"), APPLIED)
 def test_rewrite_reads_as_its_golden_file_is_correct_and_does_what_it_predicts(court, site, rewrite):
     move = only_move(court, site, rewrite)
