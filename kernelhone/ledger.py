@@ -78,6 +78,8 @@ class Run(Model):
     # Where a back end has put it, and which try there this is.
     seat: str = ""
     attempt: str = ""
+    # What the tries before this one asked of a model. It was paid for, so it counts against the caps.
+    lost_usage: Usage = Usage()
     # How its candidates' code is confined: the kernel's means, or "none: " and why. Empty for built-in rewrites.
     isolation: str = ""
     spent_s: float = 0
@@ -174,10 +176,13 @@ class Ledger(Store):
     def locked(self) -> AbstractContextManager[None]:
         return locked(self.folder, f"run {self.run_id}")
 
-    def clear(self) -> None:
-        """Forget an attempt that will not be finished."""
+    def start_over(self, run: Run, seat: str) -> Run:
+        """Forgets all but the cost of a try that will not be finished. Returns the next one, saved."""
+        update = {"seat": seat, "attempt": secrets.token_hex(6), "lost_usage": self.usage()}
         for file in (each for pattern in _OF_AN_ATTEMPT for each in self.folder.glob(pattern)):
             file.unlink()
+        self.save_run(fresh := run.afresh().model_copy(update=update))
+        return fresh
 
     def save_run(self, run: Run) -> None:
         save(self.folder / "run.json", run)
@@ -204,7 +209,8 @@ class Ledger(Store):
         return [read(file, Conversation) for file in sorted(self.folder.glob("conversations/*.json"))]
 
     def usage(self) -> Usage:
-        return sum((each.usage for each in self.conversations()), Usage())
+        lost = self.run().lost_usage if (self.folder / "run.json").exists() else Usage()
+        return sum((each.usage for each in self.conversations()), lost)
 
     def bundle(self, before: int | None = None) -> Sources:
         """The files as they stand after every win so far, or after those that came before that candidate."""

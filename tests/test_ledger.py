@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from kernelhone.conversations import Conversation, Usage
 from kernelhone.errors import InputError
 from kernelhone.ledger import FORMAT_VERSION, Ledger, Run
 from kernelhone.settings import Settings
@@ -23,6 +24,16 @@ def test_ledger_hides_from_git(ledger):
 def test_run_is_read_back_with_its_format_version(ledger):
     run = Ledger.find(ledger.repo, None).run()
     assert (run.format_version, run.settings.shapes) == (FORMAT_VERSION, [{8: 16}])
+
+
+def test_starting_over_keeps_the_cost_of_every_lost_try_and_nothing_it_found(ledger):
+    asked = ledger.run()
+    for tokens in (100, 20):
+        usage = Usage(requests=1, reply_tokens=tokens)
+        ledger.save_conversation(Conversation(site="ops.py:add", line=1, messages=[], usage=usage))
+        ledger.start_over(asked.model_copy(update={"spent_s": 9}), "other/0")
+    assert (ledger.conversations(), ledger.run().spent_s, ledger.run().seat) == ([], 0, "other/0")
+    assert ledger.usage() == Usage(requests=2, reply_tokens=120)
 
 
 def test_newer_format_is_refused(ledger):

@@ -113,7 +113,7 @@ class Jobs:
         except ModelError:
             raise
         except InputError as error:
-            if ledger and not (ledger.candidates() or ledger.conversations()):
+            if ledger and not (ledger.candidates() or ledger.conversations() or ledger.usage().requests):
                 ledger.discard()
             job = Job(run=job.run, fault=" ".join([f"{error.cause}.", *error.advice.splitlines()]))
         return self._keep(key, job)

@@ -63,7 +63,9 @@ class Searcher:
         if not wins:
             outcome.why = run.reason
         batch = self.court.jobs.journal.batch
-        went_without_model = batch.settings.uses_model and batch.settings.token_limit and not ledger.usage().requests
+        went_without_model = (
+            batch.settings.uses_model and batch.settings.token_limit and ledger.usage() == run.lost_usage
+        )
         if all(each.run for each in outcome.change.trials) if outcome.change else not went_without_model:
             outcome.settled_in = batch.id
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import secrets
 import shutil
 import sys
 import threading
@@ -48,9 +47,9 @@ class Errands:
     def carry(self, ledger: Ledger, run: Run, seat: Seat, afresh: bool, say: Say) -> None:
         """To its end. A run goes on only at the seat where it began, so that all its timings are of one card."""
         if afresh:
-            ledger.clear()
-            run = run.afresh().model_copy(update={"seat": seat.name, "attempt": secrets.token_hex(6)})
-        ledger.save_run(run)
+            run = ledger.start_over(run, seat.name)
+        else:
+            ledger.save_run(run)
         asks_model = run.kind == "optimize" and run.settings.model
         link = Direct(run.settings) if seat.host.is_remote and asks_model else None
         shipment = self._shipment(ledger, run, link) if seat.host.is_remote else None

@@ -122,6 +122,26 @@ def test_lost_host_costs_a_batch_nothing_but_time(add_repo, start_host):
     assert [each["item"] for each in result["faults"]] == [hosts[2], f"{lost.url}/cpu"]
 
 
+def test_tokens_spent_on_a_lost_host_still_count(add_repo, start_host, server):
+    first, second = start_host(), start_host()
+    reply = models.candidate(STORE, STORE.replace("x + y", "y + x"))
+    server.script = [reply, reply]
+    flags = ["--host", first.url, "--host", second.url, "--model", "m", "--no-rules", "--json"]
+    variables = environment(KERNELHONE_DRAFTS="1", **first.variables, **server.variables)
+    words = command("optimize", *flags, "--", "python", "main.py")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, cwd=add_repo, env=variables, text=True, **pipes) as process:
+        place = next(line for line in process.stderr if "starting at" in line)
+        next(line for line in process.stderr if "candidate 1" in line)
+        (first if first.url in place else second).crash()
+        printed, log = process.communicate()
+    assert printed, log
+    ledger = Ledger.find(add_repo, None)
+    of_the_last_try = sum(each.usage.requests for each in ledger.conversations())
+    # A request that left after the lost host's last report is known to the server alone.
+    assert 0 < of_the_last_try < ledger.usage().requests <= len(server.requests)
+
+
 def test_stopped_run_leaves_no_process_on_its_host_and_goes_on_there(add_repo, start_host):
     host = start_host()
     words = command("optimize", "--host", host.url, "--", sys.executable, "main.py")
