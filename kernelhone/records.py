@@ -122,6 +122,8 @@ class ShapeTiming(Model):
     candidate_us: float
     candidate_host_us: float
     speedup: Interval
+    # Each turn's microseconds, before and after.
+    pairs: list[tuple[float, float]] = []
     # It timed slower, yet both sides run the same launches there, as outside a guard.
     is_unchanged: bool = False
 

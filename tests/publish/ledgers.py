@@ -153,7 +153,8 @@ def record(**changes):
 def timing(capture, ratio, **probe):
     speedup = Interval(ratio=ratio, low=ratio / 1.05, high=ratio * 1.05, samples=8)
     times = {"baseline_us": 200, "candidate_us": 200 / ratio, "candidate_host_us": 20}
-    return ShapeTiming(probe=Probe(capture=capture, **probe), speedup=speedup, **times)
+    pairs = [(200, 200 / ratio * each) for each in (0.9, 0.95, 0.98, 1, 1, 1.02, 1.05, 1.11)]
+    return ShapeTiming(probe=Probe(capture=capture, **probe), speedup=speedup, pairs=pairs, **times)
 
 
 def candidate(number, site, title, **fields):

@@ -232,6 +232,14 @@ def test_candidate_shows_its_whole_record_its_diff_and_each_timed_shape(tmp_path
     assert "Smallest failing input: bfloat16[3×768]" in failure.one(".counterexample").words
 
 
+def test_every_pair_of_a_shape_is_drawn_inside_its_plot(tmp_path):
+    rings = shown(ledgers.accepted(tmp_path)).all(".candidate")[1].one(".shapes").all("circle")
+    places = [float(each.attributes["cx"].rstrip("%")) for each in rings]
+    assert len(places) == 3 * 8
+    assert all(0 <= each <= 100 for each in places)
+    assert (rings[0].words, places.index(max(places))) == ("200.0 → 90.0 µs", 0)
+
+
 def test_verified_patch_with_no_record_or_site_is_shown_open(tmp_path):
     patch = ledgers.failure(1, None, "change.patch", record=None)
     page = shown(ledgers.save(tmp_path, [patch], kind="verify", profile=ledgers.profile(), verdict="rejected"))

@@ -39,14 +39,15 @@ def _is_enough(pair: list[Contender]) -> bool:
 def _time(case: Case, site: Site, probe: Probe) -> _Pair:
     old, new = Contender(case.incumbent.runner), Contender(case.challenger.runner)
     race(call_of(site, probe), [old, new], TURNS, lambda pair: not probe.is_captured_shape and _is_enough(pair))
-    speedup = ratio_interval(list(zip(old.device_us, new.device_us, strict=True)))
+    pairs = list(zip(old.device_us, new.device_us, strict=True))
     case.candidate.timings.append(
         ShapeTiming(
             probe=probe,
             baseline_us=old.median_us,
             candidate_us=new.median_us,
             candidate_host_us=statistics.median(new.host_us),
-            speedup=speedup,
+            speedup=ratio_interval(pairs),
+            pairs=pairs,
         )
     )
     return old, new

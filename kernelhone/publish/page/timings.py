@@ -1,4 +1,4 @@
-"""The timing plots: a run's end-to-end pairs, and a candidate's interval on each shape."""
+"""The timing plots: a run's end-to-end pairs, and a candidate's pairs on each shape."""
 
 from dataclasses import dataclass
 
@@ -67,4 +67,5 @@ def shape_intervals(candidate: Candidate, profile: Profile | None) -> Shapes | N
     sites = profile.sites if profile else []
     calls = {capture.id: str(capture) for site in sites for capture in site.captures if capture.tensors}
     timings = [(calls.get(each.probe.capture, each.probe.capture), each) for each in candidate.timings]
-    return Shapes(timings, ratios(bound for _, each in timings for bound in (each.speedup.low, each.speedup.high)))
+    bounds = [bound for each in candidate.timings for bound in (each.speedup.low, each.speedup.high)]
+    return Shapes(timings, ratios([*bounds, *(old / new for each in candidate.timings for old, new in each.pairs)]))
