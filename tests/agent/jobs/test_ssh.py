@@ -99,24 +99,24 @@ def test_model_writes_a_change_for_a_host_that_never_has_its_key(add_repo, start
     wait_until(lambda: not host.jobs())
 
 
+def losing_a_host(repo, words, hosts, placed, **variables):
+    """At the first candidate, crashes the host on the line with `placed`. Returns it, and the command's JSON."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    variables = environment(**hosts[0].variables, **variables)
+    with subprocess.Popen(command(*words), cwd=repo, env=variables, text=True, **pipes) as process:
+        place = next(line for line in process.stderr if placed in line)
+        (lost,) = (each for each in hosts if f"{each.url}/" in place)
+        next(line for line in process.stderr if "candidate 1" in line)
+        lost.crash()
+        printed, log = process.communicate()
+    return lost, json.loads(printed or pytest.fail(log))
+
+
 def test_lost_host_costs_a_batch_nothing_but_time(add_repo, start_host):
     first, second = start_host(), start_host()
     hosts = [first.url, second.url, f"ssh://127.0.0.1:{free_port()}"]
-    words = command("batch", "--json", "--workload", "python main.py", *(f"--host={each}" for each in hosts))
-    with subprocess.Popen(
-        words,
-        cwd=add_repo,
-        env=environment(**first.variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        place = next(line for line in process.stderr if " add: run " in line)
-        next(line for line in process.stderr if "candidate 1" in line)
-        lost = first if first.url in place else second
-        lost.crash()
-        printed, log = process.communicate()
-    result = json.loads(printed or pytest.fail(log))
+    words = ["batch", "--json", "--workload", "python main.py", *(f"--host={each}" for each in hosts)]
+    lost, result = losing_a_host(add_repo, words, [first, second], " add: run ")
     (site,) = result["sites"]
     assert (site["result"], len(Ledger(add_repo, site["search"]).candidates())) == ("unmeasured", 1)
     assert [each["item"] for each in result["faults"]] == [hosts[2], f"{lost.url}/cpu"]
@@ -124,18 +124,10 @@ def test_lost_host_costs_a_batch_nothing_but_time(add_repo, start_host):
 
 def test_tokens_spent_on_a_lost_host_still_count(add_repo, start_host, server):
     first, second = start_host(), start_host()
-    reply = models.candidate(STORE, STORE.replace("x + y", "y + x"))
-    server.script = [reply, reply]
+    server.script = [models.candidate(STORE, STORE.replace("x + y", "y + x"))] * 2
     flags = ["--host", first.url, "--host", second.url, "--model", "m", "--no-rules", "--json"]
-    variables = environment(KERNELHONE_DRAFTS="1", **first.variables, **server.variables)
-    words = command("optimize", *flags, "--", "python", "main.py")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(words, cwd=add_repo, env=variables, text=True, **pipes) as process:
-        place = next(line for line in process.stderr if "starting at" in line)
-        next(line for line in process.stderr if "candidate 1" in line)
-        (first if first.url in place else second).crash()
-        printed, log = process.communicate()
-    assert printed, log
+    words = ["optimize", *flags, "--", "python", "main.py"]
+    losing_a_host(add_repo, words, [first, second], "starting at", KERNELHONE_DRAFTS="1")
     ledger = Ledger.find(add_repo, None)
     of_the_last_try = sum(each.usage.requests for each in ledger.conversations())
     # A request that left after the lost host's last report is known to the server alone.
