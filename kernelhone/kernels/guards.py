@@ -1,6 +1,6 @@
 """A guard keeps a change to the range of sizes in which it was not seen to lose."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,8 @@ class Point:
     terms: dict[str, int]
     loses: bool
     needed: bool
+    # It shows no gain, and is too short for a loss to show.
+    unclear: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Guard:
 
 def narrow(points: list[Point]) -> Guard | None:
     """A guard, if there is one, that admits every needed point and no losing one. Its edges are measured points."""
+    cautious = _narrow([replace(each, loses=each.loses or (each.unclear and not each.needed)) for each in points])
+    return _narrow(points) if cautious is None else cautious
+
+
+def _narrow(points: list[Point]) -> Guard | None:
     needed = [point for point in points if point.needed and not point.loses]
     if not needed:
         return None

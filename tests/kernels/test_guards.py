@@ -47,3 +47,14 @@ def test_one_exact_shape_is_no_guard():
 def test_two_names_for_one_size_cannot_pin_it_between_them():
     sizes = [(8, False, True), (4, True, False), (16, True, False)]
     assert narrow([Point({"n": size, "x.shape[-1]": size}, loses, needed) for size, loses, needed in sizes]) is None
+
+
+def test_shape_too_short_to_show_a_loss_is_left_out_where_a_guard_can():
+    gaining = [point(4096, 64, needed=True), point(1024, 64)]
+    assert str(narrow([*gaining, Point({"rows": 32, "cols": 64}, False, False, unclear=True)])) == "rows >= 1024"
+
+
+def test_shape_too_short_to_show_a_loss_does_not_cost_the_change():
+    same_sizes = Point({"rows": 4096, "cols": 64}, False, False, unclear=True)
+    points = [point(4096, 64, needed=True), point(1024, 64), point(32, 64, loses=True), same_sizes]
+    assert str(narrow(points)) == "rows >= 1024"

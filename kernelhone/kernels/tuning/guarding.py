@@ -116,7 +116,8 @@ class Guarding:
             loss_us, allowed_us = new.median_us - old.median_us, old.median_us * (MAX_LOSS - 1)
             loses = loss_us > (max(allowed_us / 2, _TICKS_US) if terms else allowed_us + RESOLUTION_US)
             is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
-            points.append(Point(terms, loses or probe in self.lost_on, is_needed))
+            is_unclear = allowed_us < RESOLUTION_US and not clearly_gains([old, new])
+            points.append(Point(terms, loses or probe in self.lost_on, is_needed, is_unclear))
         guard = narrow(points)
         if guard is None and (first := next((each for each in points if each.needed), None)):
             # No one range holds all the calls that gain. The heaviest gets its own, and the rest a later turn.
