@@ -80,7 +80,11 @@ class Host:
     def definition(self, name: str, before: ast.stmt | None = None) -> ast.stmt | None:
         """The last statement on the way to the launch that may bind the name."""
         earlier = self.path[: self.path.index(before or self.statement)]
-        return next((each for each in reversed(earlier) if name in self._binds(each)), None)
+        return next((each for each in reversed(earlier) if name in self._bound[each]), None)
+
+    @functools.cached_property
+    def _bound(self) -> dict[ast.stmt, set[str]]:
+        return {each: self._binds(each) for each in self.path}
 
     def _binds(self, statement: ast.stmt) -> set[str]:
         """Of a statement around the launch, only its header has run; its body's statements are on the path."""

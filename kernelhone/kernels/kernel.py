@@ -137,8 +137,11 @@ class Kernel:
         return any(block in loads(factor) and self.depends(other, *ids) for factor, other in pairs)
 
     def shapes_tiles(self, block: str) -> bool:
-        makers = calls(self.body, "arange", "make_block_ptr", "make_tensor_descriptor")
-        return any(block in loads(call) for call in makers)
+        return block in self._tile_sizes
+
+    @functools.cached_property
+    def _tile_sizes(self) -> set[str]:
+        return set().union(*map(loads, calls(self.body, "arange", "make_block_ptr", "make_tensor_descriptor")))
 
     @property
     def masks_its_stores(self) -> bool:

@@ -43,8 +43,9 @@ def in_kernel(flow: Flow, formula: sympy.Expr, at: ast.stmt, more: dict[sympy.Sy
     body = flow.kernel.node.body
     names = {each: each.name for each in map(sympy.Symbol, flow.kernel.parameters)}
     names |= {each: f"{flow.kernel.language}program_id({axis})" for axis, each in enumerate(PROGRAMS)}
+    stored = [each for each in walk(body) if isinstance(each, ast.Name) and _is_store(each)]
     for name in sorted(assigned(body) & flow.known[at]):
-        writes = [each for each in walk(body) if isinstance(each, ast.Name) and each.id == name and _is_store(each)]
+        writes = [each for each in stored if each.id == name]
         values = {flow[each].formula if each in flow.values else None for each in writes}
         is_steady = len(writes) == 1 and name not in flow.kernel.parameters
         if is_steady and (value := values.pop()) is not None and value.is_Symbol and not flow[writes[0]].shape:

@@ -15,6 +15,8 @@ import torch
 from . import internals, job
 
 Position = tuple[int, int]
+# A file, with a start and an end. Python 3.10 gives no columns, which shows as -1.
+Span = tuple[str, Position, Position]
 
 
 @functools.cache
@@ -25,30 +27,44 @@ def _kernel_node(path: str, name: str, line: int) -> ast.FunctionDef | None:
     return min(found, key=lambda each: abs(each.lineno - line), default=None)
 
 
-def _decide(test: ast.expr, names: dict[str, Any], assigned: set[str]) -> bool | None:
-    """None where the test needs more than the launch's own numbers."""
-    if any(isinstance(each, ast.Call) or getattr(each, "id", None) in assigned for each in ast.walk(test)):
-        return None
+@functools.cache
+def _decidable(kernel: ast.FunctionDef) -> dict[ast.expr, CodeType]:
+    """The tests that need no more than a launch's own numbers."""
+    nodes = list(ast.walk(kernel))
+    assigned = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return {
+        test: compile(ast.Expression(test), "<test>", "eval")
+        for test in (each.test for each in nodes if isinstance(each, (ast.If, ast.IfExp)))
+        if not any(isinstance(each, ast.Call) or getattr(each, "id", None) in assigned for each in ast.walk(test))
+    }
+
+
+def _decide(test: CodeType, names: dict[str, Any]) -> bool | None:
     try:
-        outcome = eval(compile(ast.Expression(test), "<test>", "eval"), dict(names))
+        outcome = eval(test, dict(names))
         return None if isinstance(outcome, torch.Tensor) else bool(outcome)
     except Exception:
         return None
 
 
-def _live(node: ast.AST, names: dict[str, Any], assigned: set[str]) -> Iterator[Position]:
+def _live(node: ast.AST, outcomes: dict[ast.expr, bool | None]) -> Iterator[Position]:
     if isinstance(node, (ast.stmt, ast.expr)):
         yield node.lineno, node.col_offset
     children: list[Any] = list(ast.iter_child_nodes(node))
-    if isinstance(node, (ast.If, ast.IfExp)) and (outcome := _decide(node.test, names, assigned)) is not None:
+    if isinstance(node, (ast.If, ast.IfExp)) and (outcome := outcomes.get(node.test)) is not None:
         arm = node.body if outcome else node.orelse
         children = [node.test, *(arm if isinstance(arm, list) else [arm])]
     # A conditional expression begins where its first arm does, which must not count as that arm.
     for child in children:
-        positions = _live(child, names, assigned)
+        positions = _live(child, outcomes)
         if isinstance(child, ast.IfExp):
             next(positions)
         yield from positions
+
+
+@functools.cache
+def _live_spans(file: str, kernel: ast.FunctionDef, outcomes: tuple[bool | None, ...]) -> frozenset[Span]:
+    return frozenset((file, each, each) for each in _live(kernel, dict(zip(_decidable(kernel), outcomes, strict=True))))
 
 
 class Coverage:
@@ -58,18 +74,15 @@ class Coverage:
         self.terms: dict[int, int] = {}
         self._files = {each["file"] for each in watched}
         self._instructions: set[tuple[CodeType, int, int]] = set()
-        # A file, with a start and an end. Python 3.10 gives no columns, which shows as -1.
-        self._spans: set[tuple[str, Position, Position]] = set()
+        self._spans: set[Span] = set()
 
     def note_launch(self, launch: internals.Launch) -> None:
         code = launch.function.__code__
         if (file := job.relative(code.co_filename)) not in self._files:
             return
         if file and (node := _kernel_node(code.co_filename, code.co_name, code.co_firstlineno)):
-            stored = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-            assigned = {each.id for each in stored if isinstance(each.ctx, ast.Store)}
             names = launch.function.__globals__ | launch.arguments()
-            self._spans |= {(file, each, each) for each in _live(node, names, assigned)}
+            self._spans |= _live_spans(file, node, tuple(_decide(each, names) for each in _decidable(node).values()))
             self._evaluate(file, range(node.lineno, (node.end_lineno or 0) + 1), names)
 
     def _evaluate(self, file: str | None, lines: range, names: dict[str, Any]) -> None:
@@ -119,12 +132,15 @@ class Coverage:
             elif None not in (place := _positions(code)[offset // 2]):
                 spans.add((file, (place[0], place[2]), (place[1], place[3])))
 
-        def holds(stretch: dict[str, Any], file: str, start: Position, end: Position) -> bool:
+        def is_reached(stretch: dict[str, Any]) -> bool:
             low, high = tuple(stretch["start"]), tuple(stretch["end"])
-            inside = low[0] <= start[0] <= high[0] if start[1] < 0 else low <= start and end <= high
-            return file == stretch["file"] and inside
+            return any(
+                low[0] <= start[0] <= high[0] if start[1] < 0 else low <= start and end <= high
+                for file, start, end in spans
+                if file == stretch["file"]
+            )
 
-        return [number for number, each in enumerate(self._watched) if any(holds(each, *span) for span in spans)]
+        return [number for number, each in enumerate(self._watched) if is_reached(each)]
 
 
 @functools.cache
