@@ -1,8 +1,10 @@
 """The workers of a run, and the questions that the profiler, the tuner and the judge all put to them."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 
+from kernelhone import cancel
 from kernelhone.errors import SandboxError
 from kernelhone.evidence import Device, Interpreter, Launch, Probe, Site, Symbol
 from kernelhone.kernels.generated import describe
@@ -74,7 +76,7 @@ class Lab:
     def well_defined(self, site: Site, probes: list[Probe]) -> list[Probe]:
         """Those of the probes that are valid inputs of the baseline."""
         unknown = [probe for probe in probes if probe.model_dump_json() not in self._defined]
-        self.precompile(self.baseline, site, unknown)
+        self.precompile(site, (self.baseline, unknown))
         for probe in unknown:
             try:
                 defined = not self.baseline.runner.expect(call_of(site, probe)).undefined
@@ -83,11 +85,25 @@ class Lab:
             self._defined[probe.model_dump_json()] = defined
         return [probe for probe in probes if self._defined[probe.model_dump_json()]]
 
-    def precompile(self, version: Version, site: Site, probes: list[Probe]) -> None:
-        """Compile on all cores now what would otherwise be compiled one launch at a time. Faults will show then."""
-        if probes and not self._interpreter.interpreted:
+    def precompile(self, site: Site, *orders: tuple[Version, list[Probe]], to_time: bool = False) -> None:
+        """Compile on all cores now what would otherwise be compiled one launch at a time. Faults will show then.
+
+        Autotuners choose anew for a timing, and so need all their configurations.
+        """
+
+        def compile_all(runner: Worker, probes: list[Probe]) -> None:
             with contextlib.suppress(SandboxError):
-                version.runner.compile([(call_of(site, probe), None) for probe in probes])
+                runner.compile([(call_of(site, probe), None) for probe in probes], settled=not to_time)
+
+        if self._interpreter.interpreted:
+            return
+        steps = []
+        for version, probes in (each for each in orders if each[1]):
+            with contextlib.suppress(SandboxError):
+                # Processes are started one at a time.
+                version.runner.sources()
+                steps.append(functools.partial(compile_all, version.runner, probes))
+        cancel.together(steps)
 
     def fresh(self, sources: Sources) -> Version:
         runner = compiler = self.backend.worker(self._interpreter, self._roots, sources)

@@ -85,11 +85,20 @@ class Worker:
         return self._ask(str, "disagreement", call=call)
 
     def compile(
-        self, jobs: list[tuple[Call, str | None]], describe: bool = False, sass: bool = False, hollow: bool = False
+        self,
+        jobs: list[tuple[Call, str | None]],
+        describe: bool = False,
+        sass: bool = False,
+        hollow: bool = False,
+        settled: bool = False,
     ) -> list[Compilation]:
-        """Each job is a call, and the variant to compile it under. `hollow` tensors have sizes and no memory."""
+        """Each job is a call, and the variant to compile it under. `hollow` tensors have sizes and no memory.
+
+        With `settled`, an autotuner that has chosen for a call compiles only its choice.
+        """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
-        return self._ask(list[Compilation], "compile", jobs=documents, describe=describe, sass=sass, hollow=hollow)
+        options = {"describe": describe, "sass": sass, "hollow": hollow, "settled": settled}
+        return self._ask(list[Compilation], "compile", jobs=documents, **options)
 
     def sketch(self, calls: list[Call], watched: Sequence[Stretch] = ()) -> list[Sketch]:
         return self._ask(list[Sketch], "sketch", calls=calls, watched=watched)

@@ -127,8 +127,7 @@ def _other_shapes(case: Case) -> Ruling | None:
     candidate = case.candidate
     for site in case.sites:
         probes = case.lab.well_defined(site, spread(site, case.settings.shapes))
-        for version in (case.incumbent, case.challenger):
-            case.lab.precompile(version, site, probes)
+        case.lab.precompile(site, (case.incumbent, probes), (case.challenger, probes), to_time=True)
         for probe in probes:
             _time(case, site, probe)
     timed = [timing.probe.sizes for timing in candidate.timings]

@@ -74,8 +74,10 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[Failure, Fai
     run = functools.partial(case.challenger.runner.run, watched=additions.stretches)
 
     def check_all(site: Site, probes: list[Probe]) -> Failure | None:
-        for version in (case.lab.baseline, case.challenger):
-            case.lab.precompile(version, site, [each for each in probes if not case.lab.is_known_undefined(each)])
+        due = [each for each in probes if not case.lab.is_known_undefined(each)]
+        # The oracle is asked only about results that are not the baseline's own bits.
+        oracles = [each.model_copy(update={"widened": True}) for each in due if checker.worst_error]
+        case.lab.precompile(site, (case.lab.baseline, due + oracles), (case.challenger, due))
         return next(filter(None, (checker.check(site, probe, run) for probe in probes)), None)
 
     for site in case.sites:

@@ -1,8 +1,8 @@
 """Probes on both sides of a candidate's thresholds. Host code is tried on many sizes, and the telling ones are kept."""
 
-import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.branches import Additions, Threshold
@@ -63,21 +63,35 @@ def probes(case: Case, additions: Additions, site: Site, plain: Probe) -> list[P
     tried = [each for each in tried if resized_bytes(capture, each.sizes) <= _MAX_BYTES[can_time]]
     tried = [plain, *sorted(tried, key=lambda each: resized_bytes(capture, each.sizes))]
     watched = additions.stretches + [each.stretch for each in thresholds]
-    chosen, seen = [], set[Feature]()
-    with contextlib.suppress(SandboxError):
+    try:
         sketches = case.challenger.compiler.sketch([call_of(site, each) for each in tried], watched)
-        costs = [sum(launch.programs for launch in each.launches) for each in sketches]
-        for number in sorted(range(len(tried)), key=lambda number: costs[number] > _CHEAP_PROGRAMS[can_time]):
-            features = _features(len(additions.branches), thresholds, sketches[number])
-            new = features - seen
-            if costs[number] > _CHEAP_PROGRAMS[can_time]:
-                # A slow probe must be the first to pass a threshold of the candidate's own.
-                new = {each for each in new if not isinstance(each[0], Threshold)}
-                new = {(what, side) for what, side in new if side > 0 and not {(what, 1), (what, 2)} & seen}
-            telling = (new or (sketches[number].fault and additions.thresholds)) and costs[number] <= _MAX_PROGRAMS[
-                can_time
-            ]
-            if telling and case.lab.well_defined(site, [tried[number]]):
-                seen |= features
-                chosen.append(tried[number])
-    return chosen[-_MAX_PROBES:]
+    except SandboxError:
+        return []
+    sketched = list(zip(tried, sketches, strict=True))
+    choose = functools.partial(_telling, sketched, additions, thresholds, can_time)
+    # Most are well defined, and are compiled together before any is tried.
+    case.lab.precompile(site, (case.lab.baseline, choose(lambda each: not case.lab.is_known_undefined(each))))
+    return choose(lambda each: bool(case.lab.well_defined(site, [each])))[-_MAX_PROBES:]
+
+
+def _telling(
+    sketched: list[tuple[Probe, Sketch]],
+    additions: Additions,
+    thresholds: list[Threshold],
+    can_time: bool,
+    is_valid: Callable[[Probe], bool],
+) -> list[Probe]:
+    """Each shows something that none before it did."""
+    chosen, seen = [], set[Feature]()
+    costed = [(probe, sketch, sum(each.programs for each in sketch.launches)) for probe, sketch in sketched]
+    for probe, sketch, cost in sorted(costed, key=lambda each: each[2] > _CHEAP_PROGRAMS[can_time]):
+        features = _features(len(additions.branches), thresholds, sketch)
+        new = features - seen
+        if cost > _CHEAP_PROGRAMS[can_time]:
+            # A slow probe must be the first to pass a threshold of the candidate's own.
+            new = {each for each in new if not isinstance(each[0], Threshold)}
+            new = {(what, side) for what, side in new if side > 0 and not {(what, 1), (what, 2)} & seen}
+        if (new or (sketch.fault and additions.thresholds)) and cost <= _MAX_PROGRAMS[can_time] and is_valid(probe):
+            seen |= features
+            chosen.append(probe)
+    return chosen

@@ -22,7 +22,12 @@ class DryRun:
 
 
 def run(
-    replay_of: Any, call: dict[str, Any], variant: str | None = None, watched: Sequence[Any] = (), under: Any = None
+    replay_of: Any,
+    call: dict[str, Any],
+    variant: str | None = None,
+    watched: Sequence[Any] = (),
+    under: Any = None,
+    settled: bool = False,
 ) -> DryRun:
     fault, tunings = None, internals.Tunings()
     with launches.noting(dry=True, watched=watched) as noted:
@@ -34,7 +39,7 @@ def run(
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
             with (
                 Arena(ZEROS).serving(),
-                internals.autotuning(config, measure=False, of_variant=bool(variant)) as tunings,
+                internals.autotuning(config, measure=False, of_variant=bool(variant), settled=settled) as tunings,
                 under or contextlib.nullcontext(),
             ):
                 invoke()

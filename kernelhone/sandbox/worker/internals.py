@@ -208,13 +208,36 @@ def _inherit_choice(tuner: Any) -> None:
         tuner.configs = [each for each in every if str(each) not in beaten] or every
 
 
+class _UntunedError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _refusing_to_tune(tuner: Any) -> Iterator[None]:
+    """Leaves the block where the autotuner has no choice for the key yet."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise _UntunedError
+
+    tuner._bench = refuse
+    try:
+        with contextlib.suppress(_UntunedError):
+            yield
+    finally:
+        del tuner._bench
+
+
 @contextlib.contextmanager
 def autotuning(
-    config: int | None = None, measure: bool = True, of_variant: bool = False, afresh: bool = False
+    config: int | None = None,
+    measure: bool = True,
+    of_variant: bool = False,
+    afresh: bool = False,
+    settled: bool = False,
 ) -> Iterator[Tunings]:
     """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none.
 
-    With `afresh` they first forget what they chose before.
+    With `afresh` they first forget what they chose before. With `settled`, one that has chosen launches only that.
     """
     run, tunings, met = Autotuner.run, Tunings(), set[int]()
 
@@ -235,6 +258,9 @@ def autotuning(
                 # A judging tunes on dozens of shapes, and Triton's own timer takes 125 ms a configuration.
                 tuner.do_bench = functools.partial(triton.testing.do_bench, warmup=2, rep=10)
             return run(tuner, *args, **kwargs)
+        if config is None and settled:
+            with _refusing_to_tune(tuner):
+                return run(tuner, *args, **kwargs)
         favourite = next((each for each in allowed if each is getattr(tuner, "_favourite", None)), allowed[0])
         try:
             for chosen in allowed if config is None else [allowed[config % len(allowed)]]:
@@ -314,15 +340,37 @@ def warm_up_compiler() -> None:
     importlib.import_module("triton.runtime.cache").triton_key()
 
 
-def compile_each_once(cores: int) -> None:
-    """Threads that want the same kernel wait for the first, and then find it in the cache."""
-    locks: dict[Any, threading.Lock] = {}
-    free_cores = threading.Semaphore(cores)
+def missing_builds(compilers: list[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    """One for each kernel that these ask for and this process lacks. A build asks the driver for its target alone."""
+    build, found = JITFunction._do_compile, {}
 
-    @_wrap(JITFunction, "_do_compile")
-    def _(build: Callable[..., Any], kernel: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-        with locks.setdefault((kernel.cache_key, str(key)), threading.Lock()), free_cores:
-            return build(kernel, key, *args, **kwargs)
+    def note(kernel: Any, key: Any, *args: Any, **kwargs: Any) -> None:
+        found[kernel.cache_key, str(key)] = functools.partial(build, kernel, key, *args, **kwargs)
+
+    JITFunction._do_compile = note
+    try:
+        for compiler in compilers:
+            with contextlib.suppress(Exception):
+                compiler()
+    finally:
+        JITFunction._do_compile = build
+    return list(found.values())
+
+
+def launcher_builds(kernels: list[Any]) -> list[Callable[[], Any]]:
+    """Before its first launch with each signature, Triton may run a C compiler."""
+    if not (launcher := getattr(triton.runtime.driver.active, "launcher_cls", None)):
+        return []
+    distinct = {str(list(each.src.signature.values())): each for each in kernels}
+    return [functools.partial(launcher, each.src, each.metadata) for each in distinct.values()]
+
+
+def current_target() -> Any:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def fix_target(target: Any) -> None:
+    triton.runtime.driver.active.get_current_target = lambda: target
 
 
 def read_through_cache() -> None:

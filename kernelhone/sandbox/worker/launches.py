@@ -1,27 +1,23 @@
-"""A worker's launch hook. It can note launches, or compile them on all cores in place of running them."""
+"""A worker's launch hook. It can note launches, or gather their compilations in place of running them."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from . import accesses, internals, job, loader
+from .compiling import Compiler
 from .coverage import Coverage
 from .freeze import describe
 from .pauses import hold_stream
 
-Compiler = Callable[[], Any]
 _LARGEST_BLOCK = 65536
 _MOST_LAUNCHES = 256
-# Most wait for a kernel that another is compiling.
-_THREADS_PER_CORE = 4
 
 
 @dataclass
@@ -121,16 +117,5 @@ def _around(launch: internals.Launch) -> Any:
     return None
 
 
-def compile_in_parallel(compilers: list[Compiler]) -> None:
-    """Only fills the caches. Calling a compiler again gives its kernel at once, or its error free of any race."""
-    # On Linux this lowers the thread alone, and the assemblers that it starts: another run may be timing.
-    with ThreadPoolExecutor(
-        _THREADS_PER_CORE * len(os.sched_getaffinity(0)), initializer=os.nice, initargs=(10,)
-    ) as pool:
-        for compiler in compilers:
-            pool.submit(compiler)
-
-
 def install() -> None:
-    internals.compile_each_once(len(os.sched_getaffinity(0)))
     internals.intercept_launches(_around)

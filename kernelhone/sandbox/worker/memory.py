@@ -12,6 +12,7 @@ import torch
 GUARD_BYTES = 1 << 14
 ZEROS = -1
 _PIECE_BYTES = 1 << 26
+_IDLE_BYTES = 1 << 30
 _empty = torch.empty
 _arena: Arena | None = None
 
@@ -109,6 +110,12 @@ def _guarded(allocate: Callable[..., torch.Tensor], keeps_values: bool) -> Calla
         return guarded.requires_grad_(plain.requires_grad)
 
     return allocate_guarded
+
+
+def trim() -> None:
+    """A run's workers share the device, and one's cache of memory is of no use to the others."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _IDLE_BYTES:
+        torch.cuda.empty_cache()
 
 
 def current_arena() -> Arena | None:

@@ -120,15 +120,20 @@ def _open(order: dict[str, Any], exchange: int) -> Any:
 
 def _answer(service: Any, request: dict[str, Any]) -> dict[str, Any]:
     from .faults import classify, explain
+    from .memory import trim
     from .pauses import synchronize
 
+    ask = request.pop("ask")
     try:
-        reply = {"value": getattr(service, request.pop("ask"))(**request)}
+        reply = {"value": getattr(service, ask)(**request)}
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         reply = {"fault": {"kind": classify(error), "message": explain(error)}}
     try:
         synchronize()
+        # The next turn of a timing must find its memory at hand.
+        if ask not in ("warm_up", "time"):
+            trim()
     except RuntimeError as error:
         # The error is sticky: nothing can run in this context again.
         return {"fault": {"kind": "lost", "message": explain(error)}}

@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 
-from . import dry, internals, launches, loader, repeats, timing, variants
+from . import compiling, dry, internals, launches, loader, repeats, timing, variants
 from .exchange import Exchange
 from .expected import Expected
 from .faults import explain
-from .memory import Arena
+from .memory import Arena, trim
 from .replay import Observation, Replay
 from .reshape import UndefinedProbeError
 
@@ -31,6 +31,7 @@ class Service:
     def _replay(self, call: Document) -> Replay:
         if self._kept is None or self._kept.request != call:
             self._kept = None
+            trim()
             self._kept = Replay(call)
         return self._kept
 
@@ -51,14 +52,16 @@ class Service:
         self._expected = self._kept = None
         return Expected(call).disagreement()
 
-    def compile(self, jobs: list[Document], describe: bool, sass: bool, hollow: bool) -> list[Document]:
+    def compile(self, jobs: list[Document], describe: bool, sass: bool, hollow: bool, settled: bool) -> list[Document]:
         """Run each call's host code, and compile its launches in parallel without running them."""
         internals.warm_up_compiler()
         runs = [
-            dry.run_hollow(job["call"]) if hollow else dry.run(self._replay, job["call"], job["variant"])
+            dry.run_hollow(job["call"])
+            if hollow
+            else dry.run(self._replay, job["call"], job["variant"], settled=settled)
             for job in jobs
         ]
-        launches.compile_in_parallel([each for run in runs for each in run.noted.compilations + run.noted.alternatives])
+        compiling.in_parallel([each for run in runs for each in run.noted.compilations + run.noted.alternatives])
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
         for run in runs:

@@ -8,7 +8,7 @@ from tests.repos import HEADER, answer, environment
 START = (
     HEADER
     + """import json
-from kernelhone.sandbox.worker import internals, launches
+from kernelhone.sandbox.worker import compiling, internals, launches
 
 x = torch.zeros(64)
 """
@@ -33,19 +33,71 @@ def run(folder, script, **variables):
     return answer(subprocess.run(command, env=environment(**variables), capture_output=True, text=True))
 
 
-def test_launches_that_share_a_kernel_compile_it_once(tmp_path):
-    script = """
-built = []
-triton.knobs.compilation.listener = lambda cache_hit, **_: built.append(not cache_hit)
+COMPILE = """
+import os
+def note(cache_hit, **_):
+    with open(__file__ + ".log", "a") as log:
+        print(json.dumps([os.getpid(), cache_hit]), file=log)
+def compile_all(*blocks):
+    with launches.noting(dry=True) as noted:
+        for block in blocks:
+            fill[(1,)](x, block)
+    compiling.in_parallel(noted.compilations)
+    return noted.compilations
+def builders():
+    return ["worker" if pid == os.getpid() else "fork" for pid, hit in map(json.loads, open(__file__ + ".log")) if not hit]
+triton.knobs.compilation.listener = note
+os.sched_getaffinity = lambda _: {0, 1}
 internals.go_offline()
 launches.install()
-with launches.noting(dry=True) as noted:
-    for block in (16, 16, 16, 32, 32, 16):
-        fill[(1,)](x, block)
-launches.compile_in_parallel(noted.compilations)
-print(sum(built))
 """
-    assert run(tmp_path, KERNEL.format(name="fill") + script) == 2
+
+
+def test_launches_that_share_a_kernel_compile_it_once_and_in_a_fork(tmp_path):
+    script = """
+for compiler in compile_all(16, 16, 16, 32, 32, 16):
+    assert compiler().asm["ptx"]
+print(json.dumps(builders()))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == ["fork", "fork"]
+
+
+def test_kernel_that_does_not_compile_costs_only_itself_and_keeps_its_error(tmp_path):
+    script = """
+try:
+    compile_all(24, 16, 32)[0]()
+except triton.CompilationError as error:
+    print(json.dumps([builders(), "power of 2" in str(error)]))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == [["fork", "fork"], True]
+
+
+def test_worker_compiles_what_a_fork_that_died_did_not(tmp_path):
+    script = """
+internals.fix_target = lambda _: os.abort()
+compile_all(16, 32)
+print(json.dumps(builders()))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == ["worker", "worker"]
+
+
+def test_settled_autotuner_launches_its_choice_alone_and_all_until_it_has_one(tmp_path):
+    script = """
+launches.install()
+def blocks(settled):
+    seen = []
+    fill.fn.run = lambda *args, BLOCK, **kwargs: seen.append(BLOCK)
+    with internals.autotuning(measure=False, settled=settled):
+        fill[(1,)](x)
+    del fill.fn.run
+    return seen
+times, before = iter([2, 1, 3]), blocks(True)
+with internals.autotuning():
+    fill[(1,)](x)
+print([before, blocks(True), blocks(False)])
+"""
+    found = run(tmp_path, tuned("fill", 8, 16, 32) + script, TRITON_INTERPRET="1")
+    assert found == [[8, 16, 32], [16], [8, 16, 32]]
 
 
 def test_variant_keeps_the_chosen_configuration_and_its_own(tmp_path):
