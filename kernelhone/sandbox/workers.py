@@ -36,6 +36,7 @@ from kernelhone.sandbox.processes import POLL_S, Limits, last_lines, signal_grou
 _Reply = TypeVar("_Reply")
 _ERRORS = {"code": CodeError, "compile": CompileError, "uncheckable": UncheckableError, "lost": WorkerLostError}
 _HOST_ONLY = ("compile", "sketch", "sources", "release")
+_SHARE_OF_ONE_KERNEL = 1 / 6
 
 
 def error_for(fault: Fault) -> SandboxError:
@@ -91,14 +92,17 @@ class Worker:
         sass: bool = False,
         hollow: bool = False,
         settled: bool = False,
+        optional: bool = False,
     ) -> list[Compilation]:
         """Each job is a call, and the variant to compile it under. `hollow` tensors have sizes and no memory.
 
-        With `settled`, an autotuner that has chosen for a call compiles only its choice.
+        With `settled`, an autotuner that has chosen for a call compiles only its choice. An `optional` kernel is
+        given up after a part of the request's time, so that it costs the others little.
         """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
+        limit_s = self._limits.time_s * _SHARE_OF_ONE_KERNEL if optional else None
         options = {"describe": describe, "sass": sass, "hollow": hollow, "settled": settled}
-        return self._ask(list[Compilation], "compile", jobs=documents, **options)
+        return self._ask(list[Compilation], "compile", jobs=documents, limit_s=limit_s, **options)
 
     def sketch(self, calls: list[Call], watched: Sequence[Stretch] = ()) -> list[Sketch]:
         return self._ask(list[Sketch], "sketch", calls=calls, watched=watched)

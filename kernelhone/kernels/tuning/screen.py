@@ -118,8 +118,9 @@ class Screen:
 
     def _compile(self, call: Call, trials: list[Trial[M]]) -> list[Compilation | None]:
         """A variant that crashes or hangs the compiler costs only itself."""
+        jobs: list[tuple[Call, str | None]] = [(call, each.variant) for each in trials]
         try:
-            results = self.worker.compile([(call, each.variant) for each in trials], describe=True) if trials else []
+            results = self.worker.compile(jobs, describe=True, optional=True) if trials else []
         except SandboxError:
             half = len(trials) // 2
             return self._compile(call, trials[:half]) + self._compile(call, trials[half:]) if half else [None]

@@ -4,48 +4,89 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import math
+import mmap
 import os
-from collections.abc import Callable
+import resource
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 from . import internals
 
 Compiler = Callable[[], Any]
 # Another run may be timing. On Linux this lowers one thread alone, and the assemblers that it starts.
 _NICENESS = 10
+_WAITING, _BEGUN, _ENDED = range(3)
 
 
-def _in_forks(builds: list[Compiler], count: int) -> None:
-    """Each leaves its kernels in the cache on disk. What a fork fails to build is simply not there."""
-    children, target = [], internals.current_target()
-    with contextlib.suppress(OSError):
-        for first in range(count):
-            if pid := os.fork():
-                children.append(pid)
-                continue
-            try:
-                # A fork cannot use the GPU, not even to free a tensor.
-                gc.disable()
-                internals.fix_target(target)
-                os.nice(_NICENESS)
-                for build in builds[first::count]:
-                    with contextlib.suppress(Exception):
-                        build()
-            finally:
-                os._exit(0)
-    for pid in children:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, 0)
+def _processor_s() -> tuple[float, float]:
+    """Of this process, and of the assemblers that it has run."""
+    used = os.times()
+    return used.user + used.system, used.children_user + used.children_system
 
 
-def in_parallel(compilers: list[Compiler]) -> None:
-    """Calling a compiler afterwards gives its kernel at once, or its error free of any race."""
-    cores, builds = len(os.sched_getaffinity(0)), internals.missing_builds(compilers)
-    if (count := min(cores, len(builds))) > 1:
-        _in_forks(builds, count)
+def _build_in_time(build: Compiler, limit_s: float | None) -> bool:
+    """Past the limit, the kernel ends this process or its assembler. Time spent waiting for a core does not count."""
+    own_s, assemblers_s = _processor_s()
+    if limit_s:
+        most = resource.getrlimit(resource.RLIMIT_CPU)[1]
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(own_s + limit_s), most))
+    try:
+        build()
+    except Exception:
+        # The two clocks differ by some ticks.
+        return not limit_s or _processor_s()[1] - assemblers_s < 0.9 * limit_s
+    return True
+
+
+def _work(builds: dict[int, Compiler], states: mmap.mmap, target: Any, limit_s: float | None) -> NoReturn:
+    try:
+        # A fork cannot use the GPU, not even to free a tensor.
+        gc.disable()
+        internals.fix_target(target)
+        os.nice(_NICENESS)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for number, build in builds.items():
+            states[number] = _BEGUN
+            if _build_in_time(build, limit_s):
+                states[number] = _ENDED
+    finally:
+        os._exit(0)
+
+
+def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None) -> list[int]:
+    """Each leaves its kernels in the cache on disk. Returns the places of those that crashed or took too long."""
+    target, earlier = internals.current_target(), None
+    with mmap.mmap(-1, len(builds)) as states:
+        while (waiting := [number for number in range(len(builds)) if states[number] == _WAITING]) != earlier:
+            children, earlier = [], waiting
+            with contextlib.suppress(OSError):
+                for first in range(min(cores, len(waiting))):
+                    if (pid := os.fork()) == 0:
+                        _work({number: builds[number] for number in waiting[first::cores]}, states, target, limit_s)
+                    children.append(pid)
+            for pid in children:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+        return [number for number in range(len(builds)) if states[number] == _BEGUN]
+
+
+def in_parallel(compilers: list[Compiler], limit_s: float | None = None) -> set[Hashable]:
+    """Calling a compiler afterwards gives its kernel at once, or its error free of any race.
+
+    With a limit, returns the keys of the kernels that were given up.
+    """
+    cores, missing = len(os.sched_getaffinity(0)), internals.missing_builds(compilers)
+    keys, given_up = list(missing), set()
+    if missing and (limit_s or min(cores, len(missing)) > 1):
+        unfinished = _in_forks(list(missing.values()), cores, limit_s)
+        given_up = {keys[number] for number in unfinished if limit_s}
+    builds = [build for key, build in missing.items() if key not in given_up]
     with ThreadPoolExecutor(cores, initializer=os.nice, initargs=(_NICENESS,)) as pool:
         built = [pool.submit(each) for each in builds]
         kernels = [each.result() for each in built if not each.exception() and each.result()]
         for launcher in internals.launcher_builds(kernels):
             pool.submit(launcher)
+    return given_up

@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -340,9 +340,9 @@ def warm_up_compiler() -> None:
     importlib.import_module("triton.runtime.cache").triton_key()
 
 
-def missing_builds(compilers: list[Callable[[], Any]]) -> list[Callable[[], Any]]:
+def missing_builds(compilers: list[Callable[[], Any]]) -> dict[Hashable, Callable[[], Any]]:
     """One for each kernel that these ask for and this process lacks. A build asks the driver for its target alone."""
-    build, found = JITFunction._do_compile, {}
+    build, found = JITFunction._do_compile, dict[Hashable, Callable[[], Any]]()
 
     def note(kernel: Any, key: Any, *args: Any, **kwargs: Any) -> None:
         found[kernel.cache_key, str(key)] = functools.partial(build, kernel, key, *args, **kwargs)
@@ -354,7 +354,7 @@ def missing_builds(compilers: list[Callable[[], Any]]) -> list[Callable[[], Any]
                 compiler()
     finally:
         JITFunction._do_compile = build
-    return list(found.values())
+    return found
 
 
 def launcher_builds(kernels: list[Any]) -> list[Callable[[], Any]]:

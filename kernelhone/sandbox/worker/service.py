@@ -52,7 +52,9 @@ class Service:
         self._expected = self._kept = None
         return Expected(call).disagreement()
 
-    def compile(self, jobs: list[Document], describe: bool, sass: bool, hollow: bool, settled: bool) -> list[Document]:
+    def compile(
+        self, jobs: list[Document], describe: bool, sass: bool, hollow: bool, settled: bool, limit_s: float | None
+    ) -> list[Document]:
         """Run each call's host code, and compile its launches in parallel without running them."""
         internals.warm_up_compiler()
         runs = [
@@ -61,11 +63,17 @@ class Service:
             else dry.run(self._replay, job["call"], job["variant"], settled=settled)
             for job in jobs
         ]
-        compiling.in_parallel([each for run in runs for each in run.noted.compilations + run.noted.alternatives])
+        compilers = [each for run in runs for each in run.noted.compilations + run.noted.alternatives]
+        given_up = compiling.in_parallel(compilers, limit_s)
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
         for run in runs:
             try:
+                if (
+                    given_up
+                    and given_up & internals.missing_builds(run.noted.compilations + run.noted.alternatives).keys()
+                ):
+                    raise TimeoutError(f"the compiler crashed, or took over {limit_s:g} s")
                 for launch, compilation in zip(run.noted.launches, run.noted.compilations, strict=True):
                     compiled = compilation()
                     launch["artifact"] = internals.describe_compiled(compiled, limit_bytes, sass) if describe else None
@@ -165,6 +173,7 @@ class Service:
 
     def operations(self, call: Document) -> Document:
         """The tensor operations beside the launches, and the waits for the device, by name."""
+        variants.activate(None)
         invoke = self._replay(call).prepare()
         with (
             torch.autograd.profiler.profile() as profiler,
@@ -183,6 +192,7 @@ class Service:
         return tally.found | {"others": tally.found["others"] + len(run.noted.launches)}
 
     def peak_bytes(self, call: Document) -> int:
+        variants.activate(None)
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
 
     def stolen_share(self) -> float:

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.repos import HEADER, answer, environment
 
 START = (
@@ -30,19 +32,20 @@ def run(folder, script, **variables):
     (folder / "script.py").write_text(START + script)
     variables |= {"TRITON_CACHE_DIR": str(folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, folder / "script.py"]
-    return answer(subprocess.run(command, env=environment(**variables), capture_output=True, text=True))
+    return answer(subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=300))
 
 
 COMPILE = """
 import os
+given_up = []
 def note(cache_hit, **_):
     with open(__file__ + ".log", "a") as log:
         print(json.dumps([os.getpid(), cache_hit]), file=log)
-def compile_all(*blocks):
+def compile_all(*blocks, limit_s=None):
     with launches.noting(dry=True) as noted:
         for block in blocks:
             fill[(1,)](x, block)
-    compiling.in_parallel(noted.compilations)
+    given_up.extend(compiling.in_parallel(noted.compilations, limit_s))
     return noted.compilations
 def builders():
     return ["worker" if pid == os.getpid() else "fork" for pid, hit in map(json.loads, open(__file__ + ".log")) if not hit]
@@ -79,6 +82,25 @@ compile_all(16, 32)
 print(json.dumps(builders()))
 """
     assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == ["worker", "worker"]
+
+
+@pytest.mark.parametrize(
+    "endless",
+    ["any(False for _ in itertools.count())", "subprocess.run(['sh', '-c', 'while :; do :; done'], check=True)"],
+    ids=["compiler", "assembler"],
+)
+def test_kernel_that_never_compiles_is_given_up_and_those_behind_it_are_built(tmp_path, endless):
+    script = f"""
+import itertools, subprocess
+def hook(key, **_):
+    if "64" in str(key):
+        {endless}
+triton.knobs.runtime.jit_cache_hook = hook
+internals.warm_up_compiler()
+compile_all(64, 16, 32, 8, limit_s=3)
+print(json.dumps([builders(), ["64" in key for _, key in given_up]]))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == [["fork"] * 3, [True]]
 
 
 def test_settled_autotuner_launches_its_choice_alone_and_all_until_it_has_one(tmp_path):
