@@ -102,6 +102,8 @@ def _proposal(move: Move, tuned: Tuned) -> Proposal:
 
 def _title(move: Move, choice: Choice) -> str:
     """With enough to tell this launch from the site's others."""
+    if move.replaces_the_site:
+        return move.title(choice)
     places = move.subject.places
     beside = [place for place in places if place.host.function is move.host.function]
     name = move.launch.kernel.name if len(beside) > len(move.places) else move.host.function.name

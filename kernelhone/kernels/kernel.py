@@ -140,6 +140,13 @@ class Kernel:
         return block in self._tile_sizes
 
     @functools.cached_property
+    def square_sizes(self) -> set[str]:
+        """Those that stand twice in one shape, as in `tl.zeros((BLOCK, BLOCK))`."""
+        shapes = [each.elts for each in ast.walk(self.body) if isinstance(each, ast.Tuple | ast.List)]
+        sides = [[each.id for each in shape if isinstance(each, ast.Name)] for shape in shapes]
+        return {name for names in sides for name in names if names.count(name) > 1 and self.shapes_tiles(name)}
+
+    @functools.cached_property
     def _tile_sizes(self) -> set[str]:
         return set().union(*map(loads, calls(self.body, "arange", "make_block_ptr", "make_tensor_descriptor")))
 

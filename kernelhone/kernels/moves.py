@@ -76,6 +76,8 @@ class Move(ABC):
     is_judged_if_it_spills = False
     # It may gain though every kernel compiles as before.
     edits_only_the_host = False
+    # It concerns the whole call, and no one launch.
+    replaces_the_site = False
 
     def __init__(self, subject: Subject, place: Place) -> None:
         self.subject, self.place, self.places = subject, place, [place]
@@ -133,7 +135,8 @@ class Move(ABC):
 
     def lanes(self, choice: Choice) -> float:
         """Of its largest tile."""
-        sizes = [size for name, size in (self.launch.scalars | choice).items() if self.host.kernel.shapes_tiles(name)]
+        kernel, given = self.host.kernel, self.launch.scalars | choice
+        sizes = [given[name] for name in [*filter(kernel.shapes_tiles, given), *kernel.square_sizes] if name in given]
         return math.prod(sorted(sizes)[-2:])
 
     def fits_registers(self, choice: Choice) -> bool:

@@ -18,7 +18,7 @@ NAME = "dispatch"
 class Dispatch(Move):
     """The assertions with which the other algorithm begins are the conditions for using it."""
 
-    rewrite, keeps_bits, edits_only_the_host = NAME, False, True
+    rewrite, keeps_bits, edits_only_the_host, replaces_the_site = NAME, False, True, True
 
     def __init__(self, subject: Subject, place: Place, rival: Symbol) -> None:
         super().__init__(subject, place)

@@ -74,7 +74,8 @@ class LaunchOptions(Move):
         warp_lanes = self.warp_lanes
         blocks = [name for name in self.axes if name not in _OPTIONS]
         tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
-        ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if len(blocks) == len(tiles) == 1 else {}
+        is_a_row = len(blocks) == len(tiles) == 1 and not self.host.kernel.square_sizes
+        ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if is_a_row else {}
         guesses = []
         for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
             others = [each for each in self.axes[name] if each != self.current[name]]
