@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kernelhone import cancel
 from kernelhone.errors import SandboxError
-from kernelhone.evidence import Device, Interpreter, Launch, Probe, Site, Symbol
+from kernelhone.evidence import Capture, Device, Interpreter, Launch, Probe, Site, Symbol
 from kernelhone.kernels.generated import describe
 from kernelhone.ledger import Sources
 from kernelhone.sandbox.backend import Backend, Inspection
@@ -36,12 +36,18 @@ class Version:
     runner: Worker
     compiler: Worker
     _launches: dict[tuple[str, bool], dict[str, list[Launch]]] = field(default_factory=dict)
+    _operations: dict[str, dict[str, int]] = field(default_factory=dict)
 
     def launches(self, site: Site, device: Device, sass: bool = False) -> dict[str, list[Launch]]:
         """What each capture launches, compiled and not run. With `sass`, disassembled too."""
         if (site.id, sass) not in self._launches:
             self._launches[site.id, sass] = self._compile(site, device, sass)
         return self._launches[site.id, sass]
+
+    def operations(self, site: Site, capture: Capture) -> dict[str, int]:
+        if capture.id not in self._operations:
+            self._operations[capture.id] = self.runner.operations(call_of(site, Probe(capture=capture.id)))
+        return self._operations[capture.id]
 
     def _compile(self, site: Site, device: Device, sass: bool) -> dict[str, list[Launch]]:
         jobs: list[tuple[Call, str | None]] = [(call_of(site, Probe(capture=each.id)), None) for each in site.captures]

@@ -186,13 +186,13 @@ def _probes(capture: Capture, base: dict[int, int], changes: list[Changes]) -> l
     return list({str(each): each for each in probes}.values())
 
 
-def spread(site: Site, named: list[dict[int, int]]) -> list[Probe]:
+def spread(site: Site, named: list[dict[int, int]], around: list[Capture] | None = None) -> list[Probe]:
     """Shapes that other people may run, for timing. `named` are the user's own, and come first."""
     probes = []
     for capture in site.captures:
         present = {size for tensor in capture.tensors for size in tensor.shape}
         probes += [Probe(capture=capture.id, values="fresh", sizes=each) for each in named if each.keys() <= present]
-    for capture in distinct_captures(site):
+    for capture in around or distinct_captures(site):
         sizes, changes = Sizes(capture), []
         rows = sizes.outer[0] if sizes.outer else 0
         room = _MAX_TIMED_BYTES // max(1, capture.stored_bytes)

@@ -7,11 +7,12 @@ import pytest
 from kernelhone.agent.builtin import BuiltinProposer
 from kernelhone.agent.proposer import Proposal
 from kernelhone.agent.recording import record_of
+from kernelhone.evals.judge.paths import representatives
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.algorithms import rivals
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.rewrites import dispatch
+from kernelhone.kernels.rewrites import dispatch, launch_options
 from kernelhone.kernels.scratch import find_sample
 from kernelhone.kernels.tuning.guarding import Tuned
 from tests.agent.briefs import brief_for
@@ -20,6 +21,7 @@ from tests.court import court_for
 from tests.repos import environment
 
 SOURCE = find_sample("convolution").read_text()
+LAUNCH = "bias.contiguous(), y, n_channels, height * width, BLOCK_SIZE=1024"
 AGREEMENT = """
 import os
 import torch
@@ -82,6 +84,29 @@ def test_rival_is_not_refuted_for_sharing_the_kernels_of_the_default(court, riva
 
 
 @pytest.mark.no_gpu
+def test_path_that_only_a_lighter_call_takes_is_probed_too(court):
+    # No constant stands in this guard, so no probe of the heavier call is steered into it.
+    guarded = "    if weight.shape[2] > weight.shape[0] and weight.shape[2] & 1:\n        return by_fft(x, weight, bias{})\n"
+    first = '    y = functional.conv2d(x, weight, padding="same").contiguous()\n'
+    right = court.case(court.edited("main.py", first, guarded.format("") + first))
+    assert representatives(right, site := court.site("convolution")) == site.captures
+    wrong = court.judge(court.edited("main.py", first, guarded.format(".clamp(max=4)") + first))
+    assert wrong.correct is False and "4×2×5×5]: large values" in wrong.ruling.reason
+
+
+@pytest.mark.no_gpu
+def test_algorithm_that_spreads_one_infinite_input_over_its_results_is_rejected(court):
+    sources, record = dispatched(court, "by_fft", {"x.shape[1]": (4, None)})
+    assert "infinite values" in court.judge(sources, record=record).ruling.reason
+
+
+@pytest.mark.no_gpu
+def test_calls_that_a_candidate_changes_alike_share_one_capture(court):
+    case = court.case(court.edited("main.py", LAUNCH, LAUNCH.replace("1024", "2048")))
+    assert representatives(case, site := court.site("convolution")) == site.captures[:1]
+
+
+@pytest.mark.no_gpu
 def test_dispatch_that_no_call_takes_is_refuted(court):
     sources, record = dispatched(court, "directly", {"x.shape[1]": (100, None)})
     assert "launches >= baseline in _bias_relu_kernel" in court.judge(sources, "falsifier", record).ruling.reason
@@ -100,3 +125,12 @@ def test_dispatch_that_no_call_takes_is_refuted(court):
 def test_only_functions_listed_beside_the_site_and_like_it_are_its_rivals(tmp_path, source, found):
     code = Codebase(tmp_path, {"f.py": source.encode()})
     assert [each.name for each in rivals(code, Symbol(file="f.py", name="a"))] == found
+
+
+@pytest.mark.no_gpu
+def test_block_that_is_both_sides_of_a_tile_counts_twice_against_the_registers(tmp_path):
+    main = "import ternary\nternary.on_tensor_cores(*ternary.make_inputs()[0])\n"
+    with court_for(tmp_path, {"main.py": main, "ternary.py": find_sample("ternary_matmul").read_text()}) as court:
+        move = next(each for each in launch_options.find(court.subject("on_tensor_cores")) if "BLOCK" in each.axes)
+    assert [move.fits_registers(move.current | {"BLOCK": each}) for each in (64, 256, 1024)] == [True, False, False]
+    assert all(each["BLOCK"] <= 128 for each in move.guesses)

@@ -5,6 +5,7 @@ import statistics
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker
 from kernelhone.evals.judge.conditions import differ
+from kernelhone.evals.judge.paths import representatives
 from kernelhone.evals.judge.statistics import ratio_interval
 from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.generated import describe
@@ -126,7 +127,7 @@ def runs_the_same(case: Case, probe: Probe) -> bool:
 def _other_shapes(case: Case) -> Ruling | None:
     candidate = case.candidate
     for site in case.sites:
-        probes = case.lab.well_defined(site, spread(site, case.settings.shapes))
+        probes = case.lab.well_defined(site, spread(site, case.settings.shapes, representatives(case, site)))
         case.lab.precompile(site, (case.incumbent, probes), (case.challenger, probes), to_time=True)
         for probe in probes:
             _time(case, site, probe)

@@ -6,9 +6,10 @@ from kernelhone.evals.judge import counterexample, edges, giants, recompiles, sc
 from kernelhone.evals.judge.branches import Additions
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker, Failure
+from kernelhone.evals.judge.paths import representatives
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import blocks, derived, distinct_captures, extremes, shrunk, with_related_sizes
+from kernelhone.kernels.probes import blocks, derived, extremes, shrunk, with_related_sizes
 from kernelhone.records import Correctness, Ruling
 
 # Larger calls are checked whole on captured and fresh values, and with fewer rows on the rest.
@@ -27,7 +28,7 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
     # The interpreter takes kernels that no GPU would, so they are compiled first.
     launches = case.challenger.launches(site, device)
     probes = [Probe(capture=each.id, values=values) for values in ("captured", "fresh") for each in site.captures]
-    for capture in distinct_captures(site):
+    for capture in representatives(case, site):
         small = small_probe(case, site, capture)
         plain = small or Probe(capture=capture.id, values="fresh")
         block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
@@ -49,7 +50,7 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
 
 def _check_repeats(case: Case, site: Site) -> Failure | None:
     """Whatever a second call does to the baseline's results, it may do to the candidate's, and no more."""
-    for capture in distinct_captures(site):
+    for capture in representatives(case, site):
         probe = small_probe(case, site, capture) or Probe(capture=capture.id, values="fresh")
         if not case.lab.well_defined(site, [probe]):
             continue

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Failure
+from kernelhone.evals.judge.paths import representatives
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import Version, call_of
 from kernelhone.kernels.overflow import overflowing_offset
-from kernelhone.kernels.probes import Sizes, distinct_captures, resized_bytes, with_related_sizes
+from kernelhone.kernels.probes import Sizes, resized_bytes, with_related_sizes
 from kernelhone.sandbox.messages import Compilation
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -41,8 +42,8 @@ def _probes(capture: Capture) -> Iterator[Probe]:
         yield Probe(capture=capture.id, layout="wide")
 
 
-def _site_probes(site: Site) -> list[Probe]:
-    return [probe for capture in distinct_captures(site) for probe in _probes(capture)]
+def _site_probes(case: Case, site: Site) -> list[Probe]:
+    return [probe for capture in representatives(case, site) for probe in _probes(capture)]
 
 
 def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
@@ -67,11 +68,11 @@ def compiling_ahead(case: Case, site: Site) -> Iterator[None]:
     """Without a GPU the compilers are workers of their own, and can fill their caches while the interpreter runs."""
 
     def compile_all() -> None:
-        probes = _site_probes(site)
         with contextlib.suppress(SandboxError):
             for version in versions:
                 _compile(version, site, probes)
 
+    probes = _site_probes(case, site)
     versions = [each for each in (case.lab.baseline, case.challenger) if each.compiler is not each.runner]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(compile_all)
@@ -80,7 +81,7 @@ def compiling_ahead(case: Case, site: Site) -> Iterator[None]:
 
 def check(case: Case, site: Site, only: Probe | None = None) -> Failure | None:
     """Only where the same analysis finds nothing wrong with the baseline."""
-    probes = [only] if only else _site_probes(site)
+    probes = [only] if only else _site_probes(case, site)
     try:
         ours = dict(enumerate(_compile(case.lab.baseline, site, probes)))
         for number in [number for number, each in ours.items() if each.fault]:

@@ -2,9 +2,9 @@
 
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import Case
+from kernelhone.evals.judge.paths import representatives
 from kernelhone.evidence import Ceilings, Probe
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import distinct_captures
 from kernelhone.records import Ruling
 from kernelhone.sandbox.messages import Call, LibraryCall, LibraryUse
 
@@ -65,7 +65,7 @@ def _hear(case: Case, call: Call) -> Ruling | None:
 def rule(case: Case) -> Ruling | None:
     for site in case.sites:
         try:
-            rulings = (_hear(case, call_of(site, Probe(capture=each.id))) for each in distinct_captures(site))
+            rulings = (_hear(case, call_of(site, Probe(capture=each.id))) for each in representatives(case, site))
             if ruling := next(filter(None, rulings), None):
                 return ruling
         except SandboxError as error:

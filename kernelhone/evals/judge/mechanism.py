@@ -6,8 +6,7 @@ from kernelhone.evals.judge import libraries
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.conditions import Contrast, change, differ, measure
 from kernelhone.evals.judge.counters import COUNTERS
-from kernelhone.evidence import Launch, Probe
-from kernelhone.kernels.lab import call_of
+from kernelhone.evidence import Launch
 from kernelhone.records import Metric, Ruling
 
 _MAX_GROWTH = 1.25
@@ -35,8 +34,7 @@ def _operations(case: Case) -> list[str]:
     found = []
     for site in case.sites:
         for capture in site.captures:
-            call = call_of(site, Probe(capture=capture.id))
-            old, new = (version.runner.operations(call) for version in (case.incumbent, case.challenger))
+            old, new = (version.operations(site, capture) for version in (case.incumbent, case.challenger))
             found += [
                 f"{name}: {old.get(name, 0)} → {new.get(name, 0)}"
                 for name in sorted(old | new)

@@ -37,9 +37,9 @@ def calls_for(lab: Lab, sites: list[Site]) -> dict[str, list[Call]]:
     for site, capture in [(owner, each) for owner in sites for each in distinct_captures(owner)]:
         for tool, (_, limit_bytes) in _TOOLS.items():
             probes = [Probe(capture=capture.id, values="fresh", sizes=each) for each in _sizes(capture, limit_bytes)]
-            # A guard may keep the change to the workload's own sizes, which only memcheck is quick enough for.
-            whole = [Probe(capture=capture.id)] * (tool == "memcheck")
-            calls[tool] += [call_of(site, each) for each in lab.well_defined(site, probes) + whole]
+            calls[tool] += [call_of(site, each) for each in lab.well_defined(site, probes)]
+    # A guard may keep the change to the workload's own sizes, which only memcheck is quick enough for.
+    calls["memcheck"] += [call_of(site, Probe(capture=each.id)) for site in sites for each in site.captures]
     return calls
 
 

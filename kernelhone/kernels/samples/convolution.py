@@ -56,7 +56,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def directly(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    assert weight.shape[2] == weight.shape[3] and weight.shape[2] % 2 == 1
+    assert weight.shape[2] == weight.shape[3] and weight.shape[2] % 2 == 1 and weight.shape[0] <= 65535
     (N, C, H, W), (K, _, R, _) = x.shape, weight.shape
     y = x.new_empty((N, K, H, W))
     grid = (N * triton.cdiv(H * W, 128), triton.cdiv(K, 32))

@@ -1,16 +1,17 @@
 """Times a move's best choices again, and on other shapes, to find one that gains under some guard."""
 
 import dataclasses
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelhone.errors import SandboxError
-from kernelhone.evidence import Probe
+from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.generated import describe
 from kernelhone.kernels.guards import Guard, Point, narrow
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.moves import Choice
-from kernelhone.kernels.probes import spread
+from kernelhone.kernels.probes import distinct_captures, spread
 from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, code_of, reached
 from kernelhone.sandbox.messages import Compilation
@@ -47,6 +48,13 @@ def _does_not_fit(result: Compilation) -> bool:
 
 def _shared_bytes(result: Compilation) -> int:
     return sum(each.artifact.shared_bytes for each in result.launches if each.artifact)
+
+
+def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: list[dict[int, int]]) -> list[Probe]:
+    """The guard will lie around the calls that gain, which need not be the heaviest."""
+    whole, inside = (site.model_copy(update={"captures": each}) for each in (reaching, gaining))
+    chosen = distinct_captures(whole) + distinct_captures(inside)
+    return spread(whole, named, [each for each in reaching if each in chosen])
 
 
 def worth_judging(trials: list[Trial[M]]) -> Trial[M] | None:
@@ -100,7 +108,8 @@ class Guarding:
         if trial.speedup < MIN_GAIN / SAME_SPEED:
             return "its gain did not show a second time"
         captured = [Probe(capture=name) for name in pairs]
-        others = self.lab.well_defined(site, spread(site.model_copy(update={"captures": captures}), self.named_shapes))
+        gaining = [each for each in captures if operator.gt(*trial.times_us[each.id])]
+        others = self.lab.well_defined(site, _near(site, captures, gaining, self.named_shapes))
         others += [probe for probe in self.lost_on if probe not in captured + others]
         builds = self._build(trial, captured + others)
         points = self._beyond_shared_memory(trial, builds)
