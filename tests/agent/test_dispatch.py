@@ -86,7 +86,9 @@ def test_rival_is_not_refuted_for_sharing_the_kernels_of_the_default(court, riva
 @pytest.mark.no_gpu
 def test_path_that_only_a_lighter_call_takes_is_probed_too(court):
     # No constant stands in this guard, so no probe of the heavier call is steered into it.
-    guarded = "    if weight.shape[2] > weight.shape[0] and weight.shape[2] & 1:\n        return by_fft(x, weight, bias{})\n"
+    guarded = (
+        "    if weight.shape[2] > weight.shape[0] and weight.shape[2] & 1:\n        return by_fft(x, weight, bias{})\n"
+    )
     first = '    y = functional.conv2d(x, weight, padding="same").contiguous()\n'
     right = court.case(court.edited("main.py", first, guarded.format("") + first))
     assert representatives(right, site := court.site("convolution")) == site.captures
