@@ -101,8 +101,12 @@ class Worker:
         """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
         limit_s = self._limits.time_s * _SHARE_OF_ONE_KERNEL if optional else None
+        # Each takes a fork and an assembler, which count against the limit on processes.
+        most_cores = max(1, self._limits.processes // 4)
         options = {"describe": describe, "sass": sass, "hollow": hollow, "settled": settled}
-        return self._ask(list[Compilation], "compile", jobs=documents, limit_s=limit_s, **options)
+        return self._ask(
+            list[Compilation], "compile", jobs=documents, most_cores=most_cores, limit_s=limit_s, **options
+        )
 
     def sketch(self, calls: list[Call], watched: Sequence[Stretch] = ()) -> list[Sketch]:
         return self._ask(list[Sketch], "sketch", calls=calls, watched=watched)

@@ -73,12 +73,12 @@ def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None) -> list
         return [number for number in range(len(builds)) if states[number] == _BEGUN]
 
 
-def in_parallel(compilers: list[Compiler], limit_s: float | None = None) -> set[Hashable]:
+def in_parallel(compilers: list[Compiler], most_cores: int, limit_s: float | None = None) -> set[Hashable]:
     """Calling a compiler afterwards gives its kernel at once, or its error free of any race.
 
     With a limit, returns the keys of the kernels that were given up.
     """
-    cores, missing = len(os.sched_getaffinity(0)), internals.missing_builds(compilers)
+    cores, missing = min(most_cores, len(os.sched_getaffinity(0))), internals.missing_builds(compilers)
     keys, given_up = list(missing), set()
     if missing and (limit_s or min(cores, len(missing)) > 1):
         unfinished = _in_forks(list(missing.values()), cores, limit_s)

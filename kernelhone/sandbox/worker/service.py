@@ -53,7 +53,14 @@ class Service:
         return Expected(call).disagreement()
 
     def compile(
-        self, jobs: list[Document], describe: bool, sass: bool, hollow: bool, settled: bool, limit_s: float | None
+        self,
+        jobs: list[Document],
+        describe: bool,
+        sass: bool,
+        hollow: bool,
+        settled: bool,
+        most_cores: int,
+        limit_s: float | None,
     ) -> list[Document]:
         """Run each call's host code, and compile its launches in parallel without running them."""
         internals.warm_up_compiler()
@@ -64,7 +71,7 @@ class Service:
             for job in jobs
         ]
         compilers = [each for run in runs for each in run.noted.compilations + run.noted.alternatives]
-        given_up = compiling.in_parallel(compilers, limit_s)
+        given_up = compiling.in_parallel(compilers, most_cores, limit_s)
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
         for run in runs:

@@ -41,11 +41,11 @@ given_up = []
 def note(cache_hit, **_):
     with open(__file__ + ".log", "a") as log:
         print(json.dumps([os.getpid(), cache_hit]), file=log)
-def compile_all(*blocks, limit_s=None):
+def compile_all(*blocks, most_cores=64, limit_s=None):
     with launches.noting(dry=True) as noted:
         for block in blocks:
             fill[(1,)](x, block)
-    given_up.extend(compiling.in_parallel(noted.compilations, limit_s))
+    given_up.extend(compiling.in_parallel(noted.compilations, most_cores, limit_s))
     return noted.compilations
 def builders():
     return ["worker" if pid == os.getpid() else "fork" for pid, hit in map(json.loads, open(__file__ + ".log")) if not hit]
@@ -63,6 +63,15 @@ for compiler in compile_all(16, 16, 16, 32, 32, 16):
 print(json.dumps(builders()))
 """
     assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == ["fork", "fork"]
+
+
+def test_machine_with_many_cores_forks_no_more_often_than_it_may(tmp_path):
+    script = """
+os.sched_getaffinity = lambda _: set(range(512))
+compile_all(8, 16, 32, 64, most_cores=2)
+print(len({pid for pid, hit in map(json.loads, open(__file__ + ".log")) if not hit}))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == 2
 
 
 def test_kernel_that_does_not_compile_costs_only_itself_and_keeps_its_error(tmp_path):
