@@ -39,10 +39,10 @@ class Sizes:
         self.has_halves = any(each.is_float and each.item_bytes == 2 for each in capture.tensors)
 
 
-def distinct_captures(site: Site) -> list[Capture]:
-    """The heaviest capture of each path through the site."""
+def distinct_captures(captures: list[Capture]) -> list[Capture]:
+    """The heaviest capture of each path through their site."""
     paths: dict[str, Capture] = {}
-    for capture in site.captures:
+    for capture in captures:
         path = str(([launch.kernel for launch in capture.launches], [each.dtype for each in capture.tensors]))
         paths.setdefault(path, capture)
     return list(paths.values())
@@ -192,7 +192,7 @@ def spread(site: Site, named: list[dict[int, int]], around: list[Capture] | None
     for capture in site.captures:
         present = {size for tensor in capture.tensors for size in tensor.shape}
         probes += [Probe(capture=capture.id, values="fresh", sizes=each) for each in named if each.keys() <= present]
-    for capture in around or distinct_captures(site):
+    for capture in around or distinct_captures(site.captures):
         sizes, changes = Sizes(capture), []
         rows = sizes.outer[0] if sizes.outer else 0
         room = _MAX_TIMED_BYTES // max(1, capture.stored_bytes)

@@ -25,7 +25,7 @@ def _change(case: Case, site: Site, capture: Capture) -> frozenset[str]:
 
 def representatives(case: Case, site: Site) -> list[Capture]:
     """The heaviest capture of each path through the baseline, and of each way in which the candidate changes one."""
-    chosen = distinct_captures(site)
+    chosen = distinct_captures(site.captures)
     if len(chosen) == len(site.captures):
         return chosen
     alike: dict[frozenset[str], list[Capture]] = {}
@@ -35,6 +35,5 @@ def representatives(case: Case, site: Site) -> list[Capture]:
     except SandboxError:
         # The check of that call will name the fault.
         return site.captures
-    for captures in (captures for change, captures in alike.items() if change):
-        chosen += distinct_captures(site.model_copy(update={"captures": captures}))
+    chosen += [each for change, captures in alike.items() if change for each in distinct_captures(captures)]
     return [each for each in site.captures if each in chosen]

@@ -34,7 +34,7 @@ def _sizes(capture: Capture, limit_bytes: int) -> list[dict[int, int]]:
 
 def calls_for(lab: Lab, sites: list[Site]) -> dict[str, list[Call]]:
     calls: dict[str, list[Call]] = {tool: [] for tool in _TOOLS}
-    for site, capture in [(owner, each) for owner in sites for each in distinct_captures(owner)]:
+    for site, capture in [(owner, each) for owner in sites for each in distinct_captures(owner.captures)]:
         for tool, (_, limit_bytes) in _TOOLS.items():
             probes = [Probe(capture=capture.id, values="fresh", sizes=each) for each in _sizes(capture, limit_bytes)]
             calls[tool] += [call_of(site, each) for each in lab.well_defined(site, probes)]

@@ -52,9 +52,8 @@ def _shared_bytes(result: Compilation) -> int:
 
 def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: list[dict[int, int]]) -> list[Probe]:
     """The guard will lie around the calls that gain, which need not be the heaviest."""
-    whole, inside = (site.model_copy(update={"captures": each}) for each in (reaching, gaining))
-    chosen = distinct_captures(whole) + distinct_captures(inside)
-    return spread(whole, named, [each for each in reaching if each in chosen])
+    chosen = distinct_captures(reaching) + distinct_captures(gaining)
+    return spread(site.model_copy(update={"captures": reaching}), named, [each for each in reaching if each in chosen])
 
 
 def worth_judging(trials: list[Trial[M]]) -> Trial[M] | None:

@@ -32,6 +32,10 @@ class Noted:
     alternatives: list[Compiler] = field(default_factory=list)
     is_giant: bool = False
 
+    @property
+    def compilers(self) -> list[Compiler]:
+        return self.compilations + self.alternatives
+
 
 _noted: Noted | None = None
 

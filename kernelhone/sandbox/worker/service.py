@@ -70,16 +70,12 @@ class Service:
             else dry.run(self._replay, job["call"], job["variant"], settled=settled)
             for job in jobs
         ]
-        compilers = [each for run in runs for each in run.noted.compilations + run.noted.alternatives]
-        given_up = compiling.in_parallel(compilers, most_cores, limit_s)
+        given_up = compiling.in_parallel([each for run in runs for each in run.noted.compilers], most_cores, limit_s)
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
         for run in runs:
             try:
-                if (
-                    given_up
-                    and given_up & internals.missing_builds(run.noted.compilations + run.noted.alternatives).keys()
-                ):
+                if given_up and given_up & internals.missing_builds(run.noted.compilers).keys():
                     raise TimeoutError(f"the compiler crashed, or took over {limit_s:g} s")
                 for launch, compilation in zip(run.noted.launches, run.noted.compilations, strict=True):
                     compiled = compilation()
