@@ -127,6 +127,9 @@ def _other_values(capture: Capture) -> Iterator[Changes]:
     if floats:
         yield from ({"values": each} for each in ("shifted", "large", "tiny", "distant", "sparse", "infinite"))
     yield from ({"values": "large", "only": number} for number in floats[1:_MAX_TENSORS])
+    if floats and min(floats) != floats[0]:
+        # By custom the activations come first, though a weight or a cache may be larger.
+        yield from ({"values": each, "only": min(floats)} for each in ("large", "tiny", "distant", "infinite"))
     # The smallest are the likeliest to be weights.
     yield from ({"stale": number, "seed": number + 1} for number in dict.fromkeys(floats[:1] + floats[-_MAX_TENSORS:]))
     present = {size for tensor in capture.tensors for size in (*tensor.shape, *tensor.strides, tensor.elements)}

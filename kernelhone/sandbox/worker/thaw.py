@@ -81,12 +81,14 @@ class Thawed:
 
     def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
         probe = self._probe
+        floats = sorted({spec["storage"] for spec in self._specs if "float" in spec["dtype"]})
+        largest = max(floats, key=sizes.__getitem__, default=None)
         for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
             raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
             specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
             values = probe["values"]
             if values in reshape.EXTREME:
-                chosen = number == sizes.index(max(sizes)) if probe["only"] is None else probe["only"] in specs
+                chosen = number == largest if probe["only"] is None else probe["only"] in specs
                 values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
             if probe["sizes"] or probe["layout"] != "captured" or probe["lengths"] != "captured":
                 self._build_views(raw, specs, values)
