@@ -1,7 +1,9 @@
+import inspect
 import textwrap
 
 import pytest
 import sympy
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +11,7 @@ from kernelhone.evidence import Launch, Symbol, TensorSpec
 from kernelhone.kernels.analysis.dependence import passes_are_apart
 from kernelhone.kernels.analysis.facts import PROGRAMS
 from kernelhone.kernels.analysis.flow import Flow
+from kernelhone.kernels.analysis.operations import is_lane_by_lane
 from kernelhone.kernels.analysis.printing import printed
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
@@ -19,6 +22,15 @@ TWO_BLOCKS = "; ".join(
     f"tl.store(y + i * {{step}} + {each}, i, mask={each} < n)"
     for each in ("tl.arange(0, 64)", "(64 + tl.arange(0, 64))")
 )
+
+
+def parameters_of(name):
+    function = getattr(getattr(tl, name), "fn", getattr(tl, name))
+    return (
+        {each.replace("dim", "axis") for each in inspect.signature(function).parameters}
+        if inspect.isfunction(function)
+        else set()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +88,11 @@ def test_passes_are_apart_only_if_none_meets_anothers_store(flow_of, statement, 
 )
 def test_what_the_analysis_cannot_follow_is_said_to_be_so(flow_of, body):
     assert not flow_of(body).is_understood
+
+
+@pytest.mark.parametrize("name", [name for name in tl.__all__ if "axis" in parameters_of(name)])
+def test_no_function_of_triton_that_works_along_an_axis_is_taken_for_elementwise(name):
+    assert not is_lane_by_lane({name})
 
 
 SIZES = st.recursive(

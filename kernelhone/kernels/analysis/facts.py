@@ -87,6 +87,8 @@ class Loop:
     inductions: dict[str, ast.AugAssign] = field(default_factory=dict)
     # Carried names that it only adds to, and never reads.
     totals: dict[str, list[ast.AugAssign]] = field(default_factory=dict)
+    # Likewise, those that it only changes with `|=`, or only with `^=`.
+    words: dict[str, list[ast.AugAssign]] = field(default_factory=dict)
 
     @property
     def call(self) -> ast.Call:
@@ -115,4 +117,13 @@ class Loop:
 
     @property
     def only_adds(self) -> bool:
-        return self.carried <= {*self.inductions, *self.totals} and self.read_later <= self.totals.keys()
+        return self.only_gathers and not self.words
+
+    @property
+    def gathered(self) -> dict[str, list[ast.AugAssign]]:
+        """What its passes may contribute to in any order."""
+        return self.totals | self.words
+
+    @property
+    def only_gathers(self) -> bool:
+        return self.carried <= {*self.inductions, *self.gathered} and self.read_later <= self.gathered.keys()

@@ -214,10 +214,15 @@ class Flow(Expressions):
             writes = [
                 each for each in walk(body) if isinstance(each, ast.Assign | ast.AugAssign) and name in stores(each)
             ]
-            adds = [each for each in writes if isinstance(each, ast.AugAssign) and isinstance(each.op, ast.Add)]
-            if len(adds) < len(writes) or not adds:
+            adds = [each for each in writes if isinstance(each, ast.AugAssign)]
+            signs = {type(each.op) for each in adds}
+            if len(adds) < len(writes):
                 continue
             is_read = any(name in loads(each) for each in body)
+            if signs in ({ast.BitOr}, {ast.BitXor}) and not is_read:
+                loop.words[name] = adds
+            if signs != {ast.Add}:
+                continue
             loaded = any(last_name(each) == "load" for each in ast.walk(adds[0].value))
             if is_read and len(adds) == 1 and adds[0] in body and not (loads(adds[0].value) & varying or loaded):
                 loop.inductions[name] = adds[0]

@@ -1,17 +1,17 @@
 """Triton's operations, by what they do to lanes."""
 
-REDUCTIONS = frozenset(["sum", "xor_sum", "max", "min", "argmax", "argmin"])
+REDUCTIONS = frozenset(["sum", "xor_sum", "reduce_or", "max", "min", "argmax", "argmin"])
 SCANS = frozenset(["cumsum", "cumprod"])
 PRODUCTS = frozenset(["dot", "dot_scaled"])
 _REARRANGING = """reduce associative_scan sort topk flip softmax histogram gather reshape view ravel trans permute split
-    join interleave cat"""
+    join interleave cat bitonic_merge"""
 # One lane's result depends on another's.
 ACROSS_LANES = REDUCTIONS | SCANS | PRODUCTS | frozenset(_REARRANGING.split())
 MAKERS = frozenset(["zeros", "full"])
 CASTS = frozenset(["to", "cast"])
 HINTS = frozenset(["multiple_of", "max_contiguous", "max_constancy"])
 _UNFOLLOWED = """make_block_ptr advance make_tensor_descriptor load_tensor_descriptor store_tensor_descriptor broadcast
-    broadcast_to expand_dims inline_asm_elementwise swizzle2d assume"""
+    broadcast_to expand_dims inline_asm_elementwise swizzle2d assume map_elementwise"""
 # Neither lane by lane nor followed by the analysis.
 UNFOLLOWED = frozenset(_UNFOLLOWED.split()) | ACROSS_LANES - REDUCTIONS - SCANS - {"dot"}
 

@@ -71,14 +71,15 @@ def _given(given: ast.expr | None, value: Any, conditions: list[ast.expr]) -> st
 
 
 def _plain(statement: ast.stmt) -> list[ast.stmt]:
-    """One name to an assignment, and sums as `+=`."""
+    """One name to an assignment, and sums as `+=`, `|=` or `^=`."""
     match statement:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values) as whole) if len(targets) == len(values):
             if not assigned(targets) & loads(whole):
                 pairs = zip(targets, values, strict=True)
                 return [changed(statement, targets=[target], value=value) for target, value in pairs]
-        case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(first), ast.Add(), value)) if first == name:
-            return [ast.AugAssign(target, ast.Add(), value, lineno=statement.lineno)]
+        case ast.Assign([ast.Name(name) as target], ast.BinOp(ast.Name(first), sign, value)) if first == name:
+            if isinstance(sign, ast.Add | ast.BitOr | ast.BitXor):
+                return [ast.AugAssign(target, sign, value, lineno=statement.lineno)]
         case ast.Assign([ast.Name(name) as target], ast.Call() as call) if last_name(call) == "dot":
             if isinstance(total := argument(call, 2, "acc"), ast.Name) and total.id == name and len(call.args) <= 3:
                 others = [each for each in call.keywords if each.arg != "acc"]

@@ -14,6 +14,7 @@ from kernelhone.kernels.trees import assignment, changed, expression, operand, r
 
 NAME = "several-passes"
 _SMALL_TILE = 2048
+_REDUCTIONS = {ast.Add: ("+", "sum"), ast.BitOr: ("|", "reduce_or"), ast.BitXor: ("^", "xor_sum")}
 
 
 def has_small_passes(flow: Flow, loop: Loop) -> bool:
@@ -24,7 +25,7 @@ def has_small_passes(flow: Flow, loop: Loop) -> bool:
     strides_block = any(str(each) in flow.lanes.values() for each in steps)
     return bool(
         moving
-        and loop.only_adds
+        and loop.only_gathers
         and loop.ascends
         and (flow.passes(loop) or 2) > 1
         and all(len(each) <= 1 for each in shapes)
@@ -32,6 +33,12 @@ def has_small_passes(flow: Flow, loop: Loop) -> bool:
         and not strides_block
         and passes_are_apart(flow, loop)
     )
+
+
+def _is_strided(flow: Flow, loop: Loop) -> bool:
+    """Neighbouring addresses belong to neighbouring passes, and not to neighbouring lanes."""
+    vectors = (each for each in flow.inside(loop) if each.address.shape and not flow.contiguous_lanes(each))
+    return any(flow.number(flow.slope(each.offset, loop.counter) or "0") == 1 for each in vectors)
 
 
 class SeveralPasses(Fork):
@@ -48,9 +55,11 @@ class SeveralPasses(Fork):
         self._rank = int(any(flow.shapes_in(self._loops[0].node.body)))
         self.is_evident = not self._rank
         self.keeps_bits = not any(each.totals for each in self._loops) and not (self._rank and flow.reduces)
+        strided = [flow.passes(each) or 16 for each in self._loops if _is_strided(flow, each)]
+        self._swaps = bool(strided)
         if self._rank:
             counts = [each for each in (2, 4, 8, 16, 32) if each * self._width <= MAX_LANES]
-            ideals = [max(2, 4 * self.warp_lanes / self._width)]
+            ideals = [max(2, 4 * self.warp_lanes / self._width, *(min(16, each) for each in strided))]
             self.keep_blocks_small()
         else:
             counts, passes = [32, 64, 128, 256, 512, 1024], flow.passes(self._loops[0])
@@ -71,12 +80,15 @@ class SeveralPasses(Fork):
         for name, advance in loop.inductions.items():
             before.append(assignment(name, f"{name} + {times(lifter.lanes, advance.value)}"))
             lifter.replacements[advance.value] = times(count, advance.value)
-        for name, adds in loop.totals.items():
+        for name, adds in loop.gathered.items():
             first, lanes = loop.rebound[name][0], change.name(f"{name}_lanes")
             require(first.shape == loop.rebound[name][1].shape, f"`{name}` changes its shape")
             lifter.totals |= dict.fromkeys(adds, lanes)
             before.append(assignment(lanes, f"{language}zeros({lifter.shape(first)}, {name}.dtype)"))
-            after += statements(f"{name} += {language}sum({lanes}{', axis=0' * bool(first.shape)})")
+            sign, reduction = _REDUCTIONS[type(adds[0].op)]
+            # `reduce_or` has no default for its axis.
+            axis = ", axis=0" if first.shape else ", axis=None" * (sign == "|")
+            after += statements(f"{name} {sign}= {language}{reduction}({lanes}{axis})")
         start, stop, step = loop.bounds
         target, first_pass, active = ast.unparse(loop.node.target), change.name("first"), change.name("in_range")
         # Triton would take a name from before the loop to be carried through it, and so to keep its shape.
@@ -100,11 +112,16 @@ class SeveralPasses(Fork):
     def reasoning(self, choice: Choice) -> Reasoning:
         scalar = "The loop takes one element at a time, and every thread of the program does the same work."
         small = f"A pass loads only {self._width} lanes, and the next pass starts when it has ended."
+        strided = "Neighbouring addresses belong to different passes, so a warp uses a fraction of each line."
+        grows = self.expects("vector_bytes" if self._swaps else "registers", ">")
         return Reasoning(
-            bad_relation=small if self._rank else scalar,
-            preconditions=["No pass touches what another stores", "The loop carries only sums and steady advances"],
+            bad_relation=strided if self._swaps else small if self._rank else scalar,
+            preconditions=[
+                "No pass touches what another stores",
+                "The loop carries only sums, bits and steady advances",
+            ],
             changed_relation=f"Passes to lanes: {choice['passes']} passes run side by side.",
-            predicted_evidence=[self.expects("registers", ">") if self._rank else self.expects("memory_stalls", "<")],
+            predicted_evidence=[grows if self._rank else self.expects("memory_stalls", "<")],
             new_cost=f"Tiles of {self.lanes(choice):.0f} lanes, in a second kernel.",
         )
 

@@ -89,7 +89,7 @@ class Lifter(Predicator):
         before, renamed = [], {}
         for name, (first, last) in loop.rebound.items():
             if self._is_lifted(first) == self._is_lifted(last) or any(
-                each in self.totals for each in loop.totals.get(name, [])
+                each in self.totals for each in loop.gathered.get(name, [])
             ):
                 continue
             if name not in loop.carried:

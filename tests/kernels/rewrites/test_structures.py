@@ -165,3 +165,11 @@ def test_operand_that_shows_the_written_buffer_keeps_the_old_path(court):
     move = only_move(court, "against_a_row", "epilogue-fusion")
     launches = court.launches("against_a_row", move.edit(move.guesses[0], Guard()))
     assert [each.kernel.name for each in launches] == ["square_kernel"]
+
+
+def test_loop_that_packs_neighbouring_values_into_a_word_comes_to_read_them_as_vectors(court):
+    move = only_move(court, "sign_bits", "several-passes")
+    sources = move.edit(move.guesses[0], Guard())
+    (before,), (after,) = court.launches("sign_bits"), court.launches("sign_bits", sources)
+    assert before.compiled.vector_bytes < after.compiled.vector_bytes == 16
+    assert move.keeps_bits and court.judge(sources, policy="exact").correct

@@ -170,3 +170,38 @@ def payload(x):
     y = x.new_empty(x.shape[0], x.shape[1] - 2)
     payload_kernel[(x.shape[0],)](x, y, x.shape[1], BLOCK=32)
     return y
+
+
+@triton.jit
+def sign_bits_kernel(x_ptr, words_ptr, parity_ptr, n, BLOCK: tl.constexpr):
+    words = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    packed, parity = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
+    for bit in range(8):
+        negative = (tl.load(x_ptr + words * 8 + bit, mask=words * 8 + bit < n, other=0) < 0).to(tl.int32)
+        packed = packed | negative << bit
+        parity ^= negative
+    tl.store(words_ptr + words, packed, mask=words * 8 < n)
+    tl.store(parity_ptr + words, parity, mask=words * 8 < n)
+
+
+def sign_bits(x):
+    words, parity = (x.new_empty(triton.cdiv(x.numel(), 8), dtype=torch.uint8) for _ in range(2))
+    sign_bits_kernel[(triton.cdiv(len(words), 128),)](x, words, parity, x.numel(), BLOCK=128)
+    return words, parity
+
+
+@triton.jit
+def mixed_bits_kernel(x_ptr, words_ptr, n, BLOCK: tl.constexpr):
+    words = tl.arange(0, BLOCK)
+    mixed = tl.zeros((BLOCK,), tl.int32)
+    for bit in range(8):
+        x = tl.load(x_ptr + words * 8 + bit, mask=words * 8 + bit < n, other=0)
+        mixed |= (x < 0).to(tl.int32)
+        mixed ^= (x > 1).to(tl.int32)
+    tl.store(words_ptr + words, mixed, mask=words * 8 < n)
+
+
+def mixed_bits(x):
+    words = x.new_empty(triton.cdiv(x.numel(), 8), dtype=torch.int32)
+    mixed_bits_kernel[(1,)](x, words, x.numel(), BLOCK=triton.next_power_of_2(len(words)))
+    return words

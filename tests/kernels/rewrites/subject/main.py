@@ -41,6 +41,8 @@ loops.signed_sum(torch.randn(9, 128), torch.randn(9))
 loops.atomic_sum(torch.randn(11, 40))
 loops.payload(half(3, 66))
 loops.tickets(torch.randn(6))
+loops.sign_bits(half(1120))
+loops.mixed_bits(half(160))
 
 for function in (
     rereads.log_sum,
