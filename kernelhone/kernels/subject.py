@@ -1,11 +1,12 @@
 """A site as the proposers see it: its source, and what each of its launches compiles to."""
 
+import ast
 import functools
 from dataclasses import dataclass
 
 from kernelhone.evidence import Compiled, Device, Launch, Site, Symbol
 from kernelhone.kernels.analysis.flow import Flow
-from kernelhone.kernels.analysis.specialising import specialised
+from kernelhone.kernels.analysis.specialising import left_out, specialised
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.host import Host
 from kernelhone.settings import Policy
@@ -22,6 +23,11 @@ class Place:
     @functools.cached_property
     def flow(self) -> Flow:
         return Flow(self.host.kernel, self.launch)
+
+    @functools.cached_property
+    def left_out(self) -> set[ast.AST]:
+        """What this launch does not compile. No probe would reach an edit there, so the verdict would stay open."""
+        return left_out(self.host.kernel, self.launch)
 
     @functools.cached_property
     def as_compiled(self) -> tuple[Flow, list[str]]:

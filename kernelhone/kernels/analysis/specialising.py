@@ -4,36 +4,62 @@ import ast
 from typing import Any
 
 from kernelhone.evidence import Launch
+from kernelhone.kernels.heuristics import set_by_heuristics
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import is_text, last_name, loads
-from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted
+from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted, walk
 
-_PLAIN = (ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop, ast.Load)
+_PLAIN = (
+    *(ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Load),
+    *(ast.cmpop, ast.boolop, ast.unaryop, ast.operator),
+)
 _OPPOSITES: dict[type, type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.Is: ast.IsNot, ast.IsNot: ast.Is}
 
 
+def _known(launch: Launch) -> dict[str, Any]:
+    return launch.scalars | launch.constants | dict.fromkeys(launch.tensors, ...)
+
+
+def _settled(test: ast.expr, kernel: Kernel, known: dict[str, Any]) -> tuple[ast.expr, bool] | None:
+    """The part of the test by which the compiler decides it, and the outcome."""
+    names = loads(test)
+    nones = {ast.unparse(each.left) for each in ast.walk(test) if isinstance(each, ast.Compare) and _is_identity(each)}
+    fixed = names & set(kernel.parameters) <= {*kernel.constexprs, *nones} and not names & assigned(kernel.node.body)
+    if fixed and names <= known.keys() and all(isinstance(each, _PLAIN) for each in ast.walk(test)):
+        try:
+            return test, bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"__builtins__": {}}, known))
+        except (TypeError, ValueError, ArithmeticError):
+            return None
+    if not isinstance(test, ast.BoolOp):
+        return None
+    # What follows the first operand may have effects only if that leaves the outcome open.
+    first = _settled(test.values[0], kernel, known)
+    return first if first and first[1] == isinstance(test.op, ast.Or) else None
+
+
+def left_out(kernel: Kernel, launch: Launch) -> set[ast.AST]:
+    """The nodes of the branches that the launch does not compile."""
+    known, arms = _known(launch), list[ast.AST]()
+    for node in (each for each in ast.walk(kernel.body) if isinstance(each, ast.If | ast.IfExp)):
+        if found := _settled(node.test, kernel, known):
+            arm = node.orelse if found[1] else node.body
+            arms += arm if isinstance(arm, list) else [arm]
+    return set(walk(arms))
+
+
 def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
-    kernel, conditions = host.kernel, list[ast.expr]()
-    known: dict[str, Any] = launch.scalars | launch.constants | dict.fromkeys(launch.tensors, ...)
-    # A heuristic or an autotuner sets what the host does not, so the host cannot test it.
-    hidden = set(kernel.parameters) - host.arguments.keys() if len(kernel.node.decorator_list) > 1 else set()
-    varying = assigned(kernel.node.body) | hidden
+    kernel, conditions, arguments = host.kernel, list[ast.expr](), host.arguments | set_by_heuristics(host)
+    # The host cannot test what an autotuner sets, or a heuristic that it cannot repeat.
+    hidden = set(kernel.parameters) - arguments.keys() if len(kernel.node.decorator_list) > 1 else set()
+    known = {name: value for name, value in _known(launch).items() if name not in hidden}
 
     def decide(test: ast.expr) -> bool | None:
-        names = loads(test)
-        nones = {
-            ast.unparse(each.left) for each in ast.walk(test) if isinstance(each, ast.Compare) and _is_identity(each)
-        }
-        fixed = names & set(kernel.parameters) <= {*kernel.constexprs, *nones} and not names & varying
-        if not (fixed and names <= known.keys() and all(isinstance(each, _PLAIN) for each in ast.walk(test))):
+        if not (found := _settled(test, kernel, known)):
             return None
-        try:
-            outcome = bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"__builtins__": {}}, known))
-        except TypeError:
-            return None
-        given = {name: _given(host.arguments.get(name), known[name], conditions) for name in sorted(names)}
-        conditions.extend(_claims(substituted(test, given), outcome))
+        part, outcome = found
+        given = {name: _given(arguments.get(name), known[name], conditions) for name in sorted(loads(part))}
+        conditions.extend(_claims(substituted(part, given), outcome))
         return outcome
 
     def choose(old: ast.AST, new: ast.AST) -> Any:

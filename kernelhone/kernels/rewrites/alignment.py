@@ -19,7 +19,7 @@ class Alignment(Move):
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         flow, scalars, terms = self.flow, self.launch.scalars, []
-        for access in flow.accesses:
+        for access in (each for each in flow.accesses if each.call not in place.left_out):
             if lanes := flow.contiguous_lanes(access):
                 terms += [each for each in access.offset.as_ordered_terms() if not each.has(lanes)]
                 terms += [limit for index, limit in access.below if index.has(lanes)]

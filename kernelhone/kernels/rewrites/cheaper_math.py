@@ -30,8 +30,7 @@ class CheaperMath(Move):
         }
         self._made: dict[str, None] = {}
         self._forms: dict[ast.expr, str] = {}
-        reached = {each.lineno for each in place.as_compiled[0].known}
-        for statement in (each for each in self.flow.known if each.lineno in reached and hasattr(each, "value")):
+        for statement in (each for each in self.flow.known if hasattr(each, "value")):
             self._collect(statement)
         require(self._forms, "it has nothing that a cheaper form could replace")
         self.conditions.append(f"{operand(self.given(largest))}.element_size() <= {2 if self._is_narrow else 4}")
@@ -47,7 +46,7 @@ class CheaperMath(Move):
     def _cheaper(self, old: ast.AST, new: Any) -> Any:
         """A scalar's arithmetic costs too little to matter."""
         is_vector = old in self.flow.values and self.flow[old].shape
-        if not (is_vector and (found := self._form(old, new))):
+        if old in self.place.left_out or not (is_vector and (found := self._form(old, new))):
             return new
         self._made[found[0]] = None
         return expression(found[1])

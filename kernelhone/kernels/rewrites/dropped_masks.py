@@ -23,7 +23,7 @@ class DroppedMasks(Move):
         super().__init__(subject, place)
         self._tests: dict[ast.Compare, tuple[str, str]] = {}
         for node, value in self.flow.values.items():
-            if isinstance(node, ast.Compare) and value.shape and len(value.below) == 1:
+            if isinstance(node, ast.Compare) and value.shape and len(value.below) == 1 and node not in place.left_out:
                 ((index, limit),) = value.below
                 if block := self._dividing_block(index, limit):
                     self._tests[node] = (block, limit.name)

@@ -14,7 +14,8 @@ class EvictionHints(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        self._loads = [each for each in self.flow.accesses if not each.writes and each.address.shape and each.base]
+        accesses = [each for each in self.flow.accesses if each.call not in place.left_out]
+        self._loads = [each for each in accesses if not each.writes and each.address.shape and each.base]
         free = [
             each
             for each in self._loads

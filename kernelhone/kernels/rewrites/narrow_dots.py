@@ -23,7 +23,8 @@ class NarrowDots(Move):
         casts = [each for each in calls(body, "to", "cast") if each in flow.values and "float32" in ast.unparse(each)]
         self._widened = {flow[each].formula for each in casts}
         self._operands: dict[ast.expr, str] = {}
-        for dot in (each for each in calls(body, "dot") if each in flow.values and len(each.args) > 1):
+        dots = [each for each in calls(body, "dot") if each in flow.values and each not in place.left_out]
+        for dot in (each for each in dots if len(each.args) > 1):
             bases = [load.base for each in dot.args[:2] if (load := self._source(each))]
             if len(bases) == 2 or (bases and subject.policy == "fast"):
                 self._operands |= dict.fromkeys(dot.args[:2], bases[0])

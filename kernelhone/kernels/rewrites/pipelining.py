@@ -18,7 +18,7 @@ class Pipelining(Move):
         flow = self.flow
         self._loops = [
             loop
-            for loop in streaming_loops(flow, "num_stages")
+            for loop in streaming_loops(place, "num_stages")
             if passes_are_apart(flow, loop) and any(each.address.shape for each in flow.inside(loop))
         ]
         require(self._loops, "no loop streams tiles through passes that are apart")

@@ -17,7 +17,7 @@ class RelaxedAtomics(Move):
         flow = self.flow
         atomics = [each for each in flow.accesses if each.is_atomic]
         plain = [each for each in flow.accesses if not each.is_atomic]
-        self._ordered = [each for each in atomics if not argument(each.call, 3, "sem")]
+        self._ordered = [each for each in atomics if not (argument(each.call, 3, "sem") or each.call in place.left_out)]
         require(self._ordered and flow.is_understood, "it has no atomic with the default ordering")
         for atomic in atomics:
             require(atomic.kind in _COMMUTING and atomic.base and flow.is_discarded(atomic), "a result is read")

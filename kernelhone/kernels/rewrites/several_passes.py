@@ -10,7 +10,17 @@ from kernelhone.kernels.forks import MAX_LANES, Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.lifting import Lifter
-from kernelhone.kernels.trees import assignment, changed, expression, operand, replaced, statements, substituted, times
+from kernelhone.kernels.trees import (
+    assigned,
+    assignment,
+    changed,
+    expression,
+    operand,
+    replaced,
+    statements,
+    substituted,
+    times,
+)
 
 NAME = "several-passes"
 _SMALL_TILE = 2048
@@ -92,7 +102,11 @@ class SeveralPasses(Fork):
         start, stop, step = loop.bounds
         target, first_pass, active = ast.unparse(loop.node.target), change.name("first"), change.name("in_range")
         # Triton would take a name from before the loop to be carried through it, and so to keep its shape.
-        renamed = {name: change.name(f"{name}_inner") for name in loop.rebound if name not in loop.carried}
+        own = {*loop.rebound}
+        if loop.is_unrolled:
+            # Its names outlive it, and a later branch could not give them another shape.
+            own |= assigned(loop.node.body) & assigned(replaced(self.body, {loop.node: ast.Pass()}))
+        renamed = {name: change.name(f"{name}_inner") for name in sorted(own - loop.carried)}
         if target == "_" or target in self.flow.known[loop.node]:
             renamed[target] = change.name("index")
         body = [

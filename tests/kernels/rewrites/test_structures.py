@@ -173,3 +173,26 @@ def test_loop_that_packs_neighbouring_values_into_a_word_comes_to_read_them_as_v
     (before,), (after,) = court.launches("sign_bits"), court.launches("sign_bits", sources)
     assert before.compiled.vector_bytes < after.compiled.vector_bytes == 16
     assert move.keeps_bits and court.judge(sources, policy="exact").correct
+
+
+@pytest.mark.parametrize(
+    ("site", "rewrite"),
+    [
+        *(("pooled", each) for each in ("eviction-hints", "dropped-masks", "pipelining", "unrolling")),
+        *(("pooled", each) for each in ("relaxed-atomics", "cheaper-math")),
+        *(("centred", each) for each in ("eviction-hints", "several-rows", "covered-width")),
+    ],
+)
+def test_branch_that_the_workload_never_compiles_is_left_alone_so_the_verdict_is_not_left_open(court, site, rewrite):
+    move = only_move(court, site, rewrite)
+    candidate = court.judge(move.edit(move.guesses[0], Guard()))
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_flag_that_a_heuristic_sets_is_tested_as_the_heuristic_would(court):
+    assert {"bias is None", "not x.shape[1] < 8"} <= {*only_move(court, "centred", "several-rows").conditions}
+
+
+def test_name_that_an_unrolled_loop_leaves_behind_keeps_its_shape_when_the_loop_is_widened(court):
+    move = only_move(court, "with_the_first_again", "several-passes")
+    assert court.judge(move.edit(move.guesses[0], Guard())).correct

@@ -205,3 +205,19 @@ def mixed_bits(x):
     words = x.new_empty(triton.cdiv(x.numel(), 8), dtype=torch.int32)
     mixed_bits_kernel[(1,)](x, words, x.numel(), BLOCK=triton.next_power_of_2(len(words)))
     return words
+
+
+@triton.jit
+def twice_used_name_kernel(x_ptr, y_ptr, n, COUNT: tl.constexpr):
+    for i in tl.static_range(COUNT):
+        x = tl.load(x_ptr + tl.program_id(0) * n + i, mask=i < n)
+        tl.store(y_ptr + tl.program_id(0) * n + i, x, mask=i < n)
+    if tl.program_id(0) == 0:
+        x = tl.load(x_ptr)
+        tl.store(y_ptr + tl.num_programs(0) * n, x)
+
+
+def with_the_first_again(x):
+    y = x.new_empty(x.numel() + 1)
+    twice_used_name_kernel[(x.shape[0],)](x, y, x.shape[1], COUNT=triton.next_power_of_2(x.shape[1]))
+    return y

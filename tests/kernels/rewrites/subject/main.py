@@ -1,5 +1,6 @@
 """The workload on which the rewrites are tested."""
 
+import flags
 import fusions
 import layouts
 import loops
@@ -43,6 +44,10 @@ loops.payload(half(3, 66))
 loops.tickets(torch.randn(6))
 loops.sign_bits(half(1120))
 loops.mixed_bits(half(160))
+loops.with_the_first_again(torch.randn(3, 6))
+
+flags.pooled(torch.rand(3, 192))
+flags.centred(torch.randn(5, 148))
 
 for function in (
     rereads.log_sum,
