@@ -228,10 +228,17 @@ class Site(Model):
     share: float | None = None
     roof_fraction: float | None = None
     limit: Limit = "unknown"
+    # Functions that ran inside it though no name leads to them, such as those of a registry.
+    indirect: list[Symbol] = []
 
     @property
     def id(self) -> str:
         return str(self.root)
+
+    @property
+    def entries(self) -> list[Symbol]:
+        """Its code is these, and all that they use."""
+        return [self.root, *self.indirect]
 
     def capture(self, capture_id: str) -> Capture:
         return next(each for each in self.captures if each.id == capture_id)

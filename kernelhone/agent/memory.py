@@ -66,7 +66,7 @@ def keep(tried: dict[Move, list[Trial[Move]]]) -> None:
 def keep_times(candidate: Candidate, sites: list[Site], code: Codebase, device: Device) -> None:
     """Of the code that the candidate was timed against, for `estimate`."""
     for site in sites:
-        reached = sorted(code.reach([site.root]), key=str)
+        reached = sorted(code.reach(site.entries), key=str)
         source = cache.digest([code[each.file].fingerprints.get(each.name) for each in reached])
         for capture in site.captures:
             moved_bytes = sum(each.compiled.moved_bytes for each in capture.launches if each.compiled)

@@ -36,7 +36,7 @@ def profile(context: Context) -> None:
     def wanted(site: Site) -> bool:
         if run.kind != "verify":
             return run.timed
-        reached = base.reach([site.root]) | after.reach([site.root])
+        reached = base.reach(site.entries) | after.reach(site.entries)
         return bool(reached & edited) if edited else any(each.file in run.offered for each in reached)
 
     run.profile, context.open_lab = profile_workload(context.backend, base, run, edited, wanted, context.say)
@@ -211,9 +211,8 @@ def deliver(context: Context) -> None:
     bundle = ledger.bundle()
     run.base = ledger.store(base := context.workspaces.read(list(bundle)))
     if bundle and run.verdict in ("accepted", "unmeasured"):
-        roots = [
-            context.profile.site(site).root for each in candidates if each.in_bundle for site in each.checked_sites
-        ]
+        sites = [context.profile.site(site) for each in candidates if each.in_bundle for site in each.checked_sites]
+        roots = [each for site in sites for each in site.entries]
         run.footprint = Codebase(context.workspaces.base).footprint(roots, bundle)
         ledger.patch.write_bytes(patches.diff(base, bundle))
         if run.is_problem:

@@ -1,6 +1,7 @@
 """Finds the site that each traced launch belongs to."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import PurePosixPath
 from typing import Literal
@@ -52,8 +53,10 @@ class SiteFinder:
 
     def sites(self, launches: list[TracedLaunch]) -> list[Site]:
         found: dict[Symbol, Site] = {}
+        inside: dict[Symbol, set[Symbol]] = defaultdict(set)
         for launch in launches:
-            root, kind, _, caveat = self.place(launch)
+            root, kind, depth, caveat = self.place(launch)
+            inside[root] |= {each for each, _, _ in self._options(launch.stack[depth:])} - {root}
             site = found.setdefault(
                 root, Site(root=root, kind=kind, kernels=[], parameters=self._parameters(root, kind), launches=0)
             )
@@ -61,6 +64,9 @@ class SiteFinder:
             site.caveat = caveat
             if launch.kernel not in site.kernels:
                 site.kernels.append(launch.kernel)
+        for root, called in inside.items():
+            if called := {each for each in called if not self._in_driver(each.file)}:
+                found[root].indirect = sorted(called - self._code.reach([root]) - {*self.callers(launches)}, key=str)
         for root in self.without_launches(launches):
             parameters = self._parameters(root, "function")
             found[root] = Site(root=root, kind="function", kernels=[], parameters=parameters, launches=0)

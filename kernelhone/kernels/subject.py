@@ -57,4 +57,4 @@ class Subject:
 
     @functools.cached_property
     def reach(self) -> set[Symbol]:
-        return self.code.reach([self.site.root])
+        return self.code.reach(self.site.entries)

@@ -130,7 +130,7 @@ class Additions:
     def thresholds_of(self, site: Site) -> list[Threshold]:
         """The new ones, then those in the site's host code: a fault may lie on a path that the baseline chooses."""
         code, old = self._case.after, list[Threshold]()
-        for symbol in sorted(code.reach([site.root]), key=str):
+        for symbol in sorted(code.reach(site.entries), key=str):
             if isinstance(node := code[symbol.file].definition(symbol.name), Function) and not is_kernel(node):
                 old += _thresholds(symbol.file, code[symbol.file], node, None)
         return self.thresholds + [each for each in old if 4 < each.number <= _MAX_OLD_THRESHOLD][:_MAX_THRESHOLDS]

@@ -35,6 +35,10 @@ def _reach(case: Case, roots: list[Symbol]) -> set[Symbol]:
     return case.before.reach(roots) | case.after.reach(roots)
 
 
+def _entries(sites: list[Site]) -> list[Symbol]:
+    return [each for site in sites for each in site.entries]
+
+
 def _in_driver(case: Case, symbol: Symbol) -> bool:
     return symbol in case.profile.callers or symbol.file in case.profile.drivers or is_test_file(symbol.file)
 
@@ -71,10 +75,12 @@ def rule(case: Case) -> Ruling | None:
     if candidate.site and (strayed := _outside_own_site(case, case.profile.site(candidate.site))):
         return refuse(strayed)
     captured = [site for site in case.profile.sites if site.captures]
-    sites = [site for site in captured if _reach(case, [site.root]) & edited]
-    sites = sites or [site for site in captured if any(each.file in case.edited for each in [site.root, *site.kernels])]
+    sites = [site for site in captured if _reach(case, site.entries) & edited]
+    sites = sites or [
+        site for site in captured if any(each.file in case.edited for each in [*site.entries, *site.kernels])
+    ]
     candidate.checked_sites = [site.id for site in sites]
-    reached = _reach(case, [site.root for site in sites])
+    reached = _reach(case, _entries(sites))
     for symbol in [] if case.vouched else candidate.symbols:
         if symbol not in reached and not _is_harmless(case, symbol) and not _is_unreached_triton(case, symbol):
             caveats = "".join(f" ({site.caveat})" for site in case.profile.sites[:1] if site.kind == "launch")
@@ -92,7 +98,7 @@ def rule(case: Case) -> Ruling | None:
 
 def _outside_own_site(case: Case, site: Site) -> str:
     """A proposer was given one site. A person's diff has none, and may touch any."""
-    reached = _reach(case, [site.root, *site.kernels])
+    reached = _reach(case, [*site.entries, *site.kernels])
     files = {each.file for each in reached}
     outside = [file for file in case.edited if file not in files] + [
         f"`{each.name}` in {each.file}"
@@ -111,7 +117,7 @@ def _is_unreached_triton(case: Case, symbol: Symbol) -> bool:
 
 def _outside_users(case: Case) -> list[tuple[Symbol, Symbol]]:
     """Each edited symbol inside a site, with the code outside every checked site that also uses it."""
-    edited, reached = set(case.candidate.symbols), _reach(case, [site.root for site in case.sites])
+    edited, reached = set(case.candidate.symbols), _reach(case, _entries(case.sites))
     # A root is checked as a whole, so whoever calls it is safe.
     roots = {site.root for site in case.sites if site.kind != "launch"}
     roots |= {Symbol(file=root.file, name=name) for root in roots for name in case.after[root.file].members(root.name)}
@@ -129,9 +135,9 @@ def _outside_users(case: Case) -> list[tuple[Symbol, Symbol]]:
 
 def unchecked(case: Case, launched: set[Symbol]) -> str:
     """What the diff changes that no replay exercised, if anything. `launched` are the kernels that the replays ran."""
-    edited, reached = set(case.candidate.symbols), _reach(case, [site.root for site in case.sites])
+    edited, reached = set(case.candidate.symbols), _reach(case, _entries(case.sites))
     for site in case.profile.sites if case.timed else []:
-        if not site.captures and site.caveat and _reach(case, [site.root]) & edited:
+        if not site.captures and site.caveat and _reach(case, site.entries) & edited:
             return f"`{site.root.name}` is affected, and {site.caveat}"
     if case.vouched:
         return ""
@@ -145,7 +151,7 @@ def unchecked(case: Case, launched: set[Symbol]) -> str:
         for each in launched
         if (node := case.after[each.file].kernel(each.name))
     ]
-    for symbol in sorted(case.after.reach(site.root for site in case.sites) - case.after.reach(kernels), key=str):
+    for symbol in sorted(case.after.reach(_entries(case.sites)) - case.after.reach(kernels), key=str):
         if _is_kernel(case, symbol) and case.after.reach([symbol]) & edited:
             return f"no replay launched `{symbol.name}`, which it changes"
     for site in case.sites:
