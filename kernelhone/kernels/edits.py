@@ -61,7 +61,7 @@ class Edits:
 
     def text(self, node: ast.expr) -> str:
         """The expression as its author wrote it."""
-        return self._module.code_for_node(self._expression(node))
+        return ast.unparse(node) if self._bare_tuple(node) else self._module.code_for_node(self._expression(node))
 
     def operand(self, node: ast.expr) -> str:
         """The same, safe to put inside another expression."""
@@ -69,7 +69,7 @@ class Edits:
         return f"({self.text(node)})" if loose else self.text(node)
 
     def replace(self, node: ast.expr, code: str) -> None:
-        self._changes[self._expression(node)].append(lambda _: self._styled(cst.parse_expression(code)))
+        self._change(node, lambda _: self._styled(cst.parse_expression(code)))
 
     def insert_before(self, statement: ast.stmt, code: str) -> None:
         """`code` is indented with four spaces, and takes the file's own indentation."""
@@ -155,10 +155,27 @@ class Edits:
                 elements[-1] = elements[-1].with_changes(comma=cst.MaybeSentinel.DEFAULT)
             return node.with_changes(elements=elements)
 
-        self._changes[self._expression(sequence)].append(add)
+        self._change(sequence, add)
 
     def apply(self) -> bytes:
         return wrap_long_lines(self._module.visit(_Apply(self)), self._module, self._lines).bytes
+
+    def _change(self, node: ast.expr, change: Callable[[Any], Any]) -> None:
+        def inside(old: Any) -> Any:
+            given = old.slice[0].slice.value
+            if len(old.slice) > 1 or isinstance(old.slice[0].comma, cst.Comma):
+                given = cst.Tuple([cst.Element(each.slice.value, each.comma) for each in old.slice])
+            return old.with_changes(slice=[cst.SubscriptElement(cst.Index(change(given)))])
+
+        around = self._bare_tuple(node)
+        self._changes[around or self._expression(node)].append(inside if around else change)
+
+    def _bare_tuple(self, node: ast.expr) -> cst.Subscript | None:
+        """LibCST has no node for the tuple in `kernel[rows, tiles]`, so edits go to the subscript around it."""
+        if not isinstance(node, ast.Tuple) or isinstance(first := self._expression(node), cst.Tuple):
+            return None
+        subscripts = (each for each in self._positions if isinstance(each, cst.Subscript))
+        return next((each for each in subscripts if getattr(each.slice[0].slice, "value", None) is first), None)
 
     def _styled(self, node: cst.CSTNode) -> Any:
         return node.visit(DoubleQuotes()) if self._quotes_double else node

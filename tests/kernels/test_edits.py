@@ -71,3 +71,16 @@ def test_argument_after_a_shared_line_is_indented_like_it():
     edits = Edits(source)
     edits.add_argument(calls(source.tree)[0], "num_warps", "8")
     assert edits.apply() == b"def run():\n    launch(\n        a, b,\n        num_warps=8,\n    )\n"
+
+
+@pytest.mark.parametrize("grid", ["(rows,)", "rows,", "rows, 2", "(rows + 1), x.shape[0]", "\n    rows,\n    2,\n"])
+def test_grid_is_edited_whole_with_or_without_its_parentheses(grid):
+    source = parse(f"kernel[{grid}](x)\n".encode())
+    sizes = source.tree.body[0].value.func.slice
+    replacing, growing = Edits(source), Edits(source)
+    replacing.replace(sizes, "(7,)")
+    growing.add_element(sizes, "tiles")
+    grown = ast.parse(growing.apply()).body[0].value.func.slice
+    assert ast.dump(ast.parse(replacing.apply())) == ast.dump(ast.parse("kernel[(7,)](x)"))
+    assert [*map(ast.unparse, grown.elts)] == [*map(ast.unparse, sizes.elts), "tiles"]
+    assert ast.dump(ast.parse(Edits(source).text(sizes), mode="eval").body) == ast.dump(sizes)
