@@ -443,9 +443,28 @@ def bridge_interpreter() -> None:
     _bridge_scalars(interpreter)
     _bridge_narrow_floats(interpreter)
     _bridge_libdevice(interpreter)
+    _bridge_aliases(interpreter)
     _remember_builtins(interpreter)
     for name in ("do_bench", "do_bench_cudagraph"):
         setattr(triton.testing, name, _bench_once)
+
+
+def _bridge_aliases(interpreter: Any) -> None:
+    """It replaces the builtins in Triton's own modules, and so misses a file's `exp = tl.exp`."""
+
+    class Globals:
+        pass
+
+    @_wrap(interpreter, "_patch_lang")
+    def _(patch: Callable[..., Any], function: Any) -> Any:
+        scope = patch(function)
+        if not function.__module__.startswith("triton."):
+            file = Globals()
+            file.__dict__ = function.__globals__
+            for name, value in list(function.__globals__.items()):
+                if inspect.isfunction(value) and triton.language.core.is_builtin(value):
+                    interpreter._patch_attr(file, name, value, interpreter.interpreter_builder, scope)
+        return scope
 
 
 def _remember_builtins(interpreter: Any) -> None:

@@ -15,6 +15,8 @@ internals.bridge_interpreter()
 
 from triton.language.extra.libdevice import j0, tanh  # noqa: E402
 
+larger = tl.maximum
+
 
 @triton.jit
 def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
@@ -34,6 +36,8 @@ def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
         out = tl.sum(x) + tl.zeros_like(x)
     elif CASE == "libdevice":
         out = tanh(x.to(tl.float32))
+    elif CASE == "alias":
+        out = larger(x, y)
     elif CASE == "unknown_libdevice":
         out = j0(x.to(tl.float32))
     elif CASE == "loop":
@@ -62,6 +66,7 @@ EXPECTED = {
     "fp8": x.to(torch.float8_e4m3fn),
     "reduction": x.sum().expand(256),
     "libdevice": x.float().tanh(),
+    "alias": torch.maximum(x, y),
     "unknown_libdevice": x,
     "loop": x.float() * 3,
     "dot": (x.float().view(16, 16) @ y.float().view(16, 16)).flatten(),

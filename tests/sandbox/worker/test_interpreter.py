@@ -14,7 +14,19 @@ def errors():
 
 
 @pytest.mark.parametrize(
-    "case", ["arithmetic", "comparison", "scalar_mask", "rounding", "fp8", "reduction", "libdevice", "loop", "autotune"]
+    "case",
+    [
+        "arithmetic",
+        "comparison",
+        "scalar_mask",
+        "rounding",
+        "fp8",
+        "reduction",
+        "libdevice",
+        "alias",
+        "loop",
+        "autotune",
+    ],
 )
 def test_bridged_operation_gives_pytorchs_bits(errors, case):
     assert errors[case] == 0
