@@ -8,7 +8,7 @@ from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.overrides import Overrides
-from kernelhone.kernels.source import is_text, span
+from kernelhone.kernels.source import is_text, last_name, span
 from kernelhone.kernels.trees import fresh, names_in, operand
 from kernelhone.ledger import Sources
 
@@ -89,7 +89,7 @@ class Change:
         call = self._host.call
         if (given := self._host.arguments.get(name)) is None:
             self.launch.add_argument(call, name, value)
-        elif given in ast.walk(call):
+        elif given in ast.walk(call) or not given.lineno:
             self.launch.replace(given, value)
         else:
             starred = next(each.value for each in call.keywords if each.arg is None)
@@ -134,12 +134,18 @@ class Change:
 
     def _launch_the_copy(self) -> None:
         host, node = self._host, self._host.kernel.node
-        if node not in host.code[self._symbol.file].tree.body:
+        source = host.code[self._symbol.file]
+        # Under an `if` or a `try`, another file could not count on the copy being there.
+        is_beside = host.file == self._symbol.file and source.symbols.get(self._symbol.name) == [node]
+        if not (node in source.tree.body or is_beside):
             raise DeclinedError("the kernel is not defined at the top of its file")
         self.kernel.rename(node, self._copy)
         self._files[self._symbol.file].define(self.kernel.edited(node), node)
         assert isinstance(host.call.func, ast.Subscript)
-        match host.call.func.value:
+        launched = host.call.func.value
+        if isinstance(launched, ast.Call) and last_name(launched) in ("wrap_triton", "capture_triton"):
+            launched = next(iter(launched.args), launched)
+        match launched:
             case ast.Attribute(owner, self._symbol.name) as named:
                 self.launch.replace(named, f"{self.host.text(owner)}.{self._copy}")
             case ast.Name(self._symbol.name) as named:

@@ -61,7 +61,11 @@ class Edits:
 
     def text(self, node: ast.expr) -> str:
         """The expression as its author wrote it."""
-        return ast.unparse(node) if self._bare_tuple(node) else self._module.code_for_node(self._expression(node))
+        return (
+            ast.unparse(node)
+            if not node.lineno or self._bare_tuple(node)
+            else self._module.code_for_node(self._expression(node))
+        )
 
     def operand(self, node: ast.expr) -> str:
         """The same, safe to put inside another expression."""
@@ -200,6 +204,8 @@ class Edits:
 
     def _find(self, node: ast.expr | ast.stmt, *kinds: Any) -> Any:
         """The widest LibCST node inside the span: the two libraries differ over whether parentheses belong to it."""
+        if not node.lineno:
+            raise DeclinedError(f"`{ast.unparse(node)}` is not written out")
         start, end = (
             self._place(node.lineno, node.col_offset),
             self._place(node.end_lineno or 0, node.end_col_offset or 0),

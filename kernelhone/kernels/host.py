@@ -10,6 +10,7 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
 from kernelhone.kernels.trees import conjuncts, walk
+from kernelhone.kernels.unpacking import positional
 
 # With the tests that an earlier move's guard may have written.
 _ONLY_READS = re.compile(
@@ -28,9 +29,22 @@ def _path(block: list[ast.stmt], node: ast.AST) -> list[tuple[ast.stmt, list[ast
     return []
 
 
+def _listed(mapping: ast.AST) -> list[tuple[ast.expr | None, ast.expr]] | None:
+    """The keys and values of a dictionary that is written out."""
+    match mapping:
+        case ast.Dict(keys, values):
+            return list(zip(keys, values, strict=True))
+        case ast.Call(ast.Name("dict"), [], words) if all(each.arg for each in words):
+            return [(ast.Constant(each.arg), each.value) for each in words]
+    return None
+
+
 class Host:
-    def __init__(self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel) -> None:
+    def __init__(
+        self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel, by_place: list[ast.expr]
+    ) -> None:
         self.code, self.file, self.function, self.call, self.kernel = code, file, function, call, kernel
+        self._by_place = by_place
         self._blocks = dict(_path(function.body, call))
         self.path = list(self._blocks)
         self.statement = self.path[-1]
@@ -44,9 +58,9 @@ class Host:
         if not (kernel and launch.caller and (function := code[launch.caller.file].function_at(launch.caller.line))):
             return None
         found = [call for call in calls(function) if is_launch(call) and launch.caller.line in span(call)]
-        if len(found) != 1 or any(isinstance(each, ast.Starred) for each in found[0].args):
+        if len(found) != 1 or (by_place := positional(found[0], kernel.parameters, launch)) is None:
             return None
-        host = cls(code, launch.caller.file, function, found[0], kernel)
+        host = cls(code, launch.caller.file, function, found[0], kernel, by_place)
         return host if host.path else None
 
     def covers(self, launch: Launch) -> bool:
@@ -55,7 +69,7 @@ class Host:
     @functools.cached_property
     def arguments(self) -> dict[str, ast.expr]:
         """By parameter or option. Entries of a `**dictionary` built on the way to the launch are followed."""
-        found = dict(zip(self.kernel.parameters, self.call.args, strict=False))
+        found = dict(zip(self.kernel.parameters, self._by_place, strict=False))
         for keyword in self.call.keywords:
             found |= {keyword.arg: keyword.value} if keyword.arg else self._entries(keyword.value)
         return found
@@ -64,13 +78,11 @@ class Host:
     def hides_options(self) -> bool:
         """A `**dictionary` from elsewhere, or a heuristic, may set options that we cannot see."""
         starred = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
-        built_here = all(isinstance(self.value(each), ast.Dict) for each in starred)
+        built_here = all(_listed(self.value(each)) is not None for each in starred)
         return not built_here or any("num_warps" in ast.dump(each) for each in self.kernel.node.decorator_list)
 
     def _entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
-        entries: list[tuple[ast.expr | None, ast.expr]] = []
-        if isinstance(literal := self.value(mapping), ast.Dict):
-            entries += zip(literal.keys, literal.values, strict=True)
+        entries = _listed(self.value(mapping)) or []
         for statement in self.path:
             match statement:
                 case ast.Assign([ast.Subscript(owner, key)], value) if ast.unparse(owner) == ast.unparse(mapping):

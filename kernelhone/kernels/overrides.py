@@ -45,7 +45,7 @@ def anchor(host: Host, names: list[str]) -> ast.stmt:
         if isinstance(given, ast.Name) and host.owns(given.id):
             anchors += filter(None, [host.first_use(given.id)])
         else:
-            places = [given, *grid_mentions(host, given)]
+            places = [each for each in [given, *grid_mentions(host, given)] if each.lineno]
             anchors += [next(each for each in reversed(host.path) if place in ast.walk(each)) for place in places]
     return min(anchors, key=host.path.index)
 

@@ -14,25 +14,33 @@ NAME = "column-tiles"
 _TILES = [512, 1024, 2048, 4096]
 
 
-def row_layout(kernel: Kernel) -> tuple[ast.Assign, str, str] | None:
-    """The `offsets = arange(0, BLOCK)` that spans a row, the block, and the width that masks it."""
+def row_layout(kernel: Kernel) -> tuple[ast.Call, str, str] | None:
+    """The `arange(0, BLOCK)` that spans a row, the block, and the width that masks it."""
     if kernel.crosses_lanes or kernel.has_atomics or kernel.loops or kernel.autotune:
         return None
     axes = [[*call.args, *(each.value for each in call.keywords)] for call in calls(kernel.body, "program_id")]
     if "num_programs" in kernel.operations or any(ast.unparse(given[0]) != "0" for given in axes):
         return None
     aranges = calls(kernel.body, "arange")
-    assignments = [each for each in ast.walk(kernel.body) if isinstance(each, ast.Assign) and [each.value] == aranges]
-    match assignments:
-        case [ast.Assign([ast.Name(offsets)], ast.Call(_, [ast.Constant(0), ast.Name(block)])) as assignment]:
+    match [pair for each in ast.walk(kernel.body) for pair in _bindings(each) if [pair[1]] == aranges]:
+        case [(ast.Name(offsets), ast.Call(_, [ast.Constant(0), ast.Name(block)]) as arange)]:
             widths = {_width(each, offsets) for each in ast.walk(kernel.body)} & set(kernel.parameters)
             # A store that is not per column would be repeated by every tile, and might race with their loads.
             per_column = all(
                 kernel.depends(call.args[0], *aranges) for call in calls(kernel.body, "store") if call.args
             )
             if len(widths) == 1 and len(kernel.uses_of(block)) == 1 and per_column and kernel.masks_its_stores:
-                return assignment, block, widths.pop()
+                return arange, block, widths.pop()
     return None
+
+
+def _bindings(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            return list(zip(targets, values, strict=False))
+        case ast.Assign([target], value):
+            return [(target, value)]
+    return []
 
 
 def _width(node: ast.AST, offsets: str) -> str:
@@ -50,7 +58,7 @@ class ColumnTiles(Move):
         host, scalars, layout = self.host, self.launch.scalars, row_layout(self.host.kernel)
         if not layout or not {*layout[1:]} <= host.arguments.keys() & scalars.keys():
             raise DeclinedError("it is no elementwise kernel with a block for each row")
-        self._offsets, self._block, self._width = layout
+        self._arange, self._block, self._width = layout
         self._lanes, self._columns = scalars[self._block], scalars[self._width]
         grid = host.value(host.subscript)
         require(self._lanes >= self._columns > _TILES[1], "its rows are narrow")
@@ -60,9 +68,8 @@ class ColumnTiles(Move):
         self.vary_warps(_TILES[1])
 
     def change(self, choice: Choice, change: Change) -> None:
-        arange = self._offsets.value
         start = f"{self.language}program_id(1) * {self._block}"
-        change.kernel.replace(arange, f"{start} + {change.kernel.text(arange)}")
+        change.kernel.replace(self._arange, f"{start} + {change.kernel.text(self._arange)}")
         block = change.overrides.set(self._block, f"min({{old}}, {choice[self._block]})", needs_name=True)
         width = self.host.arguments[self._width]
         tiles = change.ceil_div(change.host.text(width), block)

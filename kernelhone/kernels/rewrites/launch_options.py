@@ -24,7 +24,7 @@ _MIN_DOT_BLOCK = 16
 def is_free(host: Host, block: str) -> bool:
     """Another value divides the same work differently. A block that must cover a whole row is not free."""
     kernel, given = host.kernel, host.arguments.get(block)
-    if not kernel.shapes_tiles(block) or (given is None and not kernel.autotune):
+    if not kernel.shapes_tiles(block) or not (given.lineno if given else kernel.autotune):
         return False
     # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.
     if isinstance(given, ast.Name) and host.is_parameter(given.id) and kernel.crosses_lanes and not kernel.has_dot:
