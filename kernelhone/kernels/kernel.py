@@ -6,6 +6,7 @@ import functools
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
 from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.counted_loops import with_counted_loops
 from kernelhone.kernels.source import calls, is_kernel, is_text, last_name, loads, parameters, stores
 from kernelhone.kernels.trees import argument, changed
 
@@ -33,6 +34,11 @@ class Kernel:
     @property
     def first_statement(self) -> ast.stmt:
         return next((each for each in self.node.body if not is_text(each)), self.node.body[0])
+
+    @functools.cached_property
+    def counted(self) -> ast.Module:
+        """Its body, with `for` in place of each `while` that only counts."""
+        return ast.Module(with_counted_loops(self.node.body), [])
 
     @functools.cached_property
     def variables(self) -> set[str]:
@@ -65,7 +71,7 @@ class Kernel:
     @property
     def may_wait(self) -> bool:
         """Its programs may wait for each other, so their order and their number matter."""
-        return "atomic_cas" in self.operations or any(isinstance(each, ast.While) for each in ast.walk(self.body))
+        return "atomic_cas" in self.operations or any(isinstance(each, ast.While) for each in ast.walk(self.counted))
 
     @property
     def crosses_lanes(self) -> bool:
@@ -81,7 +87,7 @@ class Kernel:
 
     @property
     def loops(self) -> list[ast.For]:
-        return [each for each in ast.walk(self.body) if isinstance(each, ast.For)]
+        return [each for each in ast.walk(self.counted) if isinstance(each, ast.For)]
 
     @property
     def language(self) -> str:

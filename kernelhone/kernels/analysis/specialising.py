@@ -77,7 +77,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
                 kept += _plain(rebuilt(each, choose))
         return kept
 
-    return kernel.with_body(prune(kernel.node.body)), _shortest(conditions)
+    return kernel.with_body(prune(kernel.counted.body)), _shortest(conditions)
 
 
 def _is_identity(node: ast.Compare) -> bool:
@@ -97,8 +97,10 @@ def _given(given: ast.expr | None, value: Any, conditions: list[ast.expr]) -> st
 
 
 def _plain(statement: ast.stmt) -> list[ast.stmt]:
-    """One name to an assignment, and sums as `+=`, `|=` or `^=`."""
+    """One name to an assignment, no hint of its type, and sums as `+=`, `|=` or `^=`."""
     match statement:
+        case ast.AnnAssign(target, annotation, ast.expr() as value) if "constexpr" not in ast.dump(annotation):
+            return _plain(ast.Assign([target], value, lineno=statement.lineno))
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values) as whole) if len(targets) == len(values):
             if not assigned(targets) & loads(whole):
                 pairs = zip(targets, values, strict=True)

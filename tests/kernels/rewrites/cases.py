@@ -17,6 +17,7 @@ APPLIED = {
     ("logsumexp", "eviction-hints"): {},
     ("first_peak", "covered-width"): {},
     ("running_sum", "several-rows"): {},
+    ("peak_by_while", "several-rows"): {},
     ("lookup", "several-rows"): {"rows": 4},
     ("column_peak", "several-rows"): {"rows": 8},
     ("gelu", "cheaper-math"): {},

@@ -196,3 +196,7 @@ def test_flag_that_a_heuristic_sets_is_tested_as_the_heuristic_would(court):
 def test_name_that_an_unrolled_loop_leaves_behind_keeps_its_shape_when_the_loop_is_widened(court):
     move = only_move(court, "with_the_first_again", "several-passes")
     assert court.judge(move.edit(move.guesses[0], Guard())).correct
+
+
+def test_block_by_which_a_while_loop_counts_is_free(court):
+    assert "BLOCK" in only_move(court, "peak_by_while", "launch-options").axes

@@ -221,3 +221,20 @@ def with_the_first_again(x):
     y = x.new_empty(x.numel() + 1)
     twice_used_name_kernel[(x.shape[0],)](x, y, x.shape[1], COUNT=triton.next_power_of_2(x.shape[1]))
     return y
+
+
+@triton.jit
+def counting_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    start = 0
+    peak: tl.float32 = 0.0
+    while start < n:
+        cols = start + tl.arange(0, BLOCK)
+        peak = tl.maximum(peak, tl.max(tl.abs(tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0))))
+        start += BLOCK
+    tl.store(y_ptr + tl.program_id(0), peak)
+
+
+def peak_by_while(x):
+    y = x.new_empty(x.shape[0])
+    counting_kernel[(x.shape[0],)](x, y, x.shape[1], BLOCK=64)
+    return y

@@ -45,6 +45,7 @@ loops.tickets(torch.randn(6))
 loops.sign_bits(half(1120))
 loops.mixed_bits(half(160))
 loops.with_the_first_again(torch.randn(3, 6))
+loops.peak_by_while(torch.randn(5, 150))
 
 flags.pooled(torch.rand(3, 192))
 flags.centred(torch.randn(5, 148))
