@@ -64,9 +64,10 @@ class SiteFinder:
             site.caveat = caveat
             if launch.kernel not in site.kernels:
                 site.kernels.append(launch.kernel)
+        callers = {*self.callers(launches)}
         for root, called in inside.items():
-            if called := {each for each in called if not self._in_driver(each.file)}:
-                found[root].indirect = sorted(called - self._code.reach([root]) - {*self.callers(launches)}, key=str)
+            if called := {each for each in called - callers if not self._in_driver(each.file)}:
+                found[root].indirect = sorted(called - self._code.reach([root]), key=str)
         for root in self.without_launches(launches):
             parameters = self._parameters(root, "function")
             found[root] = Site(root=root, kind="function", kernels=[], parameters=parameters, launches=0)
