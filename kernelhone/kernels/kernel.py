@@ -71,7 +71,8 @@ class Kernel:
     @property
     def may_wait(self) -> bool:
         """Its programs may wait for each other, so their order and their number matter."""
-        return "atomic_cas" in self.operations or any(isinstance(each, ast.While) for each in ast.walk(self.counted))
+        spins = any(isinstance(each, ast.While) for each in ast.walk(self.counted))
+        return spins or bool(self.operations & {"atomic_cas", "atomic_poll"})
 
     @property
     def crosses_lanes(self) -> bool:

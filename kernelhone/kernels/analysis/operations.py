@@ -11,7 +11,7 @@ MAKERS = frozenset(["zeros", "full"])
 CASTS = frozenset(["to", "cast"])
 HINTS = frozenset(["multiple_of", "max_contiguous", "max_constancy"])
 _UNFOLLOWED = """make_block_ptr advance make_tensor_descriptor load_tensor_descriptor store_tensor_descriptor broadcast
-    broadcast_to expand_dims inline_asm_elementwise swizzle2d assume map_elementwise"""
+    broadcast_to expand_dims squeeze unsqueeze inline_asm_elementwise swizzle2d assume map_elementwise"""
 # Neither lane by lane nor followed by the analysis.
 UNFOLLOWED = frozenset(_UNFOLLOWED.split()) | ACROSS_LANES - REDUCTIONS - SCANS - {"dot"}
 
