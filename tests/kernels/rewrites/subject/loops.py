@@ -229,7 +229,8 @@ def counting_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
     peak: tl.float32 = 0.0
     while start < n:
         cols = start + tl.arange(0, BLOCK)
-        peak = tl.maximum(peak, tl.max(tl.abs(tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0))))
+        x = tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0)
+        peak = tl.maximum(peak, tl.max(tl.abs(x)))
         start += BLOCK
     tl.store(y_ptr + tl.program_id(0), peak)
 
