@@ -240,6 +240,11 @@ class Site(Model):
         """Its code is these, and all that they use."""
         return [self.root, *self.indirect]
 
+    @property
+    def symbols(self) -> list[Symbol]:
+        """With the kernels that it launched, to which no name need lead either."""
+        return [*self.entries, *self.kernels]
+
     def capture(self, capture_id: str) -> Capture:
         return next(each for each in self.captures if each.id == capture_id)
 

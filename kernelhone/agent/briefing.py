@@ -70,7 +70,7 @@ def source(brief: Brief) -> list[Message]:
         *(each.caller.file for each in launches if each.caller),
     }
     names: dict[str, set[str]] = defaultdict(set)
-    for symbol in code.reach([*site.entries, *site.kernels]):
+    for symbol in code.reach(site.symbols):
         names[symbol.file].add(symbol.name)
     return [
         Message(
@@ -86,7 +86,7 @@ def source(brief: Brief) -> list[Message]:
 def _shared(brief: Brief) -> list[Symbol]:
     """What code outside the site also uses. A launcher is checked whole, so its callers are safe."""
     code, site = brief.subject.code, brief.subject.site
-    reached = code.reach([*site.entries, *site.kernels])
+    reached = code.reach(site.symbols)
     return [
         symbol
         for symbol in sorted(reached - {site.root}, key=str)

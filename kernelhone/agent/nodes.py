@@ -212,7 +212,7 @@ def deliver(context: Context) -> None:
     run.base = ledger.store(base := context.workspaces.read(list(bundle)))
     if bundle and run.verdict in ("accepted", "unmeasured"):
         sites = [context.profile.site(site) for each in candidates if each.in_bundle for site in each.checked_sites]
-        roots = [each for site in sites for each in site.entries]
+        roots = [each for site in sites for each in site.symbols]
         run.footprint = Codebase(context.workspaces.base).footprint(roots, bundle)
         ledger.patch.write_bytes(patches.diff(base, bundle))
         if run.is_problem:

@@ -9,7 +9,7 @@ from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.overrides import Overrides
 from kernelhone.kernels.source import is_text, last_name, span
-from kernelhone.kernels.trees import fresh, names_in, operand
+from kernelhone.kernels.trees import fresh, is_written, names_in, operand
 from kernelhone.ledger import Sources
 
 _GENERATION_TEST = """\
@@ -89,7 +89,7 @@ class Change:
         call = self._host.call
         if (given := self._host.arguments.get(name)) is None:
             self.launch.add_argument(call, name, value)
-        elif given in ast.walk(call) or not given.lineno:
+        elif given in ast.walk(call) or not is_written(given):
             self.launch.replace(given, value)
         else:
             starred = next(each.value for each in call.keywords if each.arg is None)

@@ -16,7 +16,7 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 from kernelhone.errors import DeclinedError
 from kernelhone.kernels.formatting import DoubleQuotes, inserted, wrap_long_lines, written
 from kernelhone.kernels.source import SourceFile
-from kernelhone.kernels.trees import walk
+from kernelhone.kernels.trees import is_written, walk
 
 _Position = tuple[int, int]
 _Nodes = dict[int, list[cst.CSTNode]]
@@ -63,7 +63,7 @@ class Edits:
         """The expression as its author wrote it."""
         return (
             ast.unparse(node)
-            if not node.lineno or self._bare_tuple(node)
+            if not is_written(node) or self._bare_tuple(node)
             else self._module.code_for_node(self._expression(node))
         )
 
@@ -204,7 +204,7 @@ class Edits:
 
     def _find(self, node: ast.expr | ast.stmt, *kinds: Any) -> Any:
         """The widest LibCST node inside the span: the two libraries differ over whether parentheses belong to it."""
-        if not node.lineno:
+        if not is_written(node):
             raise DeclinedError(f"`{ast.unparse(node)}` is not written out")
         start, end = (
             self._place(node.lineno, node.col_offset),

@@ -7,7 +7,7 @@ from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.source import calls, loads, parameters
-from kernelhone.kernels.trees import expression
+from kernelhone.kernels.trees import expression, is_written
 
 TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 
@@ -45,7 +45,7 @@ def anchor(host: Host, names: list[str]) -> ast.stmt:
         if isinstance(given, ast.Name) and host.owns(given.id):
             anchors += filter(None, [host.first_use(given.id)])
         else:
-            places = [each for each in [given, *grid_mentions(host, given)] if each.lineno]
+            places = [each for each in [given, *grid_mentions(host, given)] if is_written(each)]
             anchors += [next(each for each in reversed(host.path) if place in ast.walk(each)) for place in places]
     return min(anchors, key=host.path.index)
 

@@ -32,11 +32,11 @@ def profile_workload(
     finder = SiteFinder(code, drivers, edited, named)
 
     def chosen(site: Site) -> bool:
-        return wanted(site) and (not named or not code.reach([*site.entries, *site.kernels]).isdisjoint(named))
+        return wanted(site) and (not named or not code.reach(site.symbols).isdisjoint(named))
 
     captured = Capturing(backend, code, finder, tracing, run.command, run.settings).run(chosen)
     for symbol in named:
-        if not any(symbol in code.reach([*site.entries, *site.kernels]) for site in captured.sites):
+        if not any(symbol in code.reach(site.symbols) for site in captured.sites):
             captured.lab.close()
             why = finder.demoted.get(symbol, "the workload runs no site that is part of it, or it drives the workload")
             raise InputError(f"--site {symbol.name} cannot be a site: {why}")

@@ -55,8 +55,8 @@ class SiteFinder:
         found: dict[Symbol, Site] = {}
         inside: dict[Symbol, set[Symbol]] = defaultdict(set)
         for launch in launches:
-            root, kind, depth, caveat = self.place(launch)
-            inside[root] |= {each for each, _, _ in self._options(launch.stack[depth:])} - {root}
+            root, kind, _, caveat = self.place(launch)
+            inside[root] |= self._inside(launch) - {root}
             site = found.setdefault(
                 root, Site(root=root, kind=kind, kernels=[], parameters=self._parameters(root, kind), launches=0)
             )
@@ -77,7 +77,8 @@ class SiteFinder:
         """Named functions that run only PyTorch's operations so far."""
         if not self.named:
             return []
-        reached = self._code.reach([each for launch in launches for each in (launch.kernel, self.place(launch)[0])])
+        ran = {each for launch in launches for each in (launch.kernel, self.place(launch)[0], *self._inside(launch))}
+        reached = self._code.reach(ran)
         callers = self.callers(launches)
         return [
             each
@@ -108,6 +109,10 @@ class SiteFinder:
                 return root, kind, depth, ""
         why = f"`{options[-1][0].name}` cannot be replayed: {self.demoted[options[-1][0]]}" if options else ""
         return launch.kernel, "launch", len(launch.stack), why or "it is launched by the workload's driver or a closure"
+
+    def _inside(self, launch: TracedLaunch) -> set[Symbol]:
+        """The functions that ran between its site and the launch."""
+        return {each for each, _, _ in self._options(launch.stack[self.place(launch)[2] :])}
 
     def _options(self, stack: list[Line]) -> list[tuple[Symbol, Kind, int]]:
         symbols = [Symbol(file=frame.file, name=self._code[frame.file].symbol_at(frame.line)) for frame in stack]

@@ -23,6 +23,11 @@ def statements(code: str) -> list[ast.stmt]:
     return tree.body
 
 
+def is_written(node: ast.expr | ast.stmt) -> bool:
+    """Whether it stands in a file, where it can be edited."""
+    return bool(node.lineno)
+
+
 def assignment(name: str, value: ast.expr | str) -> ast.stmt:
     return statements(f"{name} = {value if isinstance(value, str) else ast.unparse(value)}")[0]
 

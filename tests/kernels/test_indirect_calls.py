@@ -2,13 +2,14 @@
 
 import pytest
 
+from kernelhone.agent.batch import trials
 from kernelhone.agent.recording import record_of
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.rewrites import launch_options
 from kernelhone.kernels.tuning.guarding import Tuned
 from tests.court import court_for
-from tests.repos import HEADER
+from tests.repos import HEADER, replaced
 
 FILES = {
     "registry.py": """\
@@ -103,3 +104,15 @@ def test_registered_function_that_never_ran_is_no_part_of_it(court):
 def test_tuner_reaches_a_variant_of_the_registered_launcher_and_then_the_old_one_again(court, edit):
     variant = court.launches("Double", court.edited("backend.py", *edit))
     assert [each.scalars["BLOCK"] for each in variant + court.launches("Double")] == [32, 32, 64, 64]
+
+
+def test_footprint_in_a_batch_holds_the_file_of_the_registered_launcher(court):
+    batch = trials.Court(None, court.code, {"main": court.profile})
+    assert "backend.py" in batch.footprint([court.site("Double").root], ["ops.py"])
+
+
+def test_named_helper_of_the_registered_launcher_is_no_site_of_its_own(tmp_path):
+    backend = replaced(FILES["backend.py"], "torch.empty_like(x)", "room(x)")
+    files = FILES | {"backend.py": f"{backend}\n\ndef room(x):\n    return torch.empty_like(x)\n"}
+    with court_for(tmp_path, files, site=["room"]) as named:
+        assert [each.root.name for each in named.profile.sites] == ["Double"]

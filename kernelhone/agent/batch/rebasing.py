@@ -82,7 +82,7 @@ def judge_again(journal: Journal, change: Change, tip: str) -> Change:
         workspaces = workspace.Workspaces(store)
         sources = formatted(journal.batch.formatter, workspaces, carried(store, change, tip))
         base, files = store.store(workspaces.read(list(sources))), store.store(sources)
-        footprint = court.code.footprint(change.sites, sources)
+        footprint = court.footprint(change.sites, sources)
         moved = Change(parts=change.parts, base=base, files=files, footprint=footprint)
         if not (judged := court.judge(moved, is_vouched=len({each.workload for each in change.parts}) > 1)).trials:
             raise InputError("on the base branch, no workload reaches it")

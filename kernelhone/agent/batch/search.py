@@ -76,7 +76,7 @@ class Searcher:
             parts=[part_of(ledger, outcome.site, outcome.home, wins)],
             base=journal.store.store(self.workspaces.read(list(sources))),
             files=journal.store.store(sources),
-            footprint=self.court.code.footprint([outcome.site], sources),
+            footprint=self.court.footprint([outcome.site], sources),
         )
         # Several wins were each timed against the one before, and never against the base.
         own = read_trial(outcome.home, ledger) if is_whole else None

@@ -43,8 +43,7 @@ def read_profiles(store: BatchStore, surveys: dict[str, str]) -> Profiles:
 def reach_of(code: Codebase, profiles: Profiles) -> dict[str, set[Symbol]]:
     """For each workload, its sites and all that they use."""
     return {
-        name: code.reach(each for site in profile.sites for each in (*site.entries, *site.kernels))
-        for name, profile in profiles.items()
+        name: code.reach(each for site in profile.sites for each in site.symbols) for name, profile in profiles.items()
     }
 
 
@@ -68,7 +67,7 @@ def settings_digest(settings: Settings) -> str:
 
 
 def _conditions(batch: Batch, code: Codebase, profiles: Profiles, uses: dict[str, Site]) -> dict[Condition, str]:
-    roots = {each for site in uses.values() for each in (*site.entries, *site.kernels)}
+    roots = {each for site in uses.values() for each in site.symbols}
     calls = {
         name: sorted(each.model_dump_json(include={"tensors"}) for each in site.captures) for name, site in uses.items()
     }

@@ -1,5 +1,6 @@
 """Judges a change on every workload that reaches it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -54,6 +55,10 @@ class Court:
         sources = self.jobs.journal.store.sources(change.files)
         edited = edited_symbols(self.code, Codebase(self.code.base, sources), list(sources)) | set(change.sites)
         return [name for name, reached in self._reach.items() if reached & edited]
+
+    def footprint(self, roots: list[Symbol], edited: Iterable[str]) -> dict[str, str]:
+        sites = [site for profile in self.profiles.values() for site in profile.sites if site.root in roots]
+        return self.code.footprint([*roots, *(each for site in sites for each in site.symbols)], edited)
 
     def judge(self, change: Change, known: Trial | None = None, is_vouched: bool = False) -> Change:
         """Its own workload must exercise all of it, unless it `is_vouched` for by the trials of its parts."""

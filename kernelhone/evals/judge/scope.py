@@ -76,9 +76,7 @@ def rule(case: Case) -> Ruling | None:
         return refuse(strayed)
     captured = [site for site in case.profile.sites if site.captures]
     sites = [site for site in captured if _reach(case, site.entries) & edited]
-    sites = sites or [
-        site for site in captured if any(each.file in case.edited for each in [*site.entries, *site.kernels])
-    ]
+    sites = sites or [site for site in captured if any(each.file in case.edited for each in site.symbols)]
     candidate.checked_sites = [site.id for site in sites]
     reached = _reach(case, _entries(sites))
     for symbol in [] if case.vouched else candidate.symbols:
@@ -98,7 +96,7 @@ def rule(case: Case) -> Ruling | None:
 
 def _outside_own_site(case: Case, site: Site) -> str:
     """A proposer was given one site. A person's diff has none, and may touch any."""
-    reached = _reach(case, [*site.entries, *site.kernels])
+    reached = _reach(case, site.symbols)
     files = {each.file for each in reached}
     outside = [file for file in case.edited if file not in files] + [
         f"`{each.name}` in {each.file}"

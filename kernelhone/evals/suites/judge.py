@@ -125,7 +125,7 @@ class _Hearing:
 
     def hear_mutants(self, generator: random.Random, counts: tuple[int, int]) -> None:
         code, file = self.court.code, self.subject.file
-        launched = [each for site in self.court.profile.sites for each in (*site.entries, *site.kernels)]
+        launched = [each for site in self.court.profile.sites for each in site.symbols]
         compiled = code.reach(each for site in self.court.profile.sites for each in site.kernels)
         symbols = [each for each in code.reach(launched) if each.file == file]
         # A kernel that the workload never launches would give only equivalent mutants.

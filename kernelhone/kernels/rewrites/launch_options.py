@@ -12,7 +12,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nea
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import argument, walk
+from kernelhone.kernels.trees import argument, is_written, walk
 from kernelhone.kernels.uses import ALLOCATORS
 from kernelhone.ledger import Sources
 
@@ -24,7 +24,7 @@ _MIN_DOT_BLOCK = 16
 def is_free(host: Host, block: str) -> bool:
     """Another value divides the same work differently. A block that must cover a whole row is not free."""
     kernel, given = host.kernel, host.arguments.get(block)
-    if not kernel.shapes_tiles(block) or not (given.lineno if given else kernel.autotune):
+    if not kernel.shapes_tiles(block) or not (is_written(given) if given else kernel.autotune):
         return False
     # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.
     if isinstance(given, ast.Name) and host.is_parameter(given.id) and kernel.crosses_lanes and not kernel.has_dot:

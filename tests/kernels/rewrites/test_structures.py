@@ -11,12 +11,13 @@ from kernelhone.evals.judge.counters import COUNTERS
 from kernelhone.evals.judge.scope import edited_symbols
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.rewrites import rewrites
+from kernelhone.kernels.rewrites import rewrites, split_reduction
 from kernelhone.kernels.source import loads
 from kernelhone.kernels.tuning.guarding import Tuned
 from tests.court import court_for
 from tests.kernels.rewrites.cases import APPLIED, DECLINED, FILES, subject_of
 from tests.kernels.rewrites.goldens import assert_golden
+from tests.repos import HEADER, replaced
 
 HOST_MOVES = {"zero-fills", "needless-copies", "needless-waits", "device-scalars", "hoisted-conversions"}
 
@@ -173,6 +174,36 @@ def test_loop_that_packs_neighbouring_values_into_a_word_comes_to_read_them_as_v
     (before,), (after,) = court.launches("sign_bits"), court.launches("sign_bits", sources)
     assert before.compiled.vector_bytes < after.compiled.vector_bytes == 16
     assert move.keeps_bits and court.judge(sources, policy="exact").correct
+
+
+SUM_AND_SIGNS = f"""{HEADER}
+
+@triton.jit
+def total_kernel(x_ptr, total_ptr, signs_ptr, n, BLOCK: tl.constexpr):
+    total, signs = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, n, BLOCK):
+        x = tl.load(x_ptr + start + tl.arange(0, BLOCK))
+        total += x
+        signs ^= (x < 0).to(tl.int32)
+    tl.store(total_ptr, tl.sum(total))
+    tl.store(signs_ptr, tl.sum(signs))
+
+
+def total(x):
+    out, signs = x.new_empty(1), x.new_empty(1, dtype=torch.int32)
+    total_kernel[(1,)](x, out, signs, x.numel(), BLOCK=32)
+    return out, signs
+
+
+total(torch.randn(512, device="cuda" if torch.cuda.is_available() else "cpu"))
+"""
+
+
+@pytest.mark.parametrize("gathers_bits", [True, False])
+def test_sum_is_split_only_if_its_loop_gathers_no_bits_beside_it(tmp_path, gathers_bits):
+    source = SUM_AND_SIGNS if gathers_bits else replaced(SUM_AND_SIGNS, "signs ^= (x < 0).to(tl.int32)", "")
+    with court_for(tmp_path, {"main.py": source}) as court:
+        assert bool(split_reduction.find(court.subject("total"))) is not gathers_bits
 
 
 @pytest.mark.parametrize(
