@@ -29,6 +29,8 @@ from kernelhone.sandbox.workspace import Workspaces, write
 
 _MAX_OUTPUT_BYTES = 16 << 20
 _EAGER = {"TORCHDYNAMO_DISABLE": "1"}
+# After each small operation on the host, OpenMP's threads would spin on every core while compilers wait for one.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class LocalBackend:
@@ -84,7 +86,8 @@ class LocalBackend:
         variables = {name: placed(value) for name, value in interpreter.environment.items()}
         paths = [placed(each) for each in interpreter.path if "{workspace}" not in each or "-packages" in each]
         program = f"import sys; sys.path[:] = {paths!r}; import _kernelhone.serve as serve; serve.{entry}()"
-        return Command([placed(interpreter.executable), "-c", program], self._command.variables | variables | _EAGER)
+        variables = _NO_SPINNING | self._command.variables | variables | _EAGER
+        return Command([placed(interpreter.executable), "-c", program], variables)
 
     def worker(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, offline: bool = False) -> Worker:
         def connect() -> Connection:

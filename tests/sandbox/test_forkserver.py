@@ -24,6 +24,13 @@ def test_server_is_replaced_when_its_compiling_half_dies(tmp_path):
         assert launch.compiled.num_warps == 4
 
 
+def test_idle_threads_sleep_in_a_worker_and_are_left_alone_in_the_workload(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    main = f"import os\nassert 'OMP_WAIT_POLICY' not in os.environ\n{RUN_ADD}"
+    with court_for(tmp_path, {"ops.py": ADD, "main.py": main}) as court:
+        assert psutil.Process(court.backend._server._process.pid).environ()["OMP_WAIT_POLICY"] == "PASSIVE"
+
+
 @pytest.mark.parametrize(
     ("more", "is_preloaded"),
     [
