@@ -88,9 +88,9 @@ def _read(package: Package) -> list[Workload]:
 
 LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
-HELD_OUT = Package("fla", "fla-core", "0.6.2", "held_out", asks_for_card=True)
+FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
 SAMPLES = Samples("samples", "samples", "", "own")
-PACKAGES = (LIGER, CONCH, SAMPLES, HELD_OUT)
+PACKAGES = (LIGER, CONCH, SAMPLES, FLA)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -104,11 +104,10 @@ GROUPS = {
     "conch": _names(CONCH),
     "five": list(_FIVE),
     "samples": _names(SAMPLES),
-    "held_out": _names(HELD_OUT),
+    "fla": _names(FLA),
 }
-# Held-out workloads run only when they are named, so that nobody sees their results by accident.
 DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
-ORDER = [*DEFAULT, *GROUPS["held_out"]]
+ORDER = [*DEFAULT, *GROUPS["fla"]]
 
 
 def choose(only: list[str]) -> list[Workload]:
@@ -116,7 +115,7 @@ def choose(only: list[str]) -> list[Workload]:
     if unknown := [name for name in only if name not in GROUPS and name not in WORKLOADS]:
         raise InputError(
             f"there is no workload or group `{unknown[0]}`",
-            f"The groups are: {', '.join(GROUPS)}.\nThe workloads outside `held_out` are: {', '.join(DEFAULT)}.",
+            f"The groups are: {', '.join(GROUPS)}.\nThe workloads are: {', '.join(ORDER)}.",
         )
     names = [name for each in only for name in GROUPS.get(each, [each])] or DEFAULT
     return [WORKLOADS[name] for name in dict.fromkeys(names)]

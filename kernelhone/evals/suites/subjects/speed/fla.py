@@ -1,4 +1,4 @@
-"""Workloads on fla-core, held out: no rewrite is written or tuned with them in view. Forward and backward."""
+"""Workloads on fla-core, forward and backward."""
 
 import torch
 from torch import Tensor
