@@ -58,7 +58,7 @@ def speed(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Just this workload, or group: suite, liger, conch, five, samples, fla. May be repeated.",
+            help="Just this workload, or group: suite, liger, conch, five, samples, fla, held_out. May be repeated.",
         ),
     ] = None,
     results: Annotated[

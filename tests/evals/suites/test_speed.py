@@ -37,7 +37,7 @@ def measured(card="one", **times_us):
 def test_default_is_the_seventeen_and_the_refusal_and_nothing_held_out():
     assert [each.name for each in choose([])] == [*GROUPS["liger"], *GROUPS["conch"], HOST_BOUND, *GROUPS["samples"]]
     assert (len(GROUPS["liger"]), len(GROUPS["conch"])) == (10, 7)
-    assert set(GROUPS["five"]) < set(GROUPS["liger"]) and len(GROUPS["fla"]) == 10
+    assert set(GROUPS["five"]) < set(GROUPS["liger"]) and len(GROUPS["fla"]) == len(GROUPS["held_out"]) == 10
 
 
 def test_workloads_run_once_each_in_the_order_given():

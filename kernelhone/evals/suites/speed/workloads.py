@@ -89,8 +89,9 @@ def _read(package: Package) -> list[Workload]:
 LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
+HELD_OUT = Package("colossalai", "colossalai", "0.5.0", "held_out")
 SAMPLES = Samples("samples", "samples", "", "own")
-PACKAGES = (LIGER, CONCH, SAMPLES, FLA)
+PACKAGES = (LIGER, CONCH, SAMPLES, FLA, HELD_OUT)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -105,17 +106,20 @@ GROUPS = {
     "five": list(_FIVE),
     "samples": _names(SAMPLES),
     "fla": _names(FLA),
+    "held_out": _names(HELD_OUT),
 }
+# Held-out workloads run only when they are named, so that nobody sees their results by accident.
 DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
-ORDER = [*DEFAULT, *GROUPS["fla"]]
+ORDER = [*DEFAULT, *GROUPS["fla"], *GROUPS["held_out"]]
 
 
 def choose(only: list[str]) -> list[Workload]:
     """In the order given, since a run may be cut short."""
     if unknown := [name for name in only if name not in GROUPS and name not in WORKLOADS]:
+        listed = ", ".join(name for name in ORDER if name not in GROUPS["held_out"])
         raise InputError(
             f"there is no workload or group `{unknown[0]}`",
-            f"The groups are: {', '.join(GROUPS)}.\nThe workloads are: {', '.join(ORDER)}.",
+            f"The groups are: {', '.join(GROUPS)}.\nThe workloads outside `held_out` are: {listed}.",
         )
     names = [name for each in only for name in GROUPS.get(each, [each])] or DEFAULT
     return [WORKLOADS[name] for name in dict.fromkeys(names)]
