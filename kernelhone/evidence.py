@@ -143,6 +143,8 @@ class Launch(Model):
     constants: dict[str, Scalar | str | None] = {}
     # The tensors that its caller holds in variables or in attributes of `self`, and with None, the numbers.
     beside: dict[str, TensorSpec | None] = {}
+    # By its caller, or by an autotuner or a heuristic on the way.
+    is_given_warps: bool = False
     compiled: Compiled | None = None
 
     @property
@@ -230,6 +232,8 @@ class Site(Model):
     limit: Limit = "unknown"
     # Functions that ran inside it though no name leads to them, such as those of a registry.
     indirect: list[Symbol] = []
+    # What PyTorch's own operations in it move, in all its calls. It is counted where its kernels are at the roofline.
+    bytes_beside: int = 0
 
     @property
     def id(self) -> str:

@@ -8,6 +8,7 @@ from kernelhone.errors import SandboxError
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice, Move
 from kernelhone.kernels.rewrites import rewrites
+from kernelhone.kernels.subject import Subject
 from kernelhone.kernels.tuning.guarding import Guarding, Tuned, worth_judging
 from kernelhone.kernels.tuning.screen import Screen, Trial
 from kernelhone.kernels.tuning.search import Search
@@ -33,7 +34,7 @@ class BuiltinProposer:
                 return outcome
         was_tried = fitting or brief.candidates or brief.passes
         why = "every rewrite that fits was tried" if brief.profile.device.can_time else "the other rewrites need timing"
-        return Pass(site=site.id, why=why if was_tried else "no built-in rewrite fits it")
+        return Pass(site=site.id, why=why if was_tried else _why_none_fits(brief.subject))
 
     def _search(self, brief: Brief, history: History, moves: list[Move]) -> Proposal | Pass:
         site, worker = brief.subject.site, brief.incumbent.runner
@@ -72,6 +73,13 @@ def _moves(brief: Brief) -> list[Move]:
         except Exception as error:  # Source that one rewrite cannot read should not cost the site its others.
             brief.say(f"  the rewrite `{name}` failed on this source, and is left out: {error!r}")
     return [each for each in moves if each.keeps_bits or brief.subject.policy != "exact"]
+
+
+def _why_none_fits(subject: Subject) -> str:
+    lines = [each.caller for listed in subject.launches.values() for each in listed if each.caller]
+    if lines and not subject.places:
+        return f"the built-in rewrites cannot read the launch at {lines[0].file}:{lines[0].line}"
+    return "no built-in rewrite fits it"
 
 
 def _guess(history: History, moves: list[Move]) -> Proposal | None:

@@ -3,10 +3,10 @@
 import math
 
 from kernelhone.evidence import Profile, Site
+from kernelhone.kernels.roofline import AT_ROOFLINE
 from kernelhone.ledger import Pass
 from kernelhone.records import Candidate
 
-AT_ROOFLINE = 0.92
 MIN_POSSIBLE_GAIN = 0.001
 # With the device idle this much of the time, a faster kernel only waits longer for the host.
 HOPELESSLY_IDLE = 0.7
@@ -16,12 +16,17 @@ _UNKNOWN_ROOF_FRACTION = 0.5
 _DISCOUNT_PER_ATTEMPT = 0.7
 
 
+def _whole_fraction(site: Site) -> float:
+    """Of the roofline. A copy or a fill beside its kernels is time that need not be spent."""
+    return (site.roof_fraction or 0) * (site.moved_bytes + 1) / (site.moved_bytes + site.bytes_beside + 1)
+
+
 def possible_gain(site: Site, profile: Profile, candidates: list[Candidate]) -> float:
     """The share of the workload's time that would go if the site, with its wins so far, reached its roofline."""
     if site.share is None:
         return (site.moved_bytes + 1) / sum(each.moved_bytes + 1 for each in profile.sites)
     won = math.prod(each.alone.ratio for each in candidates if each.site == site.id and each.in_bundle and each.alone)
-    fraction = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else site.roof_fraction
+    fraction = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else _whole_fraction(site)
     return site.share * (profile.busy_fraction or 1) * max(0.02, 1 / won - fraction)
 
 
@@ -35,7 +40,7 @@ def reason_to_pass(site: Site, profile: Profile, is_named: bool = False) -> str:
     if profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE and not is_many_launches:
         return "the host is the limit"
     launches = [launch.compiled for capture in site.captures for launch in capture.launches if launch.compiled]
-    if (site.roof_fraction or 0) >= AT_ROOFLINE and all(each.counts_are_complete for each in launches):
+    if _whole_fraction(site) >= AT_ROOFLINE and all(each.counts_are_complete for each in launches):
         return "at the roofline"
     return "too small a share" if possible_gain(site, profile, []) < MIN_POSSIBLE_GAIN else ""
 

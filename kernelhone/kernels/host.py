@@ -15,7 +15,7 @@ from kernelhone.kernels.unpacking import positional
 # With the tests that an earlier move's guard may have written.
 _ONLY_READS = re.compile(
     r"size|stride|numel|dim|element_size|len|min|max|int|cdiv|next_power_of_2"
-    r"|is_floating_point|is_contiguous|_is_sm\d+x"
+    r"|is_floating_point|is_contiguous|isinstance|_is_sm\d+x"
 )
 
 
@@ -44,7 +44,7 @@ class Host:
         self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel, by_place: list[ast.expr]
     ) -> None:
         self.code, self.file, self.function, self.call, self.kernel = code, file, function, call, kernel
-        self._by_place = by_place
+        self._by_place, self._is_given_warps = by_place, False
         self._blocks = dict(_path(function.body, call))
         self.path = list(self._blocks)
         self.statement = self.path[-1]
@@ -61,6 +61,7 @@ class Host:
         if len(found) != 1 or (by_place := positional(found[0], kernel.parameters, launch)) is None:
             return None
         host = cls(code, launch.caller.file, function, found[0], kernel, by_place)
+        host._is_given_warps = launch.is_given_warps
         return host if host.path else None
 
     def covers(self, launch: Launch) -> bool:
@@ -76,10 +77,11 @@ class Host:
 
     @property
     def hides_options(self) -> bool:
-        """A `**dictionary` from elsewhere, or a heuristic, may set options that we cannot see."""
+        """A `**dictionary` from elsewhere, a heuristic or a wrapper may set options that we cannot see."""
         starred = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
         built_here = all(_listed(self.value(each)) is not None for each in starred)
-        return not built_here or any("num_warps" in ast.dump(each) for each in self.kernel.node.decorator_list)
+        is_named_above = any("num_warps" in ast.dump(each) for each in self.kernel.node.decorator_list)
+        return not built_here or is_named_above or (self._is_given_warps and "num_warps" not in self.arguments)
 
     def _entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
         entries = _listed(self.value(mapping)) or []

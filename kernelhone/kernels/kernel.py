@@ -8,7 +8,7 @@ from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.counted_loops import with_counted_loops
 from kernelhone.kernels.source import calls, is_kernel, is_text, last_name, loads, parameters, stores
-from kernelhone.kernels.trees import argument, changed
+from kernelhone.kernels.trees import argument, changed, walk
 
 
 class Kernel:
@@ -16,7 +16,7 @@ class Kernel:
         self._code, self.symbol, self.node = code, symbol, node
         self.parameters = parameters(node)
         self.constexprs = [each.arg for each in node.args.args if "constexpr" in ast.dump(each)]
-        self.autotune = next((each for each in node.decorator_list if last_name(each) == "autotune"), None)
+        self.autotune = next(filter(_is_autotuner, node.decorator_list), None)
         self.body = ast.Module(node.body, [])
 
     @classmethod
@@ -34,6 +34,18 @@ class Kernel:
     @property
     def first_statement(self) -> ast.stmt:
         return next((each for each in self.node.body if not is_text(each)), self.node.body[0])
+
+    @functools.cached_property
+    def unspecialised(self) -> set[str]:
+        """The parameters of which its author told the compiler to note nothing, not even a multiple of 16."""
+        lists = [
+            keyword.value
+            for decorator in self.node.decorator_list
+            for keyword in getattr(decorator, "keywords", [])
+            if (keyword.arg or "").startswith("do_not_specialize")
+        ]
+        listed = [each.value for each in walk(lists) if isinstance(each, ast.Constant)]
+        return {name for place, name in enumerate(self.parameters) if name in listed or place in listed}
 
     @functools.cached_property
     def counted(self) -> ast.Module:
@@ -163,6 +175,12 @@ class Kernel:
             len(call.args) > 2 or {"mask", "boundary_check"} & {each.arg for each in call.keywords}
             for call in calls(self.body, "store")
         )
+
+
+def _is_autotuner(decorator: ast.expr) -> bool:
+    """Triton's, or a repository's own."""
+    takes_configs = isinstance(decorator, ast.Call) and argument(decorator, None, "configs") is not None
+    return takes_configs or last_name(decorator).endswith("autotune")
 
 
 def _depends(expression: ast.AST, seeds: tuple[ast.AST, ...], names: set[str]) -> bool:

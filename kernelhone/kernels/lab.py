@@ -111,6 +111,15 @@ class Lab:
                 steps.append(functools.partial(compile_all, version.runner, probes))
         cancel.together(steps)
 
+    def bytes_beside(self, site: Site) -> int:
+        """What PyTorch's own operations move in all the site's calls, as far as its host code runs without kernels."""
+        total = 0
+        for capture in site.captures:
+            with contextlib.suppress(SandboxError):
+                use = self.baseline.compiler.library_use(call_of(site, Probe(capture=capture.id)))
+                total += use.bytes_beside * capture.calls
+        return total
+
     def fresh(self, sources: Sources) -> Version:
         runner = compiler = self.backend.worker(self._interpreter, self._roots, sources)
         if self._interpreter.interpreted:

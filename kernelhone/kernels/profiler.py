@@ -7,6 +7,7 @@ from kernelhone.evidence import Profile, Site, Symbol
 from kernelhone.kernels.capturing import Capturing
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.lab import Lab
+from kernelhone.kernels.roofline import AT_ROOFLINE
 from kernelhone.kernels.shares import Shares
 from kernelhone.kernels.sites import SiteFinder, find_named
 from kernelhone.kernels.tracing import trace_workload
@@ -42,10 +43,13 @@ def profile_workload(
             raise InputError(f"--site {symbol.name} cannot be a site: {why}")
     shares, traces = Shares(tracing, captured.sites, captured.device), tracing.real.traces
     busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
+    for site in (sites := shares.ranked_sites()):
+        if (site.roof_fraction or 0) >= AT_ROOFLINE:
+            site.bytes_beside = captured.lab.bytes_beside(site)
     profile = Profile(
         device=captured.device,
         interpreter=tracing.interpreter,
-        sites=shares.ranked_sites(),
+        sites=sites,
         kernels=shares.kernels(),
         others=shares.others(),
         drivers=drivers,

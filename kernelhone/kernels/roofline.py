@@ -4,6 +4,7 @@ from kernelhone.evidence import Ceilings, Compiled, Limit
 
 # Below this share of a ceiling, the kernel is waiting, not working.
 BOUND_FRACTION = 0.6
+AT_ROOFLINE = 0.92
 # A launch this short is mostly its own start and end.
 LAUNCH_US = 5.0
 

@@ -212,3 +212,5 @@ class LibraryUse(BaseModel):
     calls: list[LibraryCall]
     conversions: int
     others: int
+    # Of the operands and results of the tensor operations that no library serves.
+    bytes_beside: int = 0

@@ -8,20 +8,25 @@ from kernelhone.kernels.analysis.facts import Access, Loop
 from kernelhone.kernels.analysis.flow import Flow
 
 
+def _targets(flow: Flow, access: Access) -> frozenset[str]:
+    """The arguments that it may point into, even an optional one for which this launch gives None."""
+    absent = {name for name, value in flow.launch.constants.items() if value is None}
+    return access.address.pointers or frozenset(absent & {each.name for each in access.address.formula.free_symbols})
+
+
 def written(flow: Flow) -> set[str] | None:
     """The arguments that the kernel may write into. None if some write's target is not known."""
-    writes = [each for each in flow.accesses if each.writes]
-    is_known = flow.is_understood and all(each.address.pointers for each in writes)
-    return {name for each in writes for name in each.address.pointers} if is_known else None
+    targets = [_targets(flow, each) for each in flow.accesses if each.writes]
+    return {name for each in targets for name in each} if flow.is_understood and all(targets) else None
 
 
 def passes_are_apart(flow: Flow, loop: Loop) -> bool:
     """No pass touches what another pass stores, so they may run in any order, or at once."""
-    accesses = flow.inside(loop)
-    if not flow.is_understood or any(each.is_atomic or not each.base for each in accesses):
+    accesses = [(each, _targets(flow, each)) for each in flow.inside(loop)]
+    if not flow.is_understood or any(each.is_atomic or len(targets) != 1 for each, targets in accesses):
         return False
-    pairs = itertools.product([each for each in accesses if each.writes], accesses)
-    return all(_apart(flow, loop, store, other) for store, other in pairs if store.base == other.base)
+    pairs = itertools.product(accesses, repeat=2)
+    return all(_apart(flow, loop, store, other) for (store, into), (other, at) in pairs if store.writes and into == at)
 
 
 def _apart(flow: Flow, loop: Loop, store: Access, other: Access) -> bool:

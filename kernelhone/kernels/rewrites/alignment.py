@@ -1,4 +1,4 @@
-"""Tells the compiler that sizes are multiples of 2, 4 or 8. By itself it only notes multiples of 16."""
+"""Tells the compiler that sizes are round. By itself it only notes multiples of 16, and those only if it may."""
 
 import math
 
@@ -19,19 +19,25 @@ class Alignment(Move):
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         flow, scalars, terms = self.flow, self.launch.scalars, []
+        unnoted = self.host.kernel.unspecialised
         for access in (each for each in flow.accesses if each.call not in place.left_out):
             if lanes := flow.contiguous_lanes(access):
                 terms += [each for each in access.offset.as_ordered_terms() if not each.has(lanes)]
                 terms += [limit for index, limit in access.below if index.has(lanes)]
+            elif access.address.shape:
+                # The compiler also finds neighbours behind a quotient and a remainder.
+                terms += [limit for _, limit in access.below if str(limit) in unnoted]
         sizes = {self._roundest_factor(each) for each in terms} - {
             *self.host.kernel.constexprs,
             *assigned(flow.kernel.node.body),
         }
-        self._sizes = [name for name in self.host.kernel.parameters if name in sizes and scalars[name] % _NOTED]
+        sizes &= {name for name, size in scalars.items() if size % _NOTED or name in unnoted}
+        self._sizes = [name for name in self.host.kernel.parameters if name in sizes]
         self._unit = math.gcd(_NOTED, *(scalars[name] for name in self._sizes))
-        require(1 < self._unit < _NOTED, "its sizes are odd, or known to be aligned")
+        require(self._sizes and self._unit > 1, "its sizes are odd, or known to be aligned")
         given = [operand(self.given(name)) for name in self._sizes]
-        self.conditions = [f"{given[0]} % {_NOTED} != 0", *(f"{each} % {self._unit} == 0" for each in given)]
+        self.conditions = [f"{given[0]} % {_NOTED} != 0"] * unnoted.isdisjoint(self._sizes)
+        self.conditions += [f"{each} % {self._unit} == 0" for each in given]
         self.vary_warps()
 
     def _roundest_factor(self, term: sympy.Expr) -> str:
@@ -52,7 +58,7 @@ class Alignment(Move):
     def reasoning(self, choice: Choice) -> Reasoning:
         listed = ", ".join(f"`{name}` is {self.launch.scalars[name]}" for name in self._sizes)
         return Reasoning(
-            bad_relation=f"{listed}: no multiple of {_NOTED}, so the compiler moves one element at a time.",
+            bad_relation=f"{listed}: not known as a multiple of {_NOTED}, so the compiler moves one element at a time.",
             preconditions=[f"The guard tests that each is a multiple of {self._unit}"],
             changed_relation=f"Lanes to threads: a thread moves {self._unit} neighbours with one instruction.",
             predicted_evidence=[self.expects("vector_bytes", ">")],

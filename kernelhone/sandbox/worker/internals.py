@@ -33,6 +33,8 @@ from .targets import OFFLINE_DEVICE
 
 COMPILE_ERRORS = (CompilationError, OutOfResources, PTXASError)
 OFFLINE_TARGET = GPUTarget(OFFLINE_DEVICE.backend, OFFLINE_DEVICE.architecture, OFFLINE_DEVICE.warp_size)
+# Of the function that `kernel[grid]` returns.
+LAUNCH_CODE = [each for each in KernelInterface.__getitem__.__code__.co_consts if inspect.iscode(each)]
 _thread = threading.local()
 
 
@@ -197,15 +199,25 @@ class Tunings:
 
 # The workspace's own autotuners that have chosen, by their kernels' names.
 _tuned: dict[str, Any] = {}
+# A rewrite that widens a thread's accesses wants fewer warps, and one that enlarges a tile wants more.
+_NEAR_WARPS = (1 / 4, 1 / 2, 1, 2)
 
 
 def _inherit_choice(tuner: Any) -> None:
-    """A variant of a kernel keeps only the configuration that the kernel chose, and any of its own."""
+    """A variant of a kernel keeps the configuration that the kernel chose, that one with other warps, and its own."""
     names = [name for name in _tuned if tuner.base_fn.__name__.startswith(name)]
     if names and (original := _tuned[max(names, key=len)]) is not tuner:
-        beaten = {str(each) for each in original.configs} - {str(original._favourite)}
+        chosen = original._favourite
+        near = [chosen.all_kwargs() | {"num_warps": chosen.num_warps * each} for each in _NEAR_WARPS]
+        beaten = {str(each) for each in original.configs if each.all_kwargs() not in near}
         every = vars(tuner).setdefault("_every", tuner.configs)
-        tuner.configs = [each for each in every if str(each) not in beaten] or every
+        kept = [each for each in every if str(each) not in beaten] or every
+        tuner.configs = sorted(kept, key=lambda each: str(each) != str(chosen))
+
+
+def _quick_timer() -> Callable[..., Any]:
+    """A judging tunes on dozens of shapes, and Triton's own timer takes 125 ms a configuration."""
+    return functools.partial(triton.testing.do_bench, warmup=2, rep=10)
 
 
 class _UntunedError(Exception):
@@ -244,6 +256,8 @@ def autotuning(
     def steered(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if of_variant:
             _inherit_choice(tuner)
+        # A choice that is read back from the disk may have been made for a check's tiny sizes.
+        tuner.cache_results = False
         if afresh and id(tuner) not in met:
             met.add(id(tuner))
             tuner.cache.clear()
@@ -254,14 +268,13 @@ def autotuning(
         key = [value for name, value in (tuner.nargs | kwargs).items() if name in tuner.keys and isinstance(value, int)]
         tunings.keys += [f"{tuner.base_fn.__name__} tuned for {key}"] * (len(every) > 1)
         if config is None and measure:
-            if tuner._do_bench is None and torch.cuda.is_initialized():
-                # A judging tunes on dozens of shapes, and Triton's own timer takes 125 ms a configuration.
-                tuner.do_bench = functools.partial(triton.testing.do_bench, warmup=2, rep=10)
+            if torch.cuda.is_initialized():
+                triton.runtime.driver.active.get_benchmarker = _quick_timer
             return run(tuner, *args, **kwargs)
         if config is None and settled:
             with _refusing_to_tune(tuner):
                 return run(tuner, *args, **kwargs)
-        favourite = next((each for each in allowed if each is getattr(tuner, "_favourite", None)), allowed[0])
+        favourite = next((each for each in allowed if str(each) == str(vars(tuner).get("_favourite"))), allowed[0])
         try:
             for chosen in allowed if config is None else [allowed[config % len(allowed)]]:
                 tuner.configs = [chosen]

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 JOB: dict[str, Any] = json.loads(os.environ.get("_KERNELHONE_JOB", "{}"))
@@ -43,25 +42,6 @@ def in_checkout(path: str) -> str | None:
         real, os.path.realpath(sys.base_prefix)
     )
     return None if relative(path) or installed else below(real, JOB["origin"])
-
-
-def stack() -> tuple[tuple[str, int], ...]:
-    """The repository's frames on this thread, outermost first."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        if file := relative(frame.f_code.co_filename):
-            frames.append((file, frame.f_lineno))
-        frame = frame.f_back
-    return tuple(reversed(frames))
-
-
-def variables() -> dict[str, Any]:
-    """Of the repository's innermost frame on this thread."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not relative(frame.f_code.co_filename):
-        frame = frame.f_back
-    return dict(frame.f_locals) if frame and frame.f_locals is not frame.f_globals else {}
 
 
 def loaded_modules() -> dict[str, str]:

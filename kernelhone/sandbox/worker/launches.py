@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import accesses, internals, job, loader
+from . import accesses, internals, job, loader, stacks
 from .compiling import Compiler
 from .coverage import Coverage
 from .freeze import describe
@@ -56,8 +56,8 @@ def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
 
-def _beside() -> dict[str, Any]:
-    found = job.variables()
+def _beside(kernel: str) -> dict[str, Any]:
+    found = stacks.variables(kernel)
     own = getattr(found.get("self"), "__dict__", {})
     found |= {
         f"self.{name}": each
@@ -72,14 +72,16 @@ def _beside() -> dict[str, Any]:
 
 
 def _describe(launch: internals.Launch) -> dict[str, Any]:
-    path, arguments, stack = launch.function.__code__.co_filename, launch.arguments(), job.stack()
+    kernel, path = launch.function.__name__, launch.function.__code__.co_filename
+    arguments, stack = launch.arguments(), stacks.lines(kernel)
     return {
-        "kernel": {"file": job.relative(path) or path, "name": launch.function.__name__},
+        "kernel": {"file": job.relative(path) or path, "name": kernel},
         "caller": {"file": stack[-1][0], "line": stack[-1][1]} if stack else None,
         "grid": launch.programs(),
+        "is_given_warps": "num_warps" in launch.kwargs,
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
-        "beside": _beside() if _noted and _noted.dry else {},
+        "beside": _beside(kernel) if _noted and _noted.dry else {},
         "constants": {
             name: value
             for name, value in (launch.module_constants() | arguments).items()

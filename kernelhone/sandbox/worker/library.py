@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from . import memory, timing
+from . import memory, stacks, timing
 
 _LIBRARY = re.compile(
     r"(add|b|baddb|_scaled_|_int_)?mm|(add)?mv|matmul|linear|einsum|.*conv(olution.*|\dd)|.*attention.*"
@@ -31,24 +31,28 @@ class Tally(TorchDispatchMode):
     def __init__(self, has_gpu: bool) -> None:
         super().__init__()
         self._has_gpu = has_gpu
-        self.found: dict[str, Any] = {"calls": [], "conversions": 0, "others": 0}
+        self.found: dict[str, Any] = {"calls": [], "conversions": 0, "others": 0, "bytes_beside": 0}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         result = func(*args, **kwargs)
+        tensors = [each for each in tree_leaves((args, kwargs, result)) if isinstance(each, torch.Tensor)]
+        moved_bytes = sum(each.numel() * each.element_size() for each in tensors)
         if _LIBRARY.fullmatch(name):
             count = flop_registry.get(func.overloadpacket)
-            tensors = [each for each in tree_leaves((args, kwargs, result)) if isinstance(each, torch.Tensor)]
             call = {
                 "name": name,
                 "flops": count(*args, **kwargs, out_val=result) if count else None,
-                "moved_bytes": sum(each.numel() * each.element_size() for each in tensors),
+                "moved_bytes": moved_bytes,
                 "is_narrow": tensors[0].element_size() < 4,
                 "time_us": self._time(lambda: func(*args, **kwargs)),
             }
             self.found["calls"].append(call)
         elif not (func.is_view or _FREE.fullmatch(name) or _is_the_arenas()):
             self.found["conversions" if name in _CONVERSIONS else "others"] += 1
+            self.found["bytes_beside"] += moved_bytes * bool(stacks.frames())
+        elif "zeros" in name:
+            self.found["bytes_beside"] += result.nbytes
         return result
 
     def _time(self, call: Callable[[], Any]) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from . import graphs, imports, internals, job, startup
+from . import graphs, imports, internals, job, stacks, startup
 from .faults import explain
 from .pauses import Pauses, recording_graph
 from .timeline import Timeline, summarize
@@ -52,7 +52,7 @@ class Trace:
             self.compile_error = f"`{name}` in {file} does not compile: {explain(error)}"
             raise
         self.device_names[file, name] = internals.device_name(compiled) or name
-        key = (file, name, job.stack())
+        key = (file, name, stacks.lines(name))
         if recording_graph():
             self.launches[key] += 0
             graphs.on_each_replay(lambda: self.launches.update([key]))
@@ -155,7 +155,7 @@ def install() -> None:
     if internals.interpreting():
         return
     _pauses.install()
-    graphs.install(lambda launches: _current().replays.update({job.stack(): launches}))
+    graphs.install(lambda launches: _current().replays.update({stacks.lines(): launches}))
     for name in ("do_bench", "do_bench_cudagraph"):
         setattr(triton.testing, name, _counting(getattr(triton.testing, name)))
     torch.cuda._lazy_call(lambda: _current().timeline.start())

@@ -47,9 +47,19 @@ _own_statements = functools.cache(_statements)
 
 
 def _changed(path: str, file: str) -> list[ast.stmt]:
-    known = _own_statements(os.path.join(job.ROOTS[0], file))
-    statements = _statements(path).items()
-    return [each for text, each in statements if text not in known or getattr(each, "module", None) == "__future__"]
+    known, changed = _own_statements(os.path.join(job.ROOTS[0], file)), list[ast.stmt]()
+    for text, each in _statements(path).items():
+        if text not in known or getattr(each, "module", None) == "__future__" or _decorates(each, changed):
+            changed.append(each)
+    return changed
+
+
+def _decorates(statement: ast.stmt, changed: list[ast.stmt]) -> bool:
+    """As in `tuned = triton.autotune(...)(kernel)`, which would go on holding the old kernel."""
+    kernels = {each.name for each in changed if isinstance(each, ast.FunctionDef) and each.decorator_list}
+    calls = [each for each in ast.walk(statement) if isinstance(each, ast.Call) and isinstance(each.func, ast.Call)]
+    given = {each.id for call in calls for each in call.args if isinstance(each, ast.Name)}
+    return isinstance(statement, ast.Assign) and bool(given & kernels)
 
 
 def _load(folder: str) -> list[Binding]:

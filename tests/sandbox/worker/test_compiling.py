@@ -145,6 +145,37 @@ print([[each.kwargs["BLOCK"] for each in kernel.configs] for kernel in (fill, fi
     assert run(tmp_path, source, TRITON_INTERPRET="1") == [[8, 16, 32], [16, 64]]
 
 
+def test_variant_keeps_the_warps_near_the_chosen_ones_and_starts_from_those(tmp_path):
+    configs = (
+        "[triton.Config({'BLOCK': block}, num_warps=warps) for block in (8, 16) for warps in (1, 2, 4, 8, 16, 32)]"
+    )
+    tuner = f"\n@triton.autotune({configs}, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)"
+    script = """
+times = iter([9, 9, 9, 1] + [9] * 20)
+with internals.autotuning():
+    fill[(1,)](x)
+with internals.autotuning(of_variant=True):
+    fill_rows[(1,)](x)
+print([[each.kwargs["BLOCK"], each.num_warps] for each in fill_rows.configs])
+"""
+    source = "".join(tuner + KERNEL.format(name=name) for name in ("fill", "fill_rows")) + script
+    assert run(tmp_path, source, TRITON_INTERPRET="1") == [[8, 8], [8, 2], [8, 4], [8, 16]]
+
+
+def test_choice_that_an_autotuner_keeps_on_disk_is_made_anew_for_a_timing(tmp_path):
+    script = """
+internals.go_offline()
+times, chosen, fill.cache_results = iter([1, 2, 2, 1]), [], True
+fill.fn.run = lambda *args, **kwargs: None
+for _ in range(2):
+    with internals.autotuning(afresh=True):
+        fill[(1,)](x)
+    chosen.append(fill.best_config.kwargs["BLOCK"])
+print(chosen)
+"""
+    assert run(tmp_path, tuned("fill", 8, 16) + script, TRITON_INTERPRET="0") == [8, 16]
+
+
 def test_autotuner_chooses_anew_for_a_timing_and_only_once(tmp_path):
     script = """
 times, chosen = iter([1, 2, 2, 1]), []

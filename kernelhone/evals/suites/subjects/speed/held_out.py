@@ -1,7 +1,5 @@
 """Workloads on colossalai, held out: no rewrite is written or tuned with them in view."""
 
-# mypy: disable-error-code="import-untyped,import-not-found"
-
 import functools
 
 import torch

@@ -1,0 +1,146 @@
+"""Kernels that serve many callers: optional pointers, lengths that must not be specialised, grids capped by the work."""
+
+import pytest
+
+from kernelhone.agent.ranking import reason_to_pass
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import rewrites
+from tests.court import court_for
+from tests.repos import HEADER
+
+DEVICES = """\
+import torch
+
+IS_OLD = False
+
+
+def get_multiprocessor_count():
+    return torch.cuda.get_device_properties("cuda").multi_processor_count if torch.cuda.is_available() else 2
+"""
+SUMS = """
+@triton.jit
+def {name}(x_ptr, copy_ptr, sums_ptr, rows, programs, COPIES: tl.constexpr, BLOCK: tl.constexpr):
+    cols, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
+    for row in range(tl.program_id(0), rows, programs):
+        x = tl.load(x_ptr + row * BLOCK + cols)
+        if COPIES:
+            tl.store(copy_ptr + row * BLOCK + cols, x + tl.load(copy_ptr + {earlier} * BLOCK + cols))
+        total += x
+    tl.store(sums_ptr + tl.program_id(0) * BLOCK + cols, total)
+"""
+OPS = f"""{HEADER}
+from devices import IS_OLD, get_multiprocessor_count
+
+
+{SUMS.format(name="sums_kernel", earlier="row")}
+{SUMS.format(name="lagging_kernel", earlier="(row - programs)")}
+
+def capped(x, copy=None):
+    rows, width = x.shape
+    programs = min(get_multiprocessor_count(), rows)
+    sums = x.new_empty((programs, width))
+    if not IS_OLD:
+        sums_kernel[(programs,)](x, copy, sums, rows, programs, copy is not None, width)
+    return sums.sum(0)
+
+
+def lagging(x, copy=None):
+    rows, width = x.shape
+    sums = x.new_empty((2, width))
+    lagging_kernel[(2,)](x, copy, sums, rows, 2, copy is not None, width)
+    return sums.sum(0)
+
+
+def read_twice(x):
+    rows, width = x.shape
+    sums = x.new_empty((min(get_multiprocessor_count(), rows), width))
+    grid = (min(rows, get_multiprocessor_count() // 1),)
+    sums_kernel[grid](x, None, sums, rows, min(get_multiprocessor_count(), rows), False, width)
+    return sums.sum(0)
+
+
+def read_later(x):
+    rows, width = x.shape
+    programs = min(get_multiprocessor_count(), rows)
+    sums = x.new_empty((programs, width))
+    sums_kernel[(programs,)](x, None, sums, rows, programs, False, width)
+    return sums[: get_multiprocessor_count()].sum(0)
+
+
+@triton.jit(do_not_specialize=["n"])
+def flat_kernel(x_ptr, y_ptr, n, stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at_row = at // WIDTH * stride + at % WIDTH
+    tl.store(y_ptr + at_row, 2 * tl.load(x_ptr + at_row, mask=at < n), mask=at < n)
+
+
+def flat(x):
+    y = torch.empty_like(x)
+    flat_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), x.stride(0), x.shape[1], 1024)
+    return y
+
+
+def flat_with_a_fill(x):
+    y = torch.zeros_like(x)
+    flat_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), x.stride(0), x.shape[1], 1024)
+    return y
+
+
+def flat_with_a_copy(x):
+    y = torch.empty_like(x)
+    flat_kernel[(triton.cdiv(x.numel(), 1024),)](x.clone(), y, x.numel(), x.stride(0), x.shape[1], 1024)
+    return y
+"""
+SITES = ("capped", "lagging", "read_twice", "read_later", "flat", "flat_with_a_fill", "flat_with_a_copy")
+MAIN = "import ops, torch\n" + "".join(f"ops.{name}(torch.randn(40, 64, device=ops.DEVICE))\n" for name in SITES)
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("general"), {"devices.py": DEVICES, "ops.py": OPS, "main.py": MAIN}) as it:
+        yield it
+
+
+def moves(court, site, rewrite):
+    return rewrites()[rewrite](court.subject(site))
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("site", ["capped", "read_twice"])
+def test_count_of_sms_is_multiplied_inside_its_cap(court, site):
+    (move,) = moves(court, site, "programs-per-sm")
+    edits = [move.edit({"programs_per_sm": factor}, Guard()) for factor in (4, 32)]
+    assert [court.launches(site, each)[0].grid for each in edits] == [[8], [40]]
+    assert court.judge(edits[0]).correct
+
+
+def test_count_that_is_read_again_after_the_launch_is_left_alone(court):
+    assert moves(court, "read_later", "programs-per-sm") == []
+
+
+@pytest.mark.no_gpu
+def test_pointer_that_is_none_here_is_still_followed_for_the_callers_that_give_it(court):
+    (move,) = moves(court, "capped", "pipelining")
+    assert court.launches("capped", move.edit(move.guesses[0], Guard()))[0].compiled.async_copies
+    assert moves(court, "lagging", "pipelining") == []
+
+
+def test_length_that_is_not_specialised_is_declared_round(court):
+    (move,) = moves(court, "flat", "alignment")
+    sources = move.edit(move.guesses[0], Guard())
+    (before,), (after,) = court.launches("flat"), court.launches("flat", sources)
+    assert (move.conditions, before.compiled.vector_bytes, after.compiled.vector_bytes) == (
+        ["x.numel() % 16 == 0"],
+        4,
+        16,
+    )
+    assert court.judge(sources, policy="exact").correct
+
+
+@pytest.mark.parametrize(("name", "tensors"), [("flat", 0), ("flat_with_a_fill", 1), ("flat_with_a_copy", 2)])
+def test_site_is_at_its_roofline_only_if_little_is_moved_beside_its_kernels(court, name, tensors):
+    site = court.site(name)
+    site = site.model_copy(update={"share": 0.5, "roof_fraction": 0.99, "bytes_beside": court.lab.bytes_beside(site)})
+    assert site.bytes_beside == tensors * 40 * 64 * 4
+    profile = court.profile.model_copy(update={"busy_fraction": 1})
+    assert reason_to_pass(site, profile) == ("" if tensors else "at the roofline")
