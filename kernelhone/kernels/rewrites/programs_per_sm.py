@@ -17,8 +17,8 @@ _SM_COUNT = re.compile(r"multi_?processor_count")
 
 def _is_persistent(host: Host) -> bool:
     kernel = host.kernel
-    # Programs that wait for each other must all be resident at once.
     shares_a_loop = any(kernel.depends(loop.iter, *calls(kernel.body, "program_id")) for loop in kernel.loops)
+    # Programs that wait for each other must all be resident at once.
     return shares_a_loop and not kernel.may_wait
 
 
@@ -31,7 +31,6 @@ def _counts(host: Host) -> list[ast.expr]:
         for node in host.code[symbol.file].symbols[symbol.name]
         if not isinstance(node, ast.ImportFrom) and _SM_COUNT.search(ast.dump(node))
     }
-
     body = host.function.body
     variables = assigned(body)
 
