@@ -59,6 +59,15 @@ def shrunk(capture: Capture, limit_bytes: int) -> Probe | None:
     return Probe(capture=capture.id, values="fresh", sizes={rows: fewer}) if fewer < rows else None
 
 
+def ragged(capture: Capture, plain: Probe) -> list[Probe]:
+    """The call with sizes that no block divides: its rows and widths, or else its rows alone."""
+    sizes = Sizes(capture)
+    rows = {size: (plain.sizes.get(size, size) - 1) | 1 for size in sizes.outer[:1]}
+    widths = {size: (size - 3) | 1 for size in sizes.inner if size > 3}
+    changes = ({old: new for old, new in each.items() if old != new} for each in (rows | widths, rows))
+    return [plain.model_copy(update={"sizes": each}) for each in changes if each and each != plain.sizes]
+
+
 def fitted(capture: Capture, changes: dict[int, int], limit_bytes: int) -> dict[int, int] | None:
     """The changes, with other sizes made smaller until the call fits the limit, if it can be made to."""
     sizes = Sizes(capture)

@@ -96,7 +96,7 @@ class Worker:
     ) -> list[Compilation]:
         """Each job is a call, and the variant to compile it under. `hollow` tensors have sizes and no memory.
 
-        With `settled`, an autotuner that has chosen for a call compiles only its choice. An `optional` kernel is
+        With `settled`, an autotuner that has chosen compiles only what a check would launch. An `optional` kernel is
         given up after a part of the request's time, so that it costs the others little.
         """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]

@@ -7,9 +7,9 @@ from kernelhone.evals.judge.checker import Checker
 from kernelhone.evals.judge.conditions import differ
 from kernelhone.evals.judge.paths import representatives
 from kernelhone.evals.judge.statistics import ratio_interval
-from kernelhone.evidence import Probe, Site
+from kernelhone.evidence import Launch, Probe, Site
 from kernelhone.kernels.generated import describe
-from kernelhone.kernels.lab import call_of
+from kernelhone.kernels.lab import Version, call_of
 from kernelhone.kernels.probes import spread
 from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
@@ -113,14 +113,27 @@ def _wins(speedup: Interval) -> bool:
     return speedup.low > 1 and speedup.ratio >= MIN_GAIN
 
 
+def _choices(case: Case, side: Version, site: Site, probe: Probe) -> list[list[Launch]] | None:
+    """The call's launches under each configuration of its autotuners. None if it has a fault."""
+    (first,) = side.compiler.compile([(call_of(site, probe), None)])
+    if first.fault and first.fault.kind != "compile":
+        return None
+    probes = [probe.model_copy(update={"autotune_config": each}) for each in range(max(1, first.autotune_configs))]
+    compiled = side.compiler.compile([(call_of(site, each), None) for each in probes], describe=True)
+    # An autotuner skips a configuration that does not fit the device.
+    return [[describe(each, case.profile.device) for each in one.launches] for one in compiled if not one.fault] or None
+
+
 def runs_the_same(case: Case, probe: Probe) -> bool:
-    """Both sides launch the same code with the same arguments, among the same tensor operations."""
+    """Both sides launch the same code with the same arguments, among the same tensor operations.
+
+    Each side's autotuners choose for themselves, so it is enough that they choose among the same.
+    """
     site = next(site for site in case.sites if any(each.id == probe.capture for each in site.captures))
-    call, sides = call_of(site, probe), (case.incumbent, case.challenger)
-    compiled = [side.compiler.compile([(call, None)], describe=True)[0] for side in sides]
-    old, new = ([describe(launch, case.profile.device) for launch in each.launches] for each in compiled)
-    if any(each.fault for each in compiled) or differ(old, new):
+    old, new = (_choices(case, side, site, probe) for side in (case.incumbent, case.challenger))
+    if not (old and new) or len(old) != len(new) or any(map(differ, old, new)):
         return False
+    call = call_of(site, probe)
     return case.incumbent.runner.operations(call) == case.challenger.runner.operations(call)
 
 

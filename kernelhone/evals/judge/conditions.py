@@ -113,9 +113,12 @@ def change(before: float, after: float) -> str:
     return " → ".join(f"{each:.0f}" if each >= 100 else f"{each:.3g}" for each in (before, after))
 
 
+def _alike(one: Launch, other: Launch) -> bool:
+    codes = [each.compiled and each.compiled.code_sha256 for each in (one, other)]
+    fewer, more = sorted((one.scalars.items(), other.scalars.items()), key=len)
+    # The same code takes the same number of arguments, so a further one is a `constexpr` that changed nothing.
+    return one.grid == other.grid and codes[0] == codes[1] and (fewer <= more if codes[0] else fewer == more)
+
+
 def differ(before: list[Launch], after: list[Launch]) -> bool:
-    old, new = (
-        [(each.grid, each.scalars, each.compiled and each.compiled.code_sha256) for each in side]
-        for side in (before, after)
-    )
-    return old != new
+    return len(before) != len(after) or not all(map(_alike, before, after))

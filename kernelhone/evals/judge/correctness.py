@@ -9,7 +9,7 @@ from kernelhone.evals.judge.checker import Checker, Failure
 from kernelhone.evals.judge.paths import representatives
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.lab import call_of
-from kernelhone.kernels.probes import blocks, derived, extremes, shrunk, with_related_sizes
+from kernelhone.kernels.probes import blocks, derived, extremes, ragged, shrunk, with_related_sizes
 from kernelhone.records import Correctness, Ruling
 
 # Larger calls are checked whole on captured and fresh values, and with fewer rows on the rest.
@@ -21,6 +21,16 @@ def small_probe(case: Case, site: Site, capture: Capture) -> Probe | None:
     small = shrunk(capture, _PROBE_BYTES[case.profile.device.can_time])
     options = [small, with_related_sizes(capture, small)] if small else []
     return next((each for each in options if each and case.lab.well_defined(site, [each])), None)
+
+
+def _each_configuration(case: Case, site: Site, plain: Probe, configs: int) -> list[Probe]:
+    """The other probes see only what an autotuner has chosen."""
+    # The newest configuration is usually the last.
+    numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:]
+    if numbers[0]:
+        case.candidate.unchecked.append(f"the first {numbers[0]} autotune configurations of `{site.root.name}`")
+    shapes = [plain, *case.lab.well_defined(site, ragged(site.capture(plain.capture), plain))[:1]]
+    return [each.model_copy(update={"autotune_config": number}) for each in shapes for number in numbers]
 
 
 def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
@@ -39,12 +49,8 @@ def _plan(case: Case, site: Site, additions: Additions) -> list[Probe]:
         if small and {each.kernel for each in launches[capture.id]} - {each.kernel for each in compiled.launches}:
             # A guard keeps the smaller call from a kernel that the workload's own call runs.
             probes += extremes(capture)
-        configs = compiled.autotune_configs
-        # The newest configuration is usually the last.
-        numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:] if configs > 1 else range(0)
-        probes += [plain.model_copy(update={"autotune_config": number}) for number in numbers]
-        if configs > _MAX_AUTOTUNE_CONFIGS:
-            case.candidate.unchecked.append(f"the first {numbers[0]} autotune configurations of `{site.root.name}`")
+        if compiled.autotune_configs > 1:
+            probes += _each_configuration(case, site, plain, compiled.autotune_configs)
     return probes
 
 

@@ -39,7 +39,13 @@ def run(
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
             with (
                 Arena(ZEROS).serving(),
-                internals.autotuning(config, measure=False, of_variant=bool(variant), settled=settled) as tunings,
+                internals.autotuning(
+                    config,
+                    measure=False,
+                    of_variant=bool(variant),
+                    settled=settled,
+                    borrowing=settled and replay.is_invented,
+                ) as tunings,
                 under or contextlib.nullcontext(),
             ):
                 invoke()

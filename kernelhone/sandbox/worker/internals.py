@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
-from triton.compiler.errors import CompilationError
+from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
@@ -240,16 +240,31 @@ def _refusing_to_tune(tuner: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _tuning_among(tuner: Any, configs: list[Any]) -> Iterator[None]:
+    """Leaves the block where none of them fits. Tuning launches often, which shows a sum that nothing resets."""
+    known = dict(tuner.cache)
+    tuner.prune_configs = lambda _: configs
+    try:
+        yield
+    except (OutOfResources, PTXASError, CompileTimeAssertionFailure):
+        tuner.cache = known
+    finally:
+        del tuner.prune_configs
+
+
+@contextlib.contextmanager
 def autotuning(
     config: int | None = None,
     measure: bool = True,
     of_variant: bool = False,
     afresh: bool = False,
     settled: bool = False,
+    borrowing: bool = False,
 ) -> Iterator[Tunings]:
     """Force the autotuners to their nth configuration, or with `measure` off, launch each once and choose none.
 
     With `afresh` they first forget what they chose before. With `settled`, one that has chosen launches only that.
+    With `borrowing`, one that meets a new key tries only its latest choice, if that is allowed and fits the device.
     """
     run, tunings, met = Autotuner.run, Tunings(), set[int]()
 
@@ -267,22 +282,31 @@ def autotuning(
         tunings.counts.append(len(allowed))
         key = [value for name, value in (tuner.nargs | kwargs).items() if name in tuner.keys and isinstance(value, int)]
         tunings.keys += [f"{tuner.base_fn.__name__} tuned for {key}"] * (len(every) > 1)
-        if config is None and measure:
-            if torch.cuda.is_initialized():
-                triton.runtime.driver.active.get_benchmarker = _quick_timer
-            return run(tuner, *args, **kwargs)
-        if config is None and settled:
+        latest = [each for each in allowed if str(each) == str(vars(tuner).get("_favourite"))][:1]
+
+        def launch(configs: list[Any]) -> Any:
+            try:
+                for chosen in configs:
+                    tuner.configs = [chosen]
+                    _thread.tuning = len(configs) > 1 and chosen is not (latest or configs)[0]
+                    result = run(tuner, *args, **kwargs)
+                return result
+            finally:
+                tuner.configs, _thread.tuning = every, False
+
+        if config is not None:
+            return launch([allowed[config % len(allowed)]])
+        if settled:
             with _refusing_to_tune(tuner):
                 return run(tuner, *args, **kwargs)
-        favourite = next((each for each in allowed if str(each) == str(vars(tuner).get("_favourite"))), allowed[0])
-        try:
-            for chosen in allowed if config is None else [allowed[config % len(allowed)]]:
-                tuner.configs = [chosen]
-                _thread.tuning = config is None and chosen is not favourite
-                result = run(tuner, *args, **kwargs)
-            return result
-        finally:
-            tuner.configs, _thread.tuning = every, False
+        if not measure:
+            return launch(latest if borrowing and latest else allowed)
+        if torch.cuda.is_initialized():
+            triton.runtime.driver.active.get_benchmarker = _quick_timer
+        if borrowing and latest:
+            with _tuning_among(tuner, latest):
+                return run(tuner, *args, **kwargs)
+        return run(tuner, *args, **kwargs)
 
     def remembering(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         result = steered(tuner, *args, **kwargs)

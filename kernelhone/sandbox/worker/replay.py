@@ -56,6 +56,8 @@ class Replay:
         self.widened = bool(oracle) or self.probe["widened"]
         if self.widened:
             widen = _HALVES if has_dtype(call, ("float16", "bfloat16")) else (torch.float32,)
+        # Tuning would compile every configuration for each call that the workload never made.
+        self.is_invented = self.widened or bool(self.probe["sizes"] or self.probe["arguments"])
         self._call = kind(call, self.probe, self.arena, widen)
         self._gradients = kind(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
         if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
@@ -210,11 +212,12 @@ class Replay:
 
     def observe(self) -> Observation:
         observation = Observation()
-        if self.probe["stale"] is not None:
-            self._call_on_other_values(self.probe["stale"])
-        invoke = self.prepare(observation)
-        with self.arena.serving(), internals.autotuning(self.probe["autotune_config"]):
-            invoke()
+        with internals.autotuning(self.probe["autotune_config"], borrowing=self.is_invented):
+            if self.probe["stale"] is not None:
+                self._call_on_other_values(self.probe["stale"])
+            invoke = self.prepare(observation)
+            with self.arena.serving():
+                invoke()
         self.conclude(observation)
         return observation
 

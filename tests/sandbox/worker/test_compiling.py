@@ -131,6 +131,23 @@ print([before, blocks(True), blocks(False)])
     assert found == [[8, 16, 32], [16], [8, 16, 32]]
 
 
+def test_borrowing_autotuner_tunes_a_new_key_only_if_its_latest_choice_will_not_do(tmp_path):
+    script = """
+from triton.runtime.errors import OutOfResources
+times, seen = iter([2, 1, 3, 1, 1, 3, 9, 1]), []
+def launch(x, BLOCK, **_):
+    if x.dtype == torch.float64 and BLOCK == 16:
+        raise OutOfResources(2, 1, "shared memory")
+    seen.append(BLOCK)
+fill.fn.run = launch
+for dtype, measure in ((torch.float32, True), (torch.half, False), (torch.half, True), (torch.float64, True)):
+    with internals.autotuning(measure=measure, borrowing=True):
+        fill[(1,)](x.to(dtype))
+print([seen, len(fill.cache)])
+"""
+    assert run(tmp_path, tuned("fill", 8, 16, 32) + script, TRITON_INTERPRET="1") == [[16, 16, 16, 32], 3]
+
+
 def test_variant_keeps_the_chosen_configuration_and_its_own(tmp_path):
     script = """
 times = iter([3, 1, 2, 9, 9])
