@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -177,14 +178,11 @@ class Service:
     def operations(self, call: Document) -> Document:
         """The tensor operations beside the launches, and the waits for the device, by name."""
         variants.activate(None)
-        invoke = self._replay(call).prepare()
-        with (
-            torch.autograd.profiler.profile() as profiler,
-            mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as waits,
-        ):
-            invoke()
-        names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
-        return Counter(names + ["synchronize"] * waits.call_count)
+        replay = self._replay(call)
+        with internals.autotuning(borrowing=replay.is_invented) as tunings:
+            found = _operations(replay.prepare())
+        # An autotuner's timer has operations of its own.
+        return _operations(replay.prepare()) if tunings.counts else found
 
     def library_use(self, call: Document, times: bool) -> Document:
         from .library import Tally
@@ -213,6 +211,16 @@ class Service:
         gc.collect()
         torch.cuda.empty_cache()
         return {}
+
+
+def _operations(invoke: Callable[[], Any]) -> Document:
+    with (
+        torch.autograd.profiler.profile() as profiler,
+        mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as waits,
+    ):
+        invoke()
+    names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
+    return Counter(names + ["synchronize"] * waits.call_count)
 
 
 def _kernels(noted: launches.Noted) -> list[Document]:

@@ -79,3 +79,10 @@ def test_sum_that_only_the_tuning_of_another_size_repeats_is_rejected(court):
     candidate = court.judge(court.edited("ops.py", *edit))
     assert candidate.correct is False
     assert "size 512 as 1" in candidate.ruling.reason
+
+
+def test_tuning_is_no_part_of_a_calls_tensor_operations(court):
+    site = court.site("add")
+    call = call_of(site, Probe(capture=site.captures[0].id, sizes={512: 320}))
+    first, again = (court.lab.baseline.runner.operations(call) for _ in range(2))
+    assert first == again and first["aten::empty_like"] == 1
