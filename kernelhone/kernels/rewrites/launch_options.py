@@ -5,19 +5,19 @@ import ast
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.configurations import OPTIONS, plain_configurations
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
-from kernelhone.kernels.source import calls, last_name
+from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import argument, is_written, walk
 from kernelhone.kernels.uses import ALLOCATORS
 from kernelhone.ledger import Sources
 
 NAME = "launch-options"
-_OPTIONS = ("num_warps", "num_stages")
 _MIN_DOT_BLOCK = 16
 
 
@@ -72,7 +72,7 @@ class LaunchOptions(Move):
     def _guesses(self) -> list[Choice]:
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
         warp_lanes = self.warp_lanes
-        blocks = [name for name in self.axes if name not in _OPTIONS]
+        blocks = [name for name in self.axes if name not in OPTIONS]
         tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
         is_a_row = len(blocks) == len(tiles) == 1 and not self.host.kernel.square_sizes
         ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if is_a_row else {}
@@ -84,7 +84,7 @@ class LaunchOptions(Move):
 
     def _fitted(self) -> Choice:
         """For a tall, skinny product. The search would not get there, since each single step may gain nothing."""
-        blocks = [name for name in self.axes if name not in _OPTIONS]
+        blocks = [name for name in self.axes if name not in OPTIONS]
         ends = {
             name: max(_MIN_DOT_BLOCK, 1 << (size - 1).bit_length()) for name in blocks if (size := self._span(name))
         }
@@ -122,8 +122,8 @@ class LaunchOptions(Move):
 
     def reasoning(self, choice: Choice) -> Reasoning:
         changes = self.changes(choice)
-        blocks = [name for name in changes if name not in _OPTIONS]
-        predicted = [self.expects(name, "==", changes[name], of_baseline=False) for name in _OPTIONS if name in changes]
+        blocks = [name for name in changes if name not in OPTIONS]
+        predicted = [self.expects(name, "==", changes[name], of_baseline=False) for name in OPTIONS if name in changes]
         in_grid = [name for name in blocks if not self.host.kernel.strides_loop(name)]
         if len(in_grid) == 1:
             predicted.append(self.expects("programs", "<" if choice[in_grid[0]] > self.current[in_grid[0]] else ">"))
@@ -146,7 +146,12 @@ class AutotuneConfig(LaunchOptions):
         given = argument(tuner, 0, "configs") if isinstance(tuner, ast.Call) else None
         if given is None:
             raise DeclinedError("it is not autotuned")
-        self._configs, self._model = given, _model(place.host, given)
+        kernel = place.host.kernel
+        listed = plain_configurations(subject.code[kernel.symbol.file], given)
+        # Other keys are a compiler's options, as `waves_per_eu` is AMD's.
+        keys = [[key for key in each if key.value in kernel.parameters] for _, each in listed]
+        require(len({frozenset(key.value for key in each) for each in keys}) == 1, "they set different parameters")
+        self._configs, self._model, self._keys = given, listed[0][0], keys[0]
         super().__init__(subject, place)
 
     def _may_set(self, block: str) -> bool:
@@ -172,42 +177,15 @@ class AutotuneConfig(LaunchOptions):
         return change.finish(None)
 
     def _config(self, choice: Choice, edits: Edits) -> str:
-        model = self._model
-        assert isinstance(model.args[0], ast.Dict)
-        keys = [key for key in model.args[0].keys if isinstance(key, ast.Constant)]
+        model, keys = self._model, self._keys
         values = self.launch.scalars | {"num_stages": self.compiled.num_stages} | choice
         require(all(key.value in values for key in keys), "a configuration holds more than integers")
         entries = ", ".join(f"{edits.text(key)}: {values[str(key.value)]}" for key in keys)
-        options = [name for name in _OPTIONS if name in self.axes or any(each.arg == name for each in model.keywords)]
+        options = [name for name in OPTIONS if name in self.axes or any(each.arg == name for each in model.keywords)]
         return f"{edits.text(model.func)}({{{entries}}}{''.join(f', {name}={values[name]}' for name in options)})"
 
     def title(self, choice: Choice) -> str:
         return f"autotune also {super().title(choice)}"
-
-
-def _model(host: Host, configs: ast.expr) -> ast.Call:
-    """One of the autotuner's configurations, if they are plain, and listed there or in a constant of the file."""
-    bindings = host.code[host.kernel.symbol.file].symbols.get(configs.id, []) if isinstance(configs, ast.Name) else []
-    match getattr(bindings[0], "value", None) if len(bindings) == 1 else configs:
-        # A second one would make a kernel that is never benchmarked today run many times on its first call.
-        case ast.List([_, _, *_] as listed):
-            pass
-        case ast.ListComp(one):
-            listed = [one]
-        case _:
-            raise DeclinedError("its configurations are not a list of several")
-    plain = [
-        each
-        for each in listed
-        if isinstance(each, ast.Call)
-        and last_name(each) == "Config"
-        and each.args
-        and isinstance(each.args[0], ast.Dict)
-        and all(isinstance(key, ast.Constant) for key in each.args[0].keys)
-        and all(keyword.arg in _OPTIONS for keyword in each.keywords)
-    ]
-    require(plain == listed, "a configuration has a hook, or is built elsewhere")
-    return plain[0]
 
 
 def find(subject: Subject) -> list[Move]:
