@@ -53,6 +53,10 @@ class Change:
         self._names.add(found := fresh(wanted, self._names))
         return found
 
+    def reserve(self, names: set[str]) -> None:
+        """The kernel's new body has these variables."""
+        self._names |= names
+
     def host_name(self, wanted: str) -> str:
         return fresh(wanted, {*names_in(self._host.function), *self._host.code[self._host.file].symbols})
 

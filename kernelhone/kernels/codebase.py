@@ -18,6 +18,7 @@ class Codebase:
         self.base = base
         self._sources = sources or {}
         self._parsed: dict[str, SourceFile] = {}
+        self._kernels: dict[tuple[str, str], Symbol | None] = {}
 
     def content(self, file: str) -> bytes:
         if file in self._sources:
@@ -104,6 +105,27 @@ class Codebase:
             for depth in range(len(inside)):
                 if target := self._module_file(file, level, ".".join(filter(None, [module, *inside[:depth]]))):
                     found |= self._resolve(target, inside[depth:], seen)
+        return found
+
+    def kernel_named(self, file: str, dotted: str) -> Symbol | None:
+        """The Triton function that the name stands for in that file."""
+        if (file, dotted) not in self._kernels:
+            found = self._resolve(file, dotted.split("."))
+            kernels = (each for each in found if is_kernel(self[each.file].definition(each.name)))
+            self._kernels[file, dotted] = min(kernels, key=str, default=None)
+        return self._kernels[file, dotted]
+
+    def meaning(self, file: str, name: str) -> set[str]:
+        """The definitions, or the modules and their members, that the name may stand for in that file."""
+        found = set()
+        for each in self._resolve(file, [name]):
+            imports = self[each.file].imports.get(each.name, [])
+            if len(imports) < len(self[each.file].symbols[each.name]):
+                found.add(str(each))
+            for level, module, attribute in imports:
+                source = self._module_file(each.file, level, module)
+                if not (source and attribute and self._resolve(source, [attribute])):
+                    found.add(".".join(filter(None, [source or (each.file if level else ""), module, attribute])))
         return found
 
     def uses(self, symbol: Symbol) -> set[Symbol]:

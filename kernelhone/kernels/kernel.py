@@ -4,10 +4,10 @@ import ast
 import functools
 
 from kernelhone.evidence import Symbol
-from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS
+from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS, is_lane_by_lane
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.counted_loops import with_counted_loops
-from kernelhone.kernels.source import calls, is_kernel, is_text, last_name, loads, parameters, stores
+from kernelhone.kernels.source import calls, is_text, last_name, loads, parameters, stores
 from kernelhone.kernels.trees import argument, changed, walk
 
 
@@ -56,22 +56,35 @@ class Kernel:
     def variables(self) -> set[str]:
         return {*self.parameters, *stores(self.body)}
 
+    def helper(self, named: ast.AST) -> "Kernel | None":
+        """The repository's Triton function that a name in its body stands for."""
+        root = named
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if not isinstance(root, ast.Name) or root.id in self.variables:
+            return None
+        symbol = self._code.kernel_named(self.symbol.file, ast.unparse(named))
+        node = symbol and self._code[symbol.file].definition(symbol.name)
+        return Kernel(self._code, symbol, node) if symbol and isinstance(node, ast.FunctionDef) else None
+
+    def reads_alike(self, other: "Kernel", names: set[str]) -> bool:
+        """In its body, these names of the other's file would mean what they mean there."""
+        here, there = self.symbol.file, other.symbol.file
+        return not names & self.variables and (
+            here == there or all(self._code.meaning(here, each) == self._code.meaning(there, each) for each in names)
+        )
+
     @functools.cached_property
     def helpers(self) -> dict[str, "Kernel"]:
         """The repository's Triton functions that it names, at any depth."""
-        reached = {
-            each.name: Kernel(self._code, each, node)
-            for each in self._code.reach([self.symbol]) - {self.symbol}
-            if isinstance(node := self._code[each.file].definition(each.name), ast.FunctionDef) and is_kernel(node)
-        }
-        found: dict[str, Kernel] = {}
-        while more := {
-            name: reached[name]
-            for each in [self, *found.values()]
-            for name in map(last_name, ast.walk(each.body))
-            if name in reached and name not in found
-        }:
-            found |= more
+        found, pending, seen = dict[str, Kernel](), [self], {self.symbol}
+        while pending:
+            owner = pending.pop(0)
+            for node in ast.walk(owner.body):
+                if helper := owner.helper(node):
+                    found.setdefault(last_name(node), helper)
+                    pending += [helper] * (helper.symbol not in seen)
+                    seen.add(helper.symbol)
         return found
 
     @functools.cached_property
@@ -79,6 +92,11 @@ class Kernel:
         """The names of all that it calls, through its helpers too. Python's scalar `min` and `max` are left out."""
         found = [call for each in [self, *self.helpers.values()] for call in calls(each.body)]
         return {last_name(call) for call in found if ast.unparse(call.func) not in ("min", "max")}
+
+    @property
+    def has_only_plain_helpers(self) -> bool:
+        """They compute each lane from the same lane of their arguments."""
+        return all(is_lane_by_lane(each.operations) for each in self.helpers.values())
 
     @property
     def may_wait(self) -> bool:
@@ -105,8 +123,8 @@ class Kernel:
     @property
     def language(self) -> str:
         """The file's own name for `triton.language`, with its dot."""
-        found = calls(self.body, "arange", "program_id", "load")
-        return next((ast.unparse(call.func).removesuffix(last_name(call)) for call in found), "tl.")
+        found = (each.func for each in calls(self.body, "arange", "program_id", "load") if not self.helper(each.func))
+        return next((ast.unparse(each).removesuffix(last_name(each)) for each in found), "tl.")
 
     def derived_from(self, *seeds: ast.AST) -> set[str]:
         """The variables whose value depends on one of the expressions."""

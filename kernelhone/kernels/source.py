@@ -43,7 +43,7 @@ def parameters(function: Function) -> list[str]:
     return [each.arg for each in [*function.args.posonlyargs, *function.args.args]]
 
 
-def is_kernel(node: ast.AST) -> bool:
+def is_kernel(node: ast.AST | None) -> bool:
     return isinstance(node, ast.FunctionDef) and any(last_name(each) == "jit" for each in node.decorator_list)
 
 

@@ -38,7 +38,7 @@ class Expressions:
         # Each term that is no polynomial, with its operation and operands.
         self.terms: dict[sympy.Symbol, tuple[str, tuple[Value, ...]]] = {}
         # False once something was met whose shape or effect is not known.
-        self.is_understood = True
+        self.is_understood = kernel.has_only_plain_helpers
         self._accesses: dict[ast.Call, Access] = {}
         self._interned: dict[object, sympy.Symbol] = {}
         self._around: tuple[ast.stmt, ...] = ()
@@ -166,19 +166,19 @@ class Expressions:
     def _call(self, node: ast.Call) -> Value:
         call, name = self.operands(node), last_name(node)
         given = [self._read(each) for each in [*call.args, *(each.value for each in call.keywords)]]
-        if name in self.kernel.helpers:
-            self.is_understood &= operations.is_lane_by_lane(self.kernel.helpers[name].operations)
-        elif name in ("program_id", "arange") and given:
+        if self.kernel.helper(node.func):
+            return self._term(name, *given)
+        if name in ("program_id", "arange") and given:
             return self._index(name, call, given)
-        elif operations.is_access(name) and given:
+        if operations.is_access(name) and given:
             return self._access(node, call, name, given)
-        elif name in operations.CASTS | operations.HINTS and call.args and not argument(call, None, "bitcast"):
+        if name in operations.CASTS | operations.HINTS and call.args and not argument(call, None, "bitcast"):
             return given[0]
-        elif name in operations.MAKERS and isinstance(shape := argument(call, 0, "shape"), ast.Tuple | ast.List):
+        if name in operations.MAKERS and isinstance(shape := argument(call, 0, "shape"), ast.Tuple | ast.List):
             return self._term(name, *given, shape=tuple(map(ast.unparse, shape.elts)))
-        elif self.is_reduction(node) and given:
+        if self.is_reduction(node) and given:
             return self._term(f"{name} of lanes", *given, shape=self._reduced(call, given[0].shape))
-        elif name == "dot" and len(given) > 1:
+        if name == "dot" and len(given) > 1:
             return self._term(name, *given, shape=given[0].shape[:-1] + given[1].shape[-1:])
         self.is_understood &= name not in operations.UNFOLLOWED | operations.MAKERS
         return self._term(name, *given)

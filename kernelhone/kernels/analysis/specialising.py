@@ -1,4 +1,4 @@
-"""A kernel with only the branches that one launch compiles, and the host's test for launches that do the same."""
+"""A kernel as one launch compiles it, helpers written out, and the host's test for launches that do the same."""
 
 import ast
 from typing import Any
@@ -9,6 +9,7 @@ from kernelhone.kernels.host import Host
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import is_text, last_name, loads
 from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted, walk
+from kernelhone.kernels.unfolding import unfolded
 
 _PLAIN = (
     *(ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Load),
@@ -77,7 +78,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
                 kept += _plain(rebuilt(each, choose))
         return kept
 
-    return kernel.with_body(prune(kernel.counted.body)), _shortest(conditions)
+    return kernel.with_body(prune(unfolded(kernel))), _shortest(conditions)
 
 
 def _is_identity(node: ast.Compare) -> bool:

@@ -41,7 +41,7 @@ class Branchless:
         self._names: dict[str, str] = {}
 
     def call(self, node: ast.AST) -> ast.AST:
-        helper = self._kernel.helpers.get(last_name(node)) if isinstance(node, ast.Call) else None
+        helper = self._kernel.helper(node.func) if isinstance(node, ast.Call) else None
         if helper is None or not any(
             map(_is_scalar_only, walk(each.body for each in [helper, *helper.helpers.values()]))
         ):

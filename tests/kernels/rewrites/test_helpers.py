@@ -1,0 +1,162 @@
+"""Kernels whose loads, stores, indices and sums stand in helpers."""
+
+import ast
+
+import pytest
+
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import rewrites
+from tests.court import court_for
+from tests.kernels.rewrites.cases import subject_of
+from tests.repos import HEADER
+
+TOOLS = """\
+import triton
+from triton import language as tl
+
+GAIN = tl.constexpr(3.0)
+
+
+@triton.jit
+def program_id(axis: tl.constexpr):
+    return tl.program_id(axis).to(tl.int64)
+
+
+@triton.jit
+def halved(x):
+    return x / 2
+
+
+@triton.jit
+def fetch(ptr, row, n, BLOCK: tl.constexpr, other=0.0):
+    cols = tl.arange(0, BLOCK)
+    return halved(tl.load(ptr + row * n + cols, mask=cols < n, other=other))
+
+
+@triton.jit
+def fetch_amplified(ptr, row, n, BLOCK: tl.constexpr):
+    return GAIN * fetch(ptr, row, n, BLOCK)
+"""
+OPS = """
+import tools
+from tools import fetch as read
+
+GAIN = tl.constexpr(5.0)
+
+
+@triton.jit
+def row_of(ptr, n, BLOCK: tl.constexpr):
+    \"\"\"It moves its own pointer, and its variables have the names that the kernel and the rewrites like.\"\"\"
+    rows, x = tl.program_id(0), tl.arange(0, BLOCK)
+    ptr += rows * n
+    return tl.load(ptr + x, mask=x < n, other=0.0), x
+
+
+@triton.jit
+def put(ptr, row, n, value, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    tl.store(ptr + row * n + cols, value, mask=cols < n)
+
+
+@triton.jit
+def put_unless_odd(ptr, row, n, value, BLOCK: tl.constexpr):
+    if row % 2 == 1:
+        return
+    put(ptr, row, n, value, BLOCK)
+
+
+@triton.jit
+def size(x, BY_PEAK: tl.constexpr):
+    if BY_PEAK:
+        return tl.max(tl.abs(x), 0)
+    squares = x * x
+    return tl.sqrt(tl.sum(squares, 0))
+
+
+@triton.jit
+def put_and_count(ptr, row, n, value, BLOCK: tl.constexpr):
+    put(ptr, row, n, value, BLOCK)
+    return 1.0
+
+
+@triton.jit
+def apply(function: tl.constexpr, ptr, row, n, BLOCK: tl.constexpr):
+    return function(ptr, row, n, BLOCK)
+"""
+KERNEL = """
+
+@triton.jit
+def {name}_kernel(x_ptr, y_ptr, n, FLAG: tl.constexpr, BLOCK: tl.constexpr):
+    row = tools.program_id(0)
+    {body}
+
+
+def {name}(x, flag=False):
+    y = torch.ones_like(x)
+    {name}_kernel[(x.shape[0],)](x, y, x.shape[1], flag, BLOCK=triton.next_power_of_2(x.shape[1]))
+    return y
+"""
+FOLLOWED = {
+    "clashing": "x, _ = row_of(x_ptr, n, BLOCK); w, cols = row_of(x_ptr, n, BLOCK)\n"
+    "    tl.store(y_ptr + row * n + cols, x * w, mask=cols < n)",
+    "imported": "put(y_ptr, row, n, tools.fetch(x_ptr, row, n, BLOCK) + 1, BLOCK=BLOCK)",
+    "renamed": "put(y_ptr, row, n, read(x_ptr, row, n, BLOCK) * read(y_ptr, row, n, BLOCK, other=1.0), BLOCK)",
+    "flagged": "x = read(x_ptr, row, n, BLOCK)\n    put(y_ptr, row, n, x / (1 + size(x, FLAG)), BLOCK)",
+    "returning": "put_unless_odd(y_ptr, row, n, read(x_ptr, row, n, BLOCK), BLOCK)",
+}
+LEFT = {
+    "other_constant": "put(y_ptr, row, n, GAIN * tools.fetch_amplified(x_ptr, row, n, BLOCK), BLOCK)",
+    "lazy": "x = read(x_ptr, row, n, BLOCK) if row > 0 else read(y_ptr, row, n, BLOCK)\n"
+    "    put(y_ptr, row, n, x, BLOCK)",
+    "ordered": "cols = tl.arange(0, BLOCK)\n"
+    "    x = tl.load(y_ptr + row * n + cols, mask=cols < n) + put_and_count(y_ptr, row, n, cols * 2.0, BLOCK)\n"
+    "    put(y_ptr, row, n, x, BLOCK)",
+    "applied": "put(y_ptr, row, n, apply(read, x_ptr, row, n, BLOCK), BLOCK)",
+}
+MAIN = f"""\
+import ops
+import torch
+
+for name in {[*FOLLOWED, *LEFT]}:
+    getattr(ops, name)(torch.randn(7, 320, device="cuda" if torch.cuda.is_available() else "cpu"))
+"""
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    kernels = "".join(KERNEL.format(name=name, body=body) for name, body in (FOLLOWED | LEFT).items())
+    files = {"tools.py": TOOLS, "ops.py": HEADER + OPS + kernels, "main.py": MAIN}
+    with court_for(tmp_path_factory.mktemp("helpers"), files) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("rewrite", ["several-rows", "covered-width"])
+@pytest.mark.parametrize("site", FOLLOWED)
+def test_kernel_gets_a_new_body_through_its_helpers(court, site, rewrite):
+    (move,) = rewrites()[rewrite](subject_of(court, site))
+    sources = move.edit(move.guesses[0], Guard({"x.shape[0]": (2, None)}))
+    assert sources.keys() == {"ops.py"}
+    assert court.launches(site, sources)[0].compiled.code_sha256 != court.launches(site)[0].compiled.code_sha256
+    candidate = court.judge(sources)
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_flag_of_a_helper_becomes_a_condition_of_the_guard(court):
+    flow, conditions = subject_of(court, "flagged").places[0].as_compiled
+    assert conditions == ["not flag"] and "max" not in ast.unparse(flow.kernel.body)
+
+
+def test_block_that_only_a_helper_names_is_kept_small(court):
+    (move,) = rewrites()["several-rows"](subject_of(court, "imported"))
+    assert move.conditions == ["triton.next_power_of_2(x.shape[1]) <= 1024"]
+
+
+def test_helper_named_like_an_operation_is_not_taken_for_the_language(court):
+    assert subject_of(court, "imported").places[0].host.kernel.language == "tl."
+
+
+@pytest.mark.parametrize("site", LEFT)
+def test_helper_that_would_mean_something_else_is_not_written_out(court, site):
+    subject = subject_of(court, site)
+    assert not subject.places[0].as_compiled[0].is_understood
+    assert rewrites()["several-rows"](subject) == []
