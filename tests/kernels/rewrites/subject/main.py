@@ -9,6 +9,7 @@ import ragged
 import rereads
 import rows
 import torch
+import wide
 import wrappers
 
 torch.manual_seed(0)
@@ -61,6 +62,10 @@ for function in (
 rereads.tiled_softmax(half(5, 150))
 for function in (rereads.spread_against, rereads.spread_after_doubling):
     function(torch.randn(3, 300), torch.randn(3, 300))
+
+wide.added_norm(half(2, 8200), half(2, 8200))
+wide.wide_softmax(half(2, 8200))
+wide.stored_then_read(torch.randn(2, 8200))
 
 lengths = torch.tensor([20, 30] * 19 + [3, 100], dtype=torch.int32)
 ragged.segment_sums(torch.randn(1053), torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
