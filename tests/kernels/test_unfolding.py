@@ -1,0 +1,87 @@
+"""Random kernels and helpers on plain numbers, run by Python before and after the helpers are written out."""
+
+import ast
+from pathlib import Path
+from types import SimpleNamespace
+
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from kernelhone.evidence import Symbol
+from kernelhone.kernels.codebase import Codebase
+from kernelhone.kernels.kernel import Kernel
+from kernelhone.kernels.trees import changed
+from kernelhone.kernels.unfolding import unfolded
+
+# Every function has the same variables, so that names always clash.
+NAMES = st.sampled_from(["a", "b", "c"])
+
+
+def values(helpers):
+    def larger(inner):
+        forms = ["({} + 2 * {})", "tl.load({} - {})", "tl.atomic_add({}, {})", "({} if a > 1 else {})"]
+        forms += [form for each in helpers for form in (f"{each}({{}}, {{}})", f"{each}(b={{}}, a={{}})")] * 2
+        return st.builds(str.format, st.sampled_from(forms), inner, inner)
+
+    return st.recursive(NAMES | st.sampled_from("0123"), larger, max_leaves=4)
+
+
+def blocks(helpers, may_return):
+    value = values(helpers)
+    simple = [
+        st.builds("{} = {}".format, NAMES, value),
+        st.builds("{} += {}".format, NAMES, value),
+        st.builds("tl.store({}, {})".format, value, value),
+        *[st.builds("return {}".format, value)] * may_return,
+    ]
+
+    def larger(inner):
+        body = st.lists(inner, min_size=1, max_size=2).map(indented)
+        branch = st.builds("if {} % 2:\n{}".format, value, body)
+        loop = st.builds("for _ in range({} % 3):\n{}".format, value, body)
+        return branch | loop | st.builds("{}\nelse:\n{}".format, branch, body)
+
+    return st.lists(st.recursive(st.one_of(simple), larger, max_leaves=3), max_size=3)
+
+
+def indented(lines):
+    return "\n".join("    " + line for each in lines for line in each.splitlines())
+
+
+@st.composite
+def programs(draw):
+    functions, helpers = [], []
+    for name in ("inner", "outer"):
+        body = ["c = tl.load(a)", *draw(blocks(helpers, may_return=True)), f"return {draw(values(helpers))}"]
+        functions.append(f"@jit\ndef {name}(a, b):\n{indented(body)}")
+        helpers.append(name)
+    body = [f"c = outer({draw(NAMES)}, 1) if True else 0" if draw(st.integers(0, 9)) == 9 else "c = outer(b, a)"]
+    body += [*draw(blocks(helpers, may_return=False)), "tl.store(0, a + 3 * b + 7 * c)"]
+    return "\n".join([*functions, f"@jit\ndef kernel(a, b, c):\n{indented(body)}\n"])
+
+
+def writes_of(source, arguments):
+    memory, writes = [3, 1, 4, 1, 5], []
+
+    def store(at, value):
+        memory[at % 5] = value % 97
+        writes.append((at, value))
+
+    def atomic_add(at, value):
+        store(at, (old := memory[at % 5]) + value)
+        return old
+
+    tl = SimpleNamespace(load=lambda at: memory[at % 5], store=store, atomic_add=atomic_add)
+    exec(source, scope := {"tl": tl, "jit": lambda function: function})
+    scope["kernel"](*arguments)
+    return writes
+
+
+@settings(max_examples=100)
+@given(programs(), st.tuples(*[st.integers(0, 4)] * 3))
+def test_kernel_writes_the_same_values_in_the_same_order(source, arguments):
+    kernel = Kernel.find(Codebase(Path("nowhere"), {"ops.py": source.encode()}), Symbol(file="ops.py", name="kernel"))
+    body = unfolded(kernel)
+    event(f"written out whole: {kernel.with_body(body).has_only_plain_helpers}")
+    rewritten = f"{source}\n{ast.unparse(changed(kernel.node, body=body))}"
+    assert writes_of(rewritten, arguments) == writes_of(source, arguments), rewritten
