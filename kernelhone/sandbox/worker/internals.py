@@ -303,8 +303,9 @@ def autotuning(
             return launch(latest if borrowing and latest else allowed)
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = _quick_timer
-        if borrowing and latest:
-            with _tuning_among(tuner, latest):
+        if borrowing and latest and len(allowed) > 1:
+            # Newer Tritons do not time a lone configuration.
+            with _tuning_among(tuner, latest * 2):
                 return run(tuner, *args, **kwargs)
         return run(tuner, *args, **kwargs)
 
@@ -590,6 +591,15 @@ def _bridge_scalars(interpreter: Any) -> None:
         if isinstance(value, float):
             return tl.tensor(interpreter.interpreter_builder.get_fp32(value), tl.float32)
         return convert(value)
+
+    def unwrapped(operate: Callable[..., Any], constant: Any, other: Any) -> Any:
+        # `CONSTANT * x` would be a constexpr that holds a tensor, which later operations refuse.
+        result = operate(constant, other)
+        return result.value if isinstance(getattr(result, "value", None), tl.tensor) else result
+
+    operators = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne"
+    for name in operators.split():
+        _wrap(tl.constexpr, f"__{name}__")(unwrapped)
 
     @_wrap(interpreter.InterpreterBuilder, "create_splat")
     def _(splat: Callable[..., Any], self: Any, target: Any, value: Any) -> Any:

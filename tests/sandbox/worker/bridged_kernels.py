@@ -16,6 +16,7 @@ internals.bridge_interpreter()
 from triton.language.extra.libdevice import j0, tanh  # noqa: E402
 
 larger = tl.maximum
+TWO = tl.constexpr(2.0)
 
 
 @triton.jit
@@ -38,6 +39,8 @@ def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
         out = tanh(x.to(tl.float32))
     elif CASE == "alias":
         out = larger(x, y)
+    elif CASE == "constant_first":
+        out = tl.where(TWO < x, x, tl.abs(TWO * x))  # noqa: SIM300
     elif CASE == "unknown_libdevice":
         out = j0(x.to(tl.float32))
     elif CASE == "loop":
@@ -67,6 +70,7 @@ EXPECTED = {
     "reduction": x.sum().expand(256),
     "libdevice": x.float().tanh(),
     "alias": torch.maximum(x, y),
+    "constant_first": torch.where(x > 2, x, (2 * x).abs()),
     "unknown_libdevice": x,
     "loop": x.float() * 3,
     "dot": (x.float().view(16, 16) @ y.float().view(16, 16)).flatten(),

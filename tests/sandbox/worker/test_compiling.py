@@ -134,7 +134,7 @@ print([before, blocks(True), blocks(False)])
 def test_borrowing_autotuner_tunes_a_new_key_only_if_its_latest_choice_will_not_do(tmp_path):
     script = """
 from triton.runtime.errors import OutOfResources
-times, seen = iter([2, 1, 3, 1, 1, 3, 9, 1]), []
+times, seen = iter([2, 1, 3, *[1] * 4, 3, 9, 1]), []
 def launch(x, BLOCK, **_):
     if x.dtype == torch.float64 and BLOCK == 16:
         raise OutOfResources(2, 1, "shared memory")

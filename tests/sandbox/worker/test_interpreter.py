@@ -24,6 +24,7 @@ def errors():
         "reduction",
         "libdevice",
         "alias",
+        "constant_first",
         "loop",
         "autotune",
     ],
