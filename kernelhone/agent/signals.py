@@ -3,6 +3,7 @@
 from kernelhone.evidence import Profile
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.subject import Subject
+from kernelhone.kernels.unfolding import unfolded
 from kernelhone.records import Candidate
 from kernelhone.skills.triggers import Signals
 
@@ -13,7 +14,9 @@ def read_signals(subject: Subject, profile: Profile, policy: str, candidates: li
     launches = [launch for each in subject.launches.values() for launch in each]
     compiled = [launch.compiled for launch in launches if launch.compiled]
     kernels = {
-        each: kernel for each in {launch.kernel for launch in launches} if (kernel := Kernel.find(subject.code, each))
+        each: unfolded(kernel)
+        for each in {launch.kernel for launch in launches}
+        if (kernel := Kernel.find(subject.code, each))
     }
     blocks = [
         size

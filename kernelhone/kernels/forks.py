@@ -12,7 +12,6 @@ from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.dead_code import without_dead_code
 from kernelhone.kernels.transforms.wide_sums import with_wide_sums
 from kernelhone.kernels.trees import expression, operand, walk
-from kernelhone.kernels.unfolding import unfolded
 
 # Of grid axes 1 and 2.
 MAX_PROGRAMS = 65535
@@ -62,7 +61,7 @@ class Fork(Move):
     def needs_a_copy(self, guard: Guard) -> bool:
         old, new = (
             sum(isinstance(each, ast.If | ast.IfExp) for each in walk(body))
-            for body in (unfolded(self.host.kernel), self.body)
+            for body in (self.host.whole_kernel.node.body, self.body)
         )
         return self.forks and bool(guard or self.host.other_users or (new < old and not self.host.has_new_kernel))
 
@@ -70,8 +69,8 @@ class Fork(Move):
         """A tile that is multiplied would take minutes to compile for a caller with much wider rows."""
         for name, size in self.launch.scalars.items():
             given = self.host.arguments.get(name)
-            is_a_block = self.host.kernel.shapes_tiles(name) or self.flow.kernel.shapes_tiles(name)
-            if is_a_block and given and not isinstance(self.host.value(given), ast.Constant):
+            is_computed = given and not isinstance(self.host.value(given), ast.Constant)
+            if is_computed and self.host.whole_kernel.shapes_tiles(name):
                 self._blocks[operand(self.given(name))] = 2 * size
         self.conditions += [f"{block} <= {most}" for block, most in self._blocks.items() if self.forks]
 

@@ -10,6 +10,7 @@ from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
 from kernelhone.kernels.trees import conjuncts, walk
+from kernelhone.kernels.unfolding import unfolded
 from kernelhone.kernels.unpacking import positional
 
 # With the tests that an earlier move's guard may have written.
@@ -50,6 +51,11 @@ class Host:
         self.statement = self.path[-1]
         assert isinstance(call.func, ast.Subscript)
         self.subscript = call.func.slice
+
+    @functools.cached_property
+    def whole_kernel(self) -> Kernel:
+        """With its helpers written out. It is for reading: its nodes may stand in no file."""
+        return unfolded(self.kernel)
 
     @classmethod
     def find(cls, code: Codebase, launch: Launch) -> "Host | None":

@@ -135,7 +135,7 @@ class Move(ABC):
 
     def lanes(self, choice: Choice) -> float:
         """Of its largest tile."""
-        kernel, given = self.host.kernel, self.launch.scalars | choice
+        kernel, given = self.host.whole_kernel, self.launch.scalars | choice
         sizes = [given[name] for name in [*filter(kernel.shapes_tiles, given), *kernel.square_sizes] if name in given]
         return math.prod(sorted(sizes)[-2:])
 

@@ -25,7 +25,7 @@ def grid_mentions(host: Host, given: ast.expr) -> list[ast.expr]:
 
 def _own_axes(host: Host, given: ast.Constant, whole: list[ast.AST]) -> list[ast.AST]:
     """Where two blocks are given the same number, an axis of the grid is known to follow one only if it alone may."""
-    kernel = host.kernel
+    kernel = host.whole_kernel
     alike = {name: each for name, each in host.arguments.items() if ast.dump(each) == ast.dump(given)}
     blocks = [name for name, each in alike.items() if each is given or kernel.shapes_tiles(name)]
     if len(blocks) < 2:

@@ -25,9 +25,15 @@ class Place:
         return Flow(self.host.kernel, self.launch)
 
     @functools.cached_property
+    def whole_flow(self) -> Flow:
+        """Through its helpers."""
+        whole = self.host.whole_kernel
+        return self.flow if whole is self.host.kernel else Flow(whole, self.launch)
+
+    @functools.cached_property
     def left_out(self) -> set[ast.AST]:
         """What this launch does not compile. No probe would reach an edit there, so the verdict would stay open."""
-        return left_out(self.host.kernel, self.launch)
+        return left_out(self.host.kernel, self.launch) | left_out(self.host.whole_kernel, self.launch)
 
     @functools.cached_property
     def as_compiled(self) -> tuple[Flow, list[str]]:

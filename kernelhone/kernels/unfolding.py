@@ -17,11 +17,11 @@ _EVALUATED = {ast.If: "test", ast.For: "iter"} | dict.fromkeys(
 _NOT_ALWAYS_EVALUATED = (ast.IfExp, ast.BoolOp, ast.ListComp, ast.Lambda)
 
 
-def unfolded(kernel: Kernel) -> list[ast.stmt]:
-    """Its body. A call that cannot be written out stays."""
+def unfolded(kernel: Kernel) -> Kernel:
+    """A call that cannot be written out stays."""
     if kernel.has_only_plain_helpers:
-        return kernel.counted.body
-    return _Unfolder(kernel).block(kernel.counted.body, kernel)
+        return kernel
+    return kernel.with_body(_Unfolder(kernel).block(kernel.counted.body, kernel))
 
 
 class _Unfolder:

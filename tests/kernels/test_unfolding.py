@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.trees import changed
 from kernelhone.kernels.unfolding import unfolded
 
 # Every function has the same variables, so that names always clash.
@@ -81,7 +80,7 @@ def writes_of(source, arguments):
 @given(programs(), st.tuples(*[st.integers(0, 4)] * 3))
 def test_kernel_writes_the_same_values_in_the_same_order(source, arguments):
     kernel = Kernel.find(Codebase(Path("nowhere"), {"ops.py": source.encode()}), Symbol(file="ops.py", name="kernel"))
-    body = unfolded(kernel)
-    event(f"written out whole: {kernel.with_body(body).has_only_plain_helpers}")
-    rewritten = f"{source}\n{ast.unparse(changed(kernel.node, body=body))}"
+    whole = unfolded(kernel)
+    event(f"written out whole: {whole.has_only_plain_helpers}")
+    rewritten = f"{source}\n{ast.unparse(whole.node)}"
     assert writes_of(rewritten, arguments) == writes_of(source, arguments), rewritten

@@ -9,7 +9,6 @@ from kernelhone.kernels.host import Host
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import is_text, last_name, loads
 from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted, walk
-from kernelhone.kernels.unfolding import unfolded
 
 _PLAIN = (
     *(ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Load),
@@ -78,7 +77,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
                 kept += _plain(rebuilt(each, choose))
         return kept
 
-    return kernel.with_body(prune(unfolded(kernel))), _shortest(conditions)
+    return kernel.with_body(prune(host.whole_kernel.counted.body)), _shortest(conditions)
 
 
 def _is_identity(node: ast.Compare) -> bool:

@@ -18,7 +18,7 @@ class Alignment(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        flow, scalars, terms = self.flow, self.launch.scalars, []
+        flow, scalars, terms = place.whole_flow, self.launch.scalars, []
         unnoted = self.host.kernel.unspecialised
         for access in (each for each in flow.accesses if each.call not in place.left_out):
             if lanes := flow.contiguous_lanes(access):

@@ -23,7 +23,7 @@ _MIN_DOT_BLOCK = 16
 
 def is_free(host: Host, block: str) -> bool:
     """Another value divides the same work differently. A block that must cover a whole row is not free."""
-    kernel, given = host.kernel, host.arguments.get(block)
+    kernel, given = host.whole_kernel, host.arguments.get(block)
     if not kernel.shapes_tiles(block) or not (is_written(given) if given else kernel.autotune):
         return False
     # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.
@@ -48,7 +48,7 @@ class LaunchOptions(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        kernel = self.host.kernel
+        kernel = self.host.whole_kernel
         self.current = {"num_warps": self.compiled.num_warps}
         self.axes = {"num_warps": self.possible_warps}
         if kernel.has_dot and kernel.loops:
@@ -73,8 +73,8 @@ class LaunchOptions(Move):
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
         warp_lanes = self.warp_lanes
         blocks = [name for name in self.axes if name not in OPTIONS]
-        tiles = [size for name, size in self.launch.scalars.items() if self.host.kernel.shapes_tiles(name)]
-        is_a_row = len(blocks) == len(tiles) == 1 and not self.host.kernel.square_sizes
+        tiles = [size for name, size in self.launch.scalars.items() if self.host.whole_kernel.shapes_tiles(name)]
+        is_a_row = len(blocks) == len(tiles) == 1 and not self.host.whole_kernel.square_sizes
         ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if is_a_row else {}
         guesses = []
         for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
@@ -90,14 +90,16 @@ class LaunchOptions(Move):
         }
         fitted = {name: end for name, end in ends.items() if end < self.current[name]}
         # The operands' tiles are now smaller, so the loop can take deeper ones.
-        deeper = [name for name in ends if self.host.kernel.strides_loop(name) and ends[name] > self.current[name]]
+        deeper = [
+            name for name in ends if self.host.whole_kernel.strides_loop(name) and ends[name] > self.current[name]
+        ]
         return fitted and fitted | {
             name: 2 * self.current[name] for name in deeper if 2 * self.current[name] in self.axes[name]
         }
 
     def _span(self, block: str) -> int:
         """The largest size that masks hold the block's lanes below, or 0."""
-        flow = self.flow
+        flow = self.place.whole_flow
         lanes = {each for each, size in flow.lanes.items() if size == block}
         counters = {each.counter: 0 for each in flow.loops}
         limits = [limit for each in flow.accesses for index, limit in each.below if index.free_symbols & lanes]
@@ -124,7 +126,7 @@ class LaunchOptions(Move):
         changes = self.changes(choice)
         blocks = [name for name in changes if name not in OPTIONS]
         predicted = [self.expects(name, "==", changes[name], of_baseline=False) for name in OPTIONS if name in changes]
-        in_grid = [name for name in blocks if not self.host.kernel.strides_loop(name)]
+        in_grid = [name for name in blocks if not self.host.whole_kernel.strides_loop(name)]
         if len(in_grid) == 1:
             predicted.append(self.expects("programs", "<" if choice[in_grid[0]] > self.current[in_grid[0]] else ">"))
         held = ", ".join(f"{name}={value}" for name, value in self.current.items())

@@ -82,6 +82,23 @@ def put_and_count(ptr, row, n, value, BLOCK: tl.constexpr):
 @triton.jit
 def apply(function: tl.constexpr, ptr, row, n, BLOCK: tl.constexpr):
     return function(ptr, row, n, BLOCK)
+
+
+@triton.jit
+def copy_block(x_ptr, y_ptr, number, n, BLOCK: tl.constexpr):
+    at = number * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < n), mask=at < n)
+
+
+@triton.jit
+def copied_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    copy_block(x_ptr, y_ptr, tools.program_id(0), n, BLOCK)
+
+
+def copied(x):
+    y, n = torch.empty_like(x), x.numel()
+    copied_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, n, BLOCK=512)
+    return y
 """
 KERNEL = """
 
@@ -119,6 +136,7 @@ import torch
 
 for name in {[*FOLLOWED, *LEFT]}:
     getattr(ops, name)(torch.randn(7, 320, device="cuda" if torch.cuda.is_available() else "cpu"))
+ops.copied(torch.randn(1204, device="cuda" if torch.cuda.is_available() else "cpu"))
 """
 
 
@@ -149,6 +167,14 @@ def test_flag_of_a_helper_becomes_a_condition_of_the_guard(court):
 def test_block_that_only_a_helper_names_is_kept_small(court):
     (move,) = rewrites()["several-rows"](subject_of(court, "imported"))
     assert move.conditions == ["triton.next_power_of_2(x.shape[1]) <= 1024"]
+
+
+@pytest.mark.parametrize(("rewrite", "axis"), [("launch-options", "BLOCK"), ("alignment", "num_warps")])
+def test_block_and_size_that_only_a_helper_uses_are_tuned(court, rewrite, axis):
+    (move,) = rewrites()[rewrite](subject_of(court, "copied"))
+    assert axis in move.axes
+    candidate = court.judge(move.edit(move.guesses[0] | {"BLOCK": 256}, Guard()))
+    assert (candidate.correct, candidate.ruling) == (True, None)
 
 
 def test_helper_named_like_an_operation_is_not_taken_for_the_language(court):
