@@ -5,6 +5,7 @@ from abc import abstractmethod
 
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.configurations import OPTIONS
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice, Move, require
 from kernelhone.kernels.source import is_text
@@ -49,8 +50,13 @@ class Fork(Move):
         body, bases = with_wide_sums(self._flow)
         if bases:
             self._flow = Flow(self._flow.kernel.with_body(body), self.launch)
-        for given in (operand(self.given(each)) for each in bases):
-            self.conditions += [f"{given}.is_floating_point()", f"{given}.element_size() <= 4"]
+        for base in bases:
+            self.keep_within_fp32(base)
+
+    def keep_within_fp32(self, tensor: str) -> None:
+        """The guard tests that fp32 holds the argument's values."""
+        given = operand(self.given(tensor))
+        self.conditions += [f"{given}.is_floating_point()", f"{given}.element_size() <= 4"]
 
     def anchor(self) -> ast.stmt:
         return self.host.statement
@@ -81,7 +87,7 @@ class Fork(Move):
             self.guesses = [each | {"num_stages": 3} for each in self.guesses]
 
     def set_warps(self, choice: Choice, change: Change) -> None:
-        for option in ("num_warps", "num_stages"):
+        for option in OPTIONS:
             if choice.get(option, now := getattr(self.compiled, option)) != now:
                 (change.give if self.forks else change.overrides.set)(option, str(choice[option]))
 

@@ -7,7 +7,7 @@ from kernelhone.evidence import Symbol
 from kernelhone.kernels.analysis.operations import ACROSS_LANES, PRODUCTS, is_lane_by_lane
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.counted_loops import with_counted_loops
-from kernelhone.kernels.source import calls, is_text, last_name, loads, parameters, stores
+from kernelhone.kernels.source import calls, first_name, is_text, last_name, loads, parameters, stores
 from kernelhone.kernels.trees import argument, changed, walk
 
 
@@ -58,10 +58,7 @@ class Kernel:
 
     def helper(self, named: ast.AST) -> "Kernel | None":
         """The repository's Triton function that a name in its body stands for."""
-        root = named
-        while isinstance(root, ast.Attribute):
-            root = root.value
-        if not isinstance(root, ast.Name) or root.id in self.variables:
+        if not (root := first_name(named)) or root in self.variables:
             return None
         symbol = self._code.kernel_named(self.symbol.file, ast.unparse(named))
         node = symbol and self._code[symbol.file].definition(symbol.name)

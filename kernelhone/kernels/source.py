@@ -24,6 +24,11 @@ def last_name(node: ast.AST) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
+def first_name(node: ast.AST) -> str:
+    """`tl` for each of `tl` and `tl.math.exp`. Empty unless the node is a dotted name."""
+    return first_name(node.value) if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
 def calls(node: ast.AST, *names: str) -> list[ast.Call]:
     found = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
     return [call for call in found if not names or last_name(call) in names]

@@ -33,7 +33,8 @@ class Place:
     @functools.cached_property
     def left_out(self) -> set[ast.AST]:
         """What this launch does not compile. No probe would reach an edit there, so the verdict would stay open."""
-        return left_out(self.host.kernel, self.launch) | left_out(self.host.whole_kernel, self.launch)
+        kernels = {self.host.kernel, self.host.whole_kernel}
+        return {node for each in kernels for node in left_out(each, self.launch)}
 
     @functools.cached_property
     def as_compiled(self) -> tuple[Flow, list[str]]:

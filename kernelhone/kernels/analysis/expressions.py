@@ -12,7 +12,7 @@ from kernelhone.evidence import Launch
 from kernelhone.kernels.analysis import operations
 from kernelhone.kernels.analysis.facts import LOADED, PROGRAMS, Access, Value, broadcast
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.source import last_name
+from kernelhone.kernels.source import first_name, last_name
 from kernelhone.kernels.trees import argument, changed, expression
 
 _POLYNOMIAL: dict[type, Callable[[Any, Any], Any]] = {
@@ -61,10 +61,8 @@ class Expressions:
 
     def operands(self, call: ast.Call) -> ast.Call:
         """A method call as the function call that it stands for: `x.sum(0)` as `sum(x, 0)`."""
-        root = owner = call.func.value if isinstance(call.func, ast.Attribute) else None
-        while isinstance(root, ast.Attribute):
-            root = root.value
-        if owner is None or (isinstance(root, ast.Name) and root.id not in self.kernel.variables):
+        owner, root = call.func.value if isinstance(call.func, ast.Attribute) else None, first_name(call.func)
+        if owner is None or (root and root not in self.kernel.variables):
             return call
         return changed(call, func=expression(f"{self.kernel.language}{last_name(call)}"), args=[owner, *call.args])
 

@@ -4,14 +4,12 @@ import ast
 
 import sympy
 
-from kernelhone.kernels.analysis.operations import MAKERS
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
-from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.transforms.twinning import Twins, sole_block
-from kernelhone.kernels.trees import operand, walk
+from kernelhone.kernels.transforms.twinning import Twins, sole_block, uses_as_size
+from kernelhone.kernels.trees import operand
 
 NAME = "covered-width"
 _MIN_BLOCK = 256
@@ -23,12 +21,9 @@ class CoveredWidth(Fork):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        flow, body = self.flow, self.flow.kernel.body
+        flow = self.flow
         self._block, (lane,) = sole_block(flow), flow.lanes
-        self._ranges, makers = calls(body, "arange"), calls(body, *MAKERS)
-        self._sizes = [each for each in flow.kernel.uses_of(self._block) if each in walk(makers)]
-        uses = len(flow.kernel.uses_of(self._block))
-        require(uses == len(self._ranges) + len(self._sizes), "the block is more than the size of its vectors")
+        self._ranges, self._sizes = uses_as_size(flow, self._block)
         bounds = [
             {limit for index, limit in each.below if index == lane} for each in flow.accesses if each.address.shape
         ]

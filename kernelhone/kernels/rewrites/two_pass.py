@@ -4,26 +4,20 @@ import ast
 import itertools
 
 from kernelhone.kernels.analysis.flow import Flow
-from kernelhone.kernels.analysis.operations import MAKERS
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import Fork
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
-from kernelhone.kernels.source import calls, last_name, loads, stores
+from kernelhone.kernels.source import last_name, loads, stores
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.dead_code import without_dead_code
 from kernelhone.kernels.transforms.single_assignment import with_single_assignments
-from kernelhone.kernels.transforms.twinning import sole_block
-from kernelhone.kernels.trees import assignment, changed, expression, operand, replaced, statements, walk
+from kernelhone.kernels.transforms.twinning import JOINED, sole_block, uses_as_size
+from kernelhone.kernels.trees import assignment, changed, expression, operand, replaced, statements
 
 NAME = "two-pass"
 _MIN_BLOCK = 16384
 _TILES = [1024, 2048, 4096, 8192]
-# Each reduction's first value, and how it takes in one more.
-_GATHERS = {
-    "sum": ("0.0", "{1} + {2}"),
-    "max": ("-float('inf')", "{0}maximum({1}, {2})"),
-    "min": ("float('inf')", "{0}minimum({1}, {2})"),
-}
+_FIRST_VALUES = {"sum": "0.0", "max": "-float('inf')", "min": "float('inf')"}
 
 
 class TwoPass(Fork):
@@ -38,11 +32,8 @@ class TwoPass(Fork):
         self._lanes = self.launch.scalars.get(self._block, 0)
         require(self._lanes >= _MIN_BLOCK and self.flow.reduces, "it holds no wide row for a reduction")
         self.body = with_single_assignments(self.flow)
-        flow = self._flow = Flow(self.flow.kernel.with_body(self.body), self.launch)
-        self._ranges = calls(flow.kernel.body, "arange")
-        uses = flow.kernel.uses_of(self._block)
-        self._sizes = [each for each in uses if each in walk(calls(flow.kernel.body, *MAKERS))]
-        require(len(uses) == len(self._ranges) + len(self._sizes), "the block is more than the size of its vectors")
+        self._flow = Flow(self.flow.kernel.with_body(self.body), self.launch)
+        self._ranges, self._sizes = uses_as_size(self._flow, self._block)
         self._sort_statements()
         self._check_order()
         self._check_types()
@@ -86,13 +77,13 @@ class TwoPass(Fork):
         flow = self.flow
         for call in self._reductions.values():
             is_plain = len(call.args) in (1, 2) and all(each.arg == "axis" for each in call.keywords)
-            require(is_plain and last_name(call) in _GATHERS, "a reduction is no plain sum, max or min")
+            require(is_plain and last_name(call) in _FIRST_VALUES, "a reduction is no plain sum, max or min")
             require(flow[call.args[0]].is_loaded, "it reduces no data")
         require("float64" not in ast.unparse(flow.kernel.body), "it computes in fp64")
         for base in dict.fromkeys(each.base for each in flow.accesses if each.address.shape and not each.writes):
-            row, given = self.launch.tensors[base], operand(self.given(base))
+            row = self.launch.tensors[base]
             require(row.is_float and row.item_bytes <= 4, "fp32 would not hold its values")
-            self.conditions += [f"{given}.is_floating_point()", f"{given}.element_size() <= 4"]
+            self.keep_within_fp32(base)
 
     def lanes(self, choice: Choice) -> float:
         return choice["tile"]
@@ -110,10 +101,10 @@ class TwoPass(Fork):
             gathers, totals = list[ast.stmt](), list[ast.stmt]()
             for statement, call in self._reductions.items():
                 if self._depths[statement] == depth + 1:
-                    (first, gather), lanes = _GATHERS[last_name(call)], change.name(f"{min(stores(statement))}_lanes")
+                    first, lanes = _FIRST_VALUES[last_name(call)], change.name(f"{min(stores(statement))}_lanes")
                     body.append(assignment(lanes, f"{language}full([{tile}], {first}, {language}float32)"))
                     part = operand(replaced(call.args[0], new))
-                    gathers.append(assignment(lanes, gather.format(language, lanes, part)))
+                    gathers.append(assignment(lanes, JOINED[last_name(call)].format(language, lanes, part)))
                     totals.append(changed(statement, value=expression(f"{language}{last_name(call)}({lanes}, 0)")))
             if gathers:
                 needed = frozenset().union(*map(loads, gathers))

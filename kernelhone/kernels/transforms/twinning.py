@@ -11,7 +11,7 @@ from kernelhone.kernels.change import Change
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.trees import assignment, changed, expression, rebuilt, walk
 
-_JOINED = {"sum": "{1} + {2}", "max": "{0}maximum({1}, {2})", "min": "{0}minimum({1}, {2})"}
+JOINED = {"sum": "{1} + {2}", "max": "{0}maximum({1}, {2})", "min": "{0}minimum({1}, {2})"}
 
 
 def sole_block(flow: Flow) -> str:
@@ -23,6 +23,16 @@ def sole_block(flow: Flow) -> str:
     if flow.kernel.operations & operations.SCANS or flow.kernel.has_atomics:
         raise DeclinedError("the order of its lanes matters")
     return sizes.pop()
+
+
+def uses_as_size(flow: Flow, block: str) -> tuple[list[ast.Call], list[ast.Name]]:
+    """Its `arange`s, and where it sizes a vector of constants. It may have no other use."""
+    ranges, uses = calls(flow.kernel.body, "arange"), flow.kernel.uses_of(block)
+    in_makers = {each for call in calls(flow.kernel.body, *operations.MAKERS) for each in ast.walk(call)}
+    sizes = [each for each in uses if each in in_makers]
+    if len(uses) != len(ranges) + len(sizes):
+        raise DeclinedError("the block is more than the size of its vectors")
+    return ranges, sizes
 
 
 @dataclass
@@ -96,7 +106,7 @@ class Twins:
 
     def _joined(self, reduction: ast.Call) -> ast.expr:
         call = self.flow.operands(reduction)
-        if last_name(call) not in _JOINED or not call.args or self.flow[reduction].shape:
+        if last_name(call) not in JOINED or not call.args or self.flow[reduction].shape:
             raise DeclinedError(f"`{last_name(call)}` cannot be taken in two parts")
         parts = (changed(call, args=[self._twin(call.args[0], each), *call.args[1:]]) for each in (False, True))
-        return expression(_JOINED[last_name(call)].format(self.flow.kernel.language, *map(ast.unparse, parts)))
+        return expression(JOINED[last_name(call)].format(self.flow.kernel.language, *map(ast.unparse, parts)))
