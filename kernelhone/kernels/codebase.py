@@ -171,6 +171,11 @@ class Codebase:
             pending += fresh
         return reached
 
+    def compiled_into(self, launched: Iterable[Symbol]) -> set[Symbol]:
+        """The symbols that hold the launched kernels, and all that those use."""
+        kernels = ((each.file, self[each.file].kernel(each.name)) for each in launched)
+        return self.reach(Symbol(file=file, name=self[file].symbol_at(node.lineno)) for file, node in kernels if node)
+
     def users(self, symbol: Symbol) -> set[Symbol]:
         word = symbol.name.partition(".")[0].encode()
         mentioning = [file for file, content in self._contents.items() if word in content]

@@ -32,7 +32,7 @@ class Place:
 
     @functools.cached_property
     def left_out(self) -> set[ast.AST]:
-        """What this launch does not compile. No probe would reach an edit there, so the verdict would stay open."""
+        """What this launch may not compile. If no probe reaches an edit there, the verdict stays open."""
         kernels = {self.host.kernel, self.host.whole_kernel}
         return {node for each in kernels for node in left_out(each, self.launch)}
 

@@ -108,8 +108,9 @@ class Worker:
             list[Compilation], "compile", jobs=documents, most_cores=most_cores, limit_s=limit_s, **options
         )
 
-    def sketch(self, calls: list[Call], watched: Sequence[Stretch] = ()) -> list[Sketch]:
-        return self._ask(list[Sketch], "sketch", calls=calls, watched=watched)
+    def sketch(self, calls: list[Call], watched: Sequence[Stretch] = (), asks_compiler: bool = False) -> list[Sketch]:
+        """With `asks_compiler`, a kernel's stretch counts only if it is compiled, and so does a helper's."""
+        return self._ask(list[Sketch], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler)
 
     def expect(self, call: Call) -> Expectation:
         return self._ask(Expectation, "expect", call=call)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelhone.evals.judge.case import Case
-from kernelhone.evidence import Site
+from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.source import Function, SourceFile, is_kernel, is_launch, last_name, loads
 from kernelhone.sandbox.messages import Stretch
 
@@ -35,7 +35,16 @@ class Branch:
     stretch: Stretch
     condition: str
     fallback: bool
+    symbol: Symbol
+    # The Triton function that it stands in, which may lie inside the symbol.
     kernel: str | None
+
+    @property
+    def is_about_the_device(self) -> bool:
+        return bool(_ABOUT_THE_DEVICE.search(self.condition))
+
+    def __str__(self) -> str:
+        return f"the branch at {self.stretch.file}:{self.stretch.start[0]}, on `{self.condition}`"
 
 
 @dataclass(frozen=True)
@@ -82,16 +91,19 @@ def _stretch(file: str, first: Any, last: Any, term: str = "") -> Stretch:
     )
 
 
-def _branches(file: str, function: Function, known: set[str]) -> Iterator[Branch]:
+def _branches(symbol: Symbol, function: Function, known: set[str]) -> Iterator[Branch]:
+    kernels = (each for each in ast.walk(function) if isinstance(each, Function) and is_kernel(each))
+    owners = {node: kernel.name for kernel in kernels for statement in kernel.body for node in ast.walk(statement)}
     for test, arm in _arms(function):
         is_new = any(ast.dump(each) not in known for each in arm)
         if (is_new or (test and ast.dump(test) not in known)) and not isinstance(arm[-1], ast.Raise | ast.Pass):
             works = isinstance(arm[0], ast.expr) or any(is_launch(each) for part in arm for each in ast.walk(part))
             yield Branch(
-                _stretch(file, arm[0], arm[-1]),
+                _stretch(symbol.file, arm[0], arm[-1]),
                 condition=ast.unparse(test) if test else "except",
                 fallback=not is_new and works,
-                kernel=function.name if is_kernel(function) else None,
+                symbol=symbol,
+                kernel=owners.get(arm[0]),
             )
 
 
@@ -123,7 +135,7 @@ class Additions:
                 ast.dump(each) for node in before.symbols.get(symbol.name, [before.tree]) for each in ast.walk(node)
             }
             for node in (each for each in after.symbols.get(symbol.name, []) if isinstance(each, Function)):
-                self.branches += _branches(symbol.file, node, known)
+                self.branches += _branches(symbol, node, known)
                 self.thresholds += _thresholds(symbol.file, after, node, known)
         self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
 
@@ -150,17 +162,3 @@ class Additions:
     @property
     def stretches(self) -> list[Stretch]:
         return [each.stretch for each in self.branches]
-
-    def unreached(self, reached: set[int], launched: set[str]) -> tuple[list[str], list[str]]:
-        """Branches that no counted probe ran: those that leave the verdict open, and those worth a note."""
-        gaps: list[str] = []
-        notes: list[str] = []
-        for number, branch in enumerate(self.branches):
-            # A kernel's helper is compiled into it, where its branches cannot be followed.
-            if number not in reached and (branch.kernel is None or branch.kernel in launched):
-                needs_gpu = not self._case.profile.device.can_time and _ABOUT_THE_DEVICE.search(branch.condition)
-                place = f"{branch.stretch.file}:{branch.stretch.start[0]}"
-                (notes if branch.fallback or needs_gpu else gaps).append(
-                    f"the branch at {place}, on `{branch.condition}`"
-                )
-        return gaps, notes

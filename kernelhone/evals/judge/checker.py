@@ -37,9 +37,12 @@ class Checker:
     undefined: int = 0
     worst_error: float = 0
     oracles: set[str] = field(default_factory=set)
-    launched: set[Symbol] = field(default_factory=set)
-    reached: set[int] = field(default_factory=set)
+    replays: list[tuple[Call, Replayed]] = field(default_factory=list)
     _lost: bool = False
+
+    @property
+    def launched(self) -> set[Symbol]:
+        return {kernel for _, each in self.replays for kernel in each.kernels}
 
     def check(self, site: Site, probe: Probe, run: Runner) -> Failure | None:
         """Raises if the workload's own call cannot be checked."""
@@ -91,8 +94,7 @@ class Checker:
         except SandboxError as error:
             raise UncheckableError(f"the comparison itself failed: {error}") from None
         if counts and not comparison.undefined:
-            self.launched.update(replayed.kernels)
-            self.reached.update(replayed.reached)
+            self.replays.append((call, replayed))
         return comparison
 
     def twin_passes(self, site: Site, probe: Probe) -> bool:

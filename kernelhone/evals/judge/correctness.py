@@ -2,7 +2,7 @@
 
 import functools
 
-from kernelhone.evals.judge import counterexample, edges, giants, recompiles, scope
+from kernelhone.evals.judge import counterexample, edges, giants, reach, recompiles, scope
 from kernelhone.evals.judge.branches import Additions
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker, Failure
@@ -133,7 +133,7 @@ def rule(case: Case) -> Ruling | None:
     loaded = case.challenger.runner.sources()
     candidate.source_sha256 = {file: loaded[file] for file in candidate.files if file in loaded}
     stale = [file for file, digest in candidate.source_sha256.items() if digest != candidate.files[file]]
-    unreached, notes = additions.unreached(checker.reached, {each.name for each in checker.launched})
+    unreached, notes = reach.unreached(checker, additions)
     candidate.unchecked += [f"{each}: no probe reached it" for each in notes]
     gap = f"the {stale[0]} that ran is not the candidate's" if stale else scope.unchecked(case, checker.launched)
     if gap := gap or "".join(f"no probe reached {each}" for each in unreached[:1] if not case.vouched):

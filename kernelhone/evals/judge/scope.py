@@ -144,12 +144,7 @@ def unchecked(case: Case, launched: set[Symbol]) -> str:
             return f"the workload never reaches `{symbol.name}` in {symbol.file}"
     for symbol, user in _outside_users(case):
         return f"`{user.name}` in {user.file} also uses `{symbol.name}`, and the workload never runs it"
-    kernels = [
-        Symbol(file=each.file, name=case.after[each.file].symbol_at(node.lineno))
-        for each in launched
-        if (node := case.after[each.file].kernel(each.name))
-    ]
-    for symbol in sorted(case.after.reach(_entries(case.sites)) - case.after.reach(kernels), key=str):
+    for symbol in sorted(case.after.reach(_entries(case.sites)) - case.after.compiled_into(launched), key=str):
         if _is_kernel(case, symbol) and case.after.reach([symbol]) & edited:
             return f"no replay launched `{symbol.name}`, which it changes"
     for site in case.sites:

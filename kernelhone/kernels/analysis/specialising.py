@@ -1,19 +1,21 @@
 """A kernel as one launch compiles it, helpers written out, and the host's test for launches that do the same."""
 
 import ast
+import re
 from typing import Any
 
 from kernelhone.evidence import Launch
 from kernelhone.kernels.heuristics import set_by_heuristics
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.source import is_text, last_name, loads
+from kernelhone.kernels.source import calls, is_text, last_name, loads
 from kernelhone.kernels.trees import argument, assigned, changed, conjuncts, rebuilt, substituted, walk
 
 _PLAIN = (
     *(ast.Name, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.BinOp, ast.Load),
     *(ast.cmpop, ast.boolop, ast.unaryop, ast.operator),
 )
+_TYPE = re.compile(r"d?type|(b?float|u?int)\d\w*")
 _OPPOSITES: dict[type, type[ast.cmpop]] = {ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.Is: ast.IsNot, ast.IsNot: ast.Is}
 
 
@@ -38,13 +40,20 @@ def _settled(test: ast.expr, kernel: Kernel, known: dict[str, Any]) -> tuple[ast
     return first if first and first[1] == isinstance(test.op, ast.Or) else None
 
 
+def _is_on_a_type(test: ast.expr) -> bool:
+    given = set(walk([each for call in calls(test) for each in [*call.args, *call.keywords]]))
+    return any(isinstance(each, ast.Attribute) and _TYPE.fullmatch(each.attr) for each in set(ast.walk(test)) - given)
+
+
 def left_out(kernel: Kernel, launch: Launch) -> set[ast.AST]:
-    """The nodes of the branches that the launch does not compile."""
+    """The nodes of the branches that the launch does not compile, or may not, as they depend on a dtype."""
     known, arms = _known(launch), list[ast.AST]()
     for node in (each for each in ast.walk(kernel.body) if isinstance(each, ast.If | ast.IfExp)):
         if found := _settled(node.test, kernel, known):
             arm = node.orelse if found[1] else node.body
             arms += arm if isinstance(arm, list) else [arm]
+        elif _is_on_a_type(node.test):
+            arms.append(node)
     return set(walk(arms))
 
 

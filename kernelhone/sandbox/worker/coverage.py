@@ -28,48 +28,57 @@ def _kernel_node(path: str, name: str, line: int) -> ast.FunctionDef | None:
 
 
 @functools.cache
-def _decidable(kernel: ast.FunctionDef) -> dict[ast.expr, CodeType]:
-    """The tests that need no more than a launch's own numbers."""
-    nodes = list(ast.walk(kernel))
-    assigned = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    return {
-        test: compile(ast.Expression(test), "<test>", "eval")
-        for test in (each.test for each in nodes if isinstance(each, (ast.If, ast.IfExp)))
-        if not any(isinstance(each, ast.Call) or getattr(each, "id", None) in assigned for each in ast.walk(test))
-    }
+def _decidable(kernel: ast.FunctionDef) -> list[CodeType | None]:
+    """For each test, its code if it needs no more than a launch's own numbers."""
+    assigned = {each.id for each in ast.walk(kernel) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return [
+        None
+        if any(isinstance(each, ast.Call) or getattr(each, "id", None) in assigned for each in ast.walk(test))
+        else compile(ast.Expression(test), "<test>", "eval")
+        for test in internals.branch_tests(kernel)
+    ]
 
 
-def _decide(test: CodeType, names: dict[str, Any]) -> bool | None:
+def _decide(test: CodeType | None, names: dict[str, Any]) -> bool | None:
     try:
-        outcome = eval(test, dict(names))
-        return None if isinstance(outcome, torch.Tensor) else bool(outcome)
+        outcome = test and eval(test, dict(names))
+        return None if test is None or isinstance(outcome, torch.Tensor) else bool(outcome)
     except Exception:
         return None
+
+
+def _returns(node: ast.AST, outcomes: dict[ast.expr, bool | None]) -> bool:
+    if isinstance(node, ast.If) and (outcome := outcomes.get(node.test)) is not None:
+        return any(_returns(each, outcomes) for each in (node.body if outcome else node.orelse))
+    return isinstance(node, ast.Return)
 
 
 def _live(node: ast.AST, outcomes: dict[ast.expr, bool | None]) -> Iterator[Position]:
     if isinstance(node, (ast.stmt, ast.expr)):
         yield node.lineno, node.col_offset
-    children: list[Any] = list(ast.iter_child_nodes(node))
+    parts = dict(ast.iter_fields(node))
     if isinstance(node, (ast.If, ast.IfExp)) and (outcome := outcomes.get(node.test)) is not None:
-        arm = node.body if outcome else node.orelse
-        children = [node.test, *(arm if isinstance(arm, list) else [arm])]
-    # A conditional expression begins where its first arm does, which must not count as that arm.
-    for child in children:
-        positions = _live(child, outcomes)
-        if isinstance(child, ast.IfExp):
-            next(positions)
-        yield from positions
+        del parts["orelse" if outcome else "body"]
+    for part in parts.values():
+        for child in (each for each in (part if isinstance(part, list) else [part]) if isinstance(each, ast.AST)):
+            positions = _live(child, outcomes)
+            # A conditional expression begins where its first arm does, which must not count as that arm.
+            if isinstance(child, ast.IfExp):
+                next(positions)
+            yield from positions
+            if _returns(child, outcomes):
+                break
 
 
 @functools.cache
-def _live_spans(file: str, kernel: ast.FunctionDef, outcomes: tuple[bool | None, ...]) -> frozenset[Span]:
-    return frozenset((file, each, each) for each in _live(kernel, dict(zip(_decidable(kernel), outcomes, strict=True))))
+def _live_spans(file: str, kernel: ast.FunctionDef, outcomes: internals.Outcomes) -> frozenset[Span]:
+    by_test = dict(zip(internals.branch_tests(kernel), outcomes, strict=True))
+    return frozenset((file, each, each) for each in _live(kernel, by_test))
 
 
 class Coverage:
-    def __init__(self, watched: list[dict[str, Any]]) -> None:
-        self._watched = watched
+    def __init__(self, watched: list[dict[str, Any]], asks_compiler: bool = False) -> None:
+        self._watched, self._asks_compiler = watched, asks_compiler
         # The largest value of each watched term, by its place.
         self.terms: dict[int, int] = {}
         self._files = {each["file"] for each in watched}
@@ -77,13 +86,28 @@ class Coverage:
         self._spans: set[Span] = set()
 
     def note_launch(self, launch: internals.Launch) -> None:
-        code = launch.function.__code__
-        if (file := job.relative(code.co_filename)) not in self._files:
-            return
-        if file and (node := _kernel_node(code.co_filename, code.co_name, code.co_firstlineno)):
+        if self._asks_compiler:
+            self._note_compiled(launch)
+        elif found := self._find(launch.function):
+            file, node = found
             names = launch.function.__globals__ | launch.arguments()
-            self._spans |= _live_spans(file, node, tuple(_decide(each, names) for each in _decidable(node).values()))
+            self._spans |= _live_spans(file, node, tuple(_decide(each, names) for each in _decidable(node)))
             self._evaluate(file, range(node.lineno, (node.end_lineno or 0) + 1), names)
+
+    def _note_compiled(self, launch: internals.Launch) -> None:
+        # An autotuner's other configurations have probes of their own.
+        with self.tracing(on=False):
+            compiled = [] if launch.tuning else internals.decided_branches(launch)
+        for function, outcomes in compiled:
+            if found := self._find(function):
+                self._spans |= _live_spans(*found, outcomes)
+
+    def _find(self, function: Any) -> tuple[str, ast.FunctionDef] | None:
+        code = function.__code__
+        if not (file := job.relative(code.co_filename)) or file not in self._files:
+            return None
+        node = _kernel_node(code.co_filename, code.co_name, code.co_firstlineno)
+        return (file, node) if node else None
 
     def _evaluate(self, file: str | None, lines: range, names: dict[str, Any]) -> None:
         for number, each in enumerate(self._watched):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import internals, launches, thaw, variants
+from .coverage import Coverage
 from .faults import classify, explain
 from .memory import ZEROS, Arena
 from .replay import Observation, Replay, parts
@@ -25,12 +25,12 @@ def run(
     replay_of: Any,
     call: dict[str, Any],
     variant: str | None = None,
-    watched: Sequence[Any] = (),
+    coverage: Coverage | None = None,
     under: Any = None,
     settled: bool = False,
 ) -> DryRun:
     fault, tunings = None, internals.Tunings()
-    with launches.noting(dry=True, watched=watched) as noted:
+    with launches.noting(dry=True, coverage=coverage) as noted:
         try:
             variants.activate(variant)
             replay = replay_of(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,10 +41,10 @@ _noted: Noted | None = None
 
 
 @contextlib.contextmanager
-def noting(dry: bool = False, watched: Sequence[dict[str, Any]] = (), checking: bool = False) -> Iterator[Noted]:
+def noting(dry: bool = False, coverage: Coverage | None = None, checking: bool = False) -> Iterator[Noted]:
     """`checking` makes work on another stream late, so that results show whether anyone waits for it."""
     global _noted
-    _noted = Noted(dry, Coverage(list(watched)), checking)
+    _noted = Noted(dry, coverage or Coverage([]), checking)
     try:
         with _noted.coverage.tracing():
             yield _noted

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from . import compiling, dry, internals, launches, loader, repeats, timing, variants
+from .coverage import Coverage
 from .exchange import Exchange
 from .expected import Expected
 from .faults import explain
@@ -87,8 +88,8 @@ class Service:
             results.append({"launches": run.noted.launches, "autotune_configs": configs, "fault": run.fault})
         return results
 
-    def sketch(self, calls: list[Document], watched: list[Document]) -> list[Document]:
-        runs = (dry.run(self._replay, call, watched=watched) for call in calls)
+    def sketch(self, calls: list[Document], watched: list[Document], asks_compiler: bool) -> list[Document]:
+        runs = (dry.run(self._replay, call, coverage=Coverage(watched, asks_compiler)) for call in calls)
         return [
             {
                 "launches": run.noted.launches,
@@ -114,7 +115,7 @@ class Service:
         self._kept = None
         variants.activate(variant)
         replay = Replay(call)
-        with launches.noting(watched=watched, checking=True) as noted:
+        with launches.noting(coverage=Coverage(watched), checking=True) as noted:
             observation = replay.observe()
         results = self._exchange.send(observation)
         return {"results": results, "kernels": _kernels(noted), "reached": noted.coverage.reached()}

@@ -1,7 +1,9 @@
+import textwrap
+
 import pytest
 
 from tests.court import court_for
-from tests.repos import HEADER
+from tests.repos import ADD, HEADER, RUN_ADD, replaced
 
 RETURN = "    return probabilities"
 
@@ -28,6 +30,37 @@ def test_dead_branch_of_a_kernel_is_not_called_correct(court):
         court.edited("ops.py", "    e = tl.exp", "    if BLOCK < 0:\n        x = x * 2\n    e = tl.exp")
     )
     assert (candidate.correct, "`BLOCK < 0`" in candidate.ruling.reason) == (None, True)
+
+
+EXPONENTIAL, AFFINE = "    e = tl.exp", "    return x * w + b"
+NEVER_COMPILED = {
+    "dtype_of_a_pointer": (EXPONENTIAL, "if x_ptr.dtype.element_ty == tl.int8:\n        x = x * 2"),
+    "dtype_of_a_value": (EXPONENTIAL, "x = x * 2 if x.dtype.is_int() else x"),
+    "constant_that_the_kernel_computes": (EXPONENTIAL, "HALF: tl.constexpr = BLOCK // 2\n    if HALF < 0:\n        x = -x"),
+    "in_a_helper": (AFFINE, "if x.dtype == tl.float64:\n        x = x * 2"),
+    "after_a_helper_has_returned": (AFFINE, "if x.dtype == tl.float32:\n        return b + x * w\n    x = x * 2"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("place", "added"), NEVER_COMPILED.values(), ids=NEVER_COMPILED)
+def test_branch_that_the_compiler_leaves_out_of_every_probe_is_not_called_correct(court, place, added):
+    candidate = court.judge(court.edited("ops.py", place, f"    {added}\n{place}"))
+    assert (candidate.correct, candidate.ruling.verdict) == (None, "inconclusive")
+    assert "no probe reached the branch at ops.py:" in candidate.ruling.reason
+
+
+COMPILED = {
+    "dtype_of_the_workload": (EXPONENTIAL, "if x.dtype.is_floating():\n        x = x + 0"),
+    "helper_at_another_size": (AFFINE, "if x.shape[0] == 1:\n        x = x + 0"),
+    "each_pass_of_an_unrolled_loop": (AFFINE, "for i in tl.static_range(2):\n        x = x + 0 if i else x * 1"),
+    "value_that_a_helper_computes": (AFFINE, "if tl.sum(x * x) >= 0:\n        x = x + 0"),
+}
+
+
+@pytest.mark.parametrize(("place", "added"), COMPILED.values(), ids=COMPILED)
+def test_branch_that_is_compiled_for_some_probe_counts_as_reached(court, place, added):
+    candidate = court.judge(court.edited("ops.py", place, f"    {added}\n{place}"))
+    assert (candidate.correct, candidate.unchecked) == (True, [])
 
 
 def test_fault_behind_a_guard_is_reached(court):
@@ -71,3 +104,62 @@ def test_fault_past_the_baselines_own_threshold_is_reached_with_its_tied_size(tm
     main = "import torch, ops\nops.pair_into(torch.randn(3, 64, device=ops.DEVICE), torch.zeros(3, 32, device=ops.DEVICE))\n"
     with court_for(tmp_path, {"ops.py": PAIRED, "main.py": main}) as paired:
         assert paired.judge(paired.edited("ops.py", "        cols += BLOCK\n", "")).correct is False
+
+
+COUNTED = (
+    HEADER
+    + """
+
+@triton.jit
+def count_kernel(x_ptr, count_ptr, BLOCK: tl.constexpr):
+    tl.store(count_ptr, 1 + tl.sum((tl.load(x_ptr + tl.arange(0, BLOCK)) > 0).to(tl.int32)))
+
+
+@triton.jit
+def fill_kernel(y_ptr, count):
+    tl.store(y_ptr, count)
+
+
+def counted(x):
+    count, y = x.new_empty(1, dtype=torch.int32), x.new_zeros(1)
+    count_kernel[(1,)](x, count, BLOCK=16)
+    if count.item():
+        fill_kernel[(1,)](y, count.item() + 1)
+    return y
+"""
+)
+
+
+def test_branch_of_a_launch_that_depends_on_another_kernels_result_counts_as_reached(tmp_path):
+    main = "import torch, ops\nops.counted(torch.randn(16, device=ops.DEVICE))\n"
+    store = "    tl.store(y_ptr, count)"
+    with court_for(tmp_path, {"ops.py": COUNTED, "main.py": main}) as counted:
+        edited = counted.edited("ops.py", store, f"    if count.dtype.is_int():\n        count += 0\n{store}")
+        assert counted.judge(edited).correct is True
+
+
+def test_branch_that_only_a_configuration_which_is_not_chosen_compiles_counts_as_reached(tmp_path):
+    tuner = '@triton.autotune([triton.Config({"BLOCK": each}) for each in (128, 256)], key=[])\n'
+    tuned, store = replaced(ADD, "@triton.jit", f"{tuner}@triton.jit", ", BLOCK=128", ""), "    tl.store("
+    with court_for(tmp_path, {"ops.py": tuned, "main.py": RUN_ADD}) as court:
+        verdicts = [
+            court.judge(
+                court.edited("ops.py", store, f"    if x.shape[0] == {lanes}:\n        x += 0\n{store}")
+            ).correct
+            for lanes in (128, 256, 512)
+        ]
+    assert verdicts == [True, True, None]
+
+
+def test_dead_branch_of_a_kernel_inside_a_function_is_not_called_correct(tmp_path):
+    kernel = ADD[ADD.index("@triton.jit") : ADD.index("def add(")]
+    made = f"def make():\n{textwrap.indent(kernel, '    ')}    return add_kernel\n\n\nadd_kernel = make()\n\n\n"
+    store = "        tl.store("
+    with court_for(tmp_path, {"ops.py": replaced(ADD, kernel, made), "main.py": RUN_ADD}) as court:
+        verdicts = [
+            court.judge(
+                court.edited("ops.py", store, f"        if x.dtype.{test}():\n            x += 0\n{store}")
+            ).correct
+            for test in ("is_floating", "is_int")
+        ]
+    assert verdicts == [True, None]

@@ -19,6 +19,8 @@ def pooling_kernel(x_ptr, w_ptr, y_ptr, n, w_stride, MODE: tl.constexpr, BLOCK: 
         if MODE > 1 and start > 0:
             x *= tl.load(w_ptr + cols, mask=cols < n, other=0) / n
         total += x * tl.load(w_ptr + cols, mask=cols < n, other=0) if MODE == 4 else x / n
+        if x.dtype.is_fp8():
+            total *= tl.load(w_ptr + cols, mask=cols < n, other=0) / n
     tl.atomic_add(y_ptr, tl.sum(total))
 
 
