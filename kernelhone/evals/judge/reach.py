@@ -1,5 +1,7 @@
 """Which of a candidate's branches the probes have run."""
 
+import functools
+
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.branches import Additions
 from kernelhone.evals.judge.checker import Checker
@@ -21,14 +23,14 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[str], list[s
 
     A replay rules out only what a launch's own numbers do. Dtypes, and all that is in a helper, take the compiler.
     """
-    code, can_time = checker.case.after, checker.case.profile.device.can_time
-    compiled = code.compiled_into(checker.launched)
+    compiled_into = functools.cache(checker.case.after.compiled_into)
+    compiled, can_time = compiled_into(frozenset(checker.launched)), checker.case.profile.device.can_time
     # A kernel that no probe launched is the scope's to report.
     left = {
         number: each for number, each in enumerate(additions.branches) if not each.kernel or each.symbol in compiled
     }
     for call, replayed in checker.replays:
-        names, inside = {each.name for each in replayed.kernels}, code.compiled_into(replayed.kernels)
+        names, inside = {each.name for each in replayed.kernels}, compiled_into(frozenset(replayed.kernels))
         in_helpers = {n for n, each in left.items() if each.symbol in inside and each.kernel not in {None, *names}}
         found = left.keys() & {*replayed.reached, *in_helpers}
         if in_kernels := {each for each in found if left[each].kernel}:

@@ -40,9 +40,11 @@ def _decidable(kernel: ast.FunctionDef) -> list[CodeType | None]:
 
 
 def _decide(test: CodeType | None, names: dict[str, Any]) -> bool | None:
+    if test is None:
+        return None
     try:
-        outcome = test and eval(test, dict(names))
-        return None if test is None or isinstance(outcome, torch.Tensor) else bool(outcome)
+        outcome = eval(test, dict(names))
+        return None if isinstance(outcome, torch.Tensor) else bool(outcome)
     except Exception:
         return None
 

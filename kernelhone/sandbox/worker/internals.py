@@ -25,7 +25,6 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.compiler import CompiledKernel
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
@@ -345,7 +344,8 @@ def branch_tests(function: ast.FunctionDef) -> list[ast.expr]:
 
 
 def _watch_decisions(generate: Callable[[], Any]) -> list[tuple[Any, Outcomes]]:
-    visit, functions, seen = CodeGenerator.visit, list[tuple[Any, list[ast.expr]]](), dict[ast.AST, set[bool]]()
+    owner = importlib.import_module("triton.compiler.code_generator").CodeGenerator
+    visit, functions, seen = owner.visit, list[tuple[Any, list[ast.expr]]](), dict[ast.AST, set[bool]]()
 
     def watching(generator: Any, node: Any) -> Any:
         if isinstance(node, ast.FunctionDef):
@@ -356,7 +356,7 @@ def _watch_decisions(generate: Callable[[], Any]) -> list[tuple[Any, Outcomes]]:
             seen[node] |= {True, False} if isinstance(value, tl.tensor) else {bool(_plain(value))}
         return value
 
-    with mock.patch.object(CodeGenerator, "visit", watching):
+    with mock.patch.object(owner, "visit", watching):
         generate()
     return [
         (function, tuple(min(seen[each]) if len(seen[each]) == 1 else None for each in tests))
