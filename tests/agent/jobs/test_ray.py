@@ -1,6 +1,7 @@
 """The back end `ray`, on a real cluster whose GPUs are only declared."""
 
 import importlib.util
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ def test_job_of_a_killed_node_is_run_again_and_counted_once(tmp_path):
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory() as short:
         variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": short}
+        # Or else Ray leaves one in the home folder.
+        variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         done = subprocess.run(
             [*words, *command("batch", "--json", "--backend", "ray", *workloads)],
             cwd=repo, env=environment(**variables), capture_output=True, text=True, timeout=1200,
