@@ -9,6 +9,8 @@ from tests.repos import ADD, RUN_ADD, make_repo
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+# Newer processors give torch's half-precision operations other algorithms, which treat infinities otherwise.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 
 @functools.cache
