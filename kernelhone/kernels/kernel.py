@@ -10,6 +10,8 @@ from kernelhone.kernels.counted_loops import with_counted_loops
 from kernelhone.kernels.source import calls, first_name, is_text, last_name, loads, parameters, stores
 from kernelhone.kernels.trees import argument, changed, walk
 
+_BLOCK_SHAPES = {"make_block_ptr": 4, "make_tensor_descriptor": 3}
+
 
 class Kernel:
     def __init__(self, code: Codebase, symbol: Symbol, node: ast.FunctionDef) -> None:
@@ -182,7 +184,13 @@ class Kernel:
 
     @functools.cached_property
     def _tile_sizes(self) -> set[str]:
-        return set().union(*map(loads, calls(self.body, "arange", "make_block_ptr", "make_tensor_descriptor")))
+        """A block pointer's strides and whole shape are no sizes of its tile."""
+        blocks = [
+            argument(each, place, "block_shape")
+            for name, place in _BLOCK_SHAPES.items()
+            for each in calls(self.body, name)
+        ]
+        return set().union(*map(loads, [*calls(self.body, "arange"), *filter(None, blocks)]))
 
     @property
     def masks_its_stores(self) -> bool:

@@ -109,7 +109,8 @@ class Move(ABC):
     @property
     def possible_warps(self) -> list[int]:
         fitting = [each for each in WARPS if each * self.subject.device.warp_size <= _MAX_THREADS]
-        return fitting[1:4] if self.host.kernel.has_dot else fitting
+        is_small = Move.lanes(self, {}) <= _MAX_PER_THREAD * self.subject.device.warp_size
+        return fitting[0 if is_small else 1 : 4] if self.host.kernel.has_dot else fitting
 
     @property
     def warp_lanes(self) -> int:
@@ -143,7 +144,10 @@ class Move(ABC):
         """A tile far beyond what threads can hold would spill, and can take minutes to compile."""
         warp_size, most = self.subject.device.warp_size, _MAX_PER_THREAD * (2 if self.host.kernel.has_dot else 1)
         now = Move.lanes(self, {}) / (self.compiled.num_warps * warp_size)
-        return self.lanes(choice) / (choice.get("num_warps", self.compiled.num_warps) * warp_size) <= max(now, most)
+        held = self.lanes(choice) / (choice.get("num_warps", self.compiled.num_warps) * warp_size)
+        # The source overstates a tile that has more lanes to a thread than the compiled kernel has registers.
+        overstated = max(1, now / (self.compiled.registers or now))
+        return held <= max(now, most * overstated)
 
     def full_guard(self, guard: Guard) -> Guard:
         """With the move's own conditions, and the GPU's generation: what was timed on one says nothing of another."""

@@ -52,7 +52,7 @@ class LaunchOptions(Move):
         self.current = {"num_warps": self.compiled.num_warps}
         self.axes = {"num_warps": self.possible_warps}
         if kernel.has_dot and kernel.loops:
-            self.current["num_stages"], self.axes["num_stages"] = self.compiled.num_stages, [2, 3, 4, 5]
+            self.current["num_stages"], self.axes["num_stages"] = self.compiled.num_stages, [1, 2, 3, 4, 5]
         for block in kernel.constexprs:
             size = self.launch.scalars.get(block, 0)
             if size > 0 and size.bit_count() == 1 and self._may_set(block) and is_free(self.host, block):
