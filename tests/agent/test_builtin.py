@@ -14,7 +14,7 @@ from kernelhone.kernels.tuning.screen import Trial
 from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming
 from tests.agent.briefs import brief_for
 from tests.court import court_for
-from tests.repos import HEADER
+from tests.repos import ADD, HEADER
 
 OPS = (
     HEADER
@@ -198,7 +198,7 @@ def test_guard_leaves_out_a_short_call_that_loses_a_fraction_of_a_microsecond(co
         return 4.5 + 0.2 * is_new if launch.programs < 16 else 100 - 50 * is_new
 
     assert (
-        "num_warps=1 if n_rows >= 16 else 4"
+        "num_warps=1 if n_rows >= 16 and n <= 256 else 4"
         in BuiltinProposer().propose(brief_for(court, time_us)).sources["ops.py"].decode()
     )
 
@@ -207,3 +207,65 @@ def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged():
     sliver = Trial(None, {}, times_us={"small": (10, 5)})
     assert worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (100, 100)})]) is sliver
     assert not worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])
+
+
+@pytest.mark.parametrize(
+    ("width", "guard"),
+    [(48, "n <= 512"), (600, "128 <= n <= 8192"), (2048, "n >= 512")],
+)
+def test_guard_ends_near_the_widths_that_were_timed_though_none_of_them_lost(tmp_path, width, guard):
+    main = MAIN.replace("64, 48", f"16, {width}")
+    with court_for(tmp_path, {"ops.py": OPS, "main.py": main}) as court:
+        proposal = BuiltinProposer().propose(
+            brief_for(court, lambda launch: 100 + 20 * away(launch.compiled.num_warps, 8))
+        )
+        assert f"num_warps=8 if {guard} else 4" in proposal.sources["ops.py"].decode()
+        assert court.judge(proposal.sources, record=proposal.record).correct
+
+
+def test_guard_of_a_kernel_that_sees_no_rows_tests_no_width(tmp_path):
+    main = "import torch\nimport ops\n\nops.add(*torch.randn(2, 16, 600, device=ops.DEVICE))\n"
+    with court_for(tmp_path, {"ops.py": ADD, "main.py": main}) as court:
+        proposal = BuiltinProposer().propose(brief_for(court, best_with_one_warp))
+    assert proposal.record.guard_and_fallback == "None: it applies to every call."
+
+
+TILES = (
+    HEADER
+    + """
+
+@triton.jit
+def scores_kernel(q_ptr, k_ptr, y_ptr, ROWS: tl.constexpr, HEAD: tl.constexpr):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    at = rows[:, None] * HEAD + tl.arange(0, HEAD)[None, :]
+    tl.store(y_ptr + rows, tl.sum(tl.dot(tl.load(q_ptr + at), tl.trans(tl.load(k_ptr + at))), 1))
+
+
+def scores(q, k):
+    y = q.new_empty(len(q), dtype=torch.float32)
+    scores_kernel[(len(q) // 16,)](q, k, y, ROWS=16, HEAD=q.shape[1])
+    return y
+
+
+@triton.jit
+def sums_kernel(a_ptr, b_ptr, y_ptr, A: tl.constexpr, B: tl.constexpr):
+    row = tl.program_id(0)
+    a, b = tl.load(a_ptr + row * A + tl.arange(0, A)), tl.load(b_ptr + row * B + tl.arange(0, B))
+    tl.store(y_ptr + row, tl.sum(a) + tl.sum(b))
+
+
+def sums(a, b):
+    y = a.new_empty(len(a), dtype=torch.float32)
+    sums_kernel[(len(a),)](a, b, y, A=a.shape[1], B=b.shape[1])
+    return y
+
+
+SITE(*torch.randn(2, 64, WIDTH, device=DEVICE).half())
+"""
+)
+
+
+@pytest.mark.parametrize(("site", "width"), [("scores", 64), ("sums", 128)], ids=["a product", "two rows apart"])
+def test_kernel_with_small_tiles_can_get_one_warp(tmp_path, site, width):
+    with court_for(tmp_path, {"main.py": TILES.replace("SITE", site).replace("WIDTH", str(width))}) as court:
+        assert BuiltinProposer().propose(brief_for(court, best_with_one_warp)).title == "num_warps=1"

@@ -11,9 +11,10 @@ from kernelhone.kernels.generated import describe
 from kernelhone.kernels.guards import Guard, Point, narrow
 from kernelhone.kernels.lab import Lab, call_of
 from kernelhone.kernels.moves import Choice
-from kernelhone.kernels.probes import distinct_captures, spread
+from kernelhone.kernels.probes import Sizes, distinct_captures, spread
 from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, code_of, reached
+from kernelhone.kernels.tuning.widths import Timed, within_widths
 from kernelhone.sandbox.messages import Compilation
 from kernelhone.sandbox.workers import Worker
 
@@ -48,6 +49,16 @@ def _does_not_fit(result: Compilation) -> bool:
 
 def _shared_bytes(result: Compilation) -> int:
     return sum(each.artifact.shared_bytes for each in result.launches if each.artifact)
+
+
+def _widths(site: Site, builds: list[_Build]) -> list[Timed]:
+    return [
+        Timed(
+            probe.sizes.get(width, width), terms, {size for each in before.launches for size in each.scalars.values()}
+        )
+        for probe, terms, before, _ in builds
+        for width in Sizes(site.capture(probe.capture)).inner[:1]
+    ]
 
 
 def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: list[dict[int, int]]) -> list[Probe]:
@@ -112,13 +123,15 @@ class Guarding:
         others += [probe for probe in self.lost_on if probe not in captured + others]
         builds = self._build(trial, captured + others)
         points = self._beyond_shared_memory(trial, builds)
-        for probe, terms, before, after in builds:
-            if _does_not_fit(after):
-                points.append(Point(terms, loses=True, needed=False))
-                continue
-            # Where the move's own conditions fail, both sides run the same code.
-            if code_of(before) == code_of(after) and not trial.move.edits_only_the_host:
-                continue
+        points += [Point(each.terms, loses=True, needed=False) for each in builds if _does_not_fit(each.after)]
+        # Where the move's own conditions fail, both sides run the same code.
+        is_host = trial.move.edits_only_the_host
+        timed = [
+            each
+            for each in builds
+            if not _does_not_fit(each.after) and (is_host or code_of(each.before) != code_of(each.after))
+        ]
+        for probe, terms, _, _ in timed:
             old, new = pairs[probe.capture] if probe in captured else self._race(trial, probe)
             # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
             loss_us, allowed_us = new.median_us - old.median_us, old.median_us * (MAX_LOSS - 1)
@@ -130,7 +143,9 @@ class Guarding:
         if guard is None and (first := next((each for each in points if each.needed), None)):
             # No one range holds all the calls that gain. The heaviest gets its own, and the rest a later turn.
             guard = narrow([dataclasses.replace(each, needed=each is first) for each in points])
-        return "it loses on nearby shapes that no guard can tell from the workload's" if guard is None else guard
+        if guard is None:
+            return "it loses on nearby shapes that no guard can tell from the workload's"
+        return guard if is_host else within_widths(guard, _widths(site, timed))
 
     def _build(self, trial: Trial[M], probes: list[Probe]) -> list[_Build]:
         """Of the probes that reach the move."""

@@ -1,0 +1,42 @@
+"""A kernel's tiles follow the width of a row, so what was timed on some widths says little of far others."""
+
+import itertools
+from typing import NamedTuple
+
+from kernelhone.kernels.guards import Guard
+
+# Few rows are narrower than the first, and a kernel changes little beyond the second.
+_NARROW, _WIDE = 64, 8192
+
+
+class Timed(NamedTuple):
+    """One shape. `told` holds the numbers that its kernels are given."""
+
+    width: int
+    terms: dict[str, int]
+    told: set[int]
+
+
+def within_widths(guard: Guard, shapes: list[Timed]) -> Guard:
+    """Where no loss has ended the guard, it ends at the power of two beyond the last width that was timed."""
+    pairs = [sorted(each, key=lambda shape: shape.width) for each in itertools.combinations(shapes, 2)]
+
+    def steps(term: str) -> set[tuple[bool, int]]:
+        """For each pair, whether the width grows, and which way the term goes."""
+        changes = [(wide.width > narrow.width, wide.terms[term] - narrow.terms[term]) for narrow, wide in pairs]
+        return {(grows, (change > 0) - (change < 0)) for grows, change in changes}
+
+    shared = [term for term in shapes[0].terms if all(term in each.terms for each in shapes)] if shapes else []
+    following = [term for term in shared if {(True, 1)} <= steps(term) <= {(True, 1), (True, 0), (False, 0)}]
+    # A kernel that is told only the count of elements has no rows.
+    told = [term for term in following if all(each.terms[term] in each.told for each in shapes)]
+    if not (term := min(told, key=lambda each: (True, 0) in steps(each), default="")):
+        return guard
+    values = [each.terms[term] for each in shapes if guard.admits(each.terms)]
+    low, high = guard.bounds.get(term, (None, None))
+    lows, highs = ([guard.bounds[each][side] for each in following if each in guard.bounds] for side in (0, 1))
+    if not any(lows) and min(values) >= 2 * _NARROW:
+        low = 1 << min(values).bit_length() - 1
+    if not any(highs) and max(values) <= _WIDE:
+        high = 1 << (max(values) - 1).bit_length()
+    return guard if low == high else Guard(guard.bounds | {term: (low, high)}, guard.conditions)
