@@ -35,7 +35,9 @@ class Checker:
     case: Case
     counted: int = 0
     undefined: int = 0
+    # On the workload's own calls. Where a probe's result cancels to nothing, the baseline's error is as huge.
     worst_error: float = 0
+    saw_other_bits: bool = False
     oracles: set[str] = field(default_factory=set)
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
     _lost: bool = False
@@ -51,14 +53,15 @@ class Checker:
             probe, comparison = related, self.attempt(site, related, run)
         is_real, lost = probe == Probe(capture=probe.capture), self._lost
         crashed_on_real = is_real and comparison.fault.startswith("it fails")
-        if comparison.fault and not crashed_on_real and not self.twin_passes(site, probe):
-            comparison = Comparison(undefined="the baseline disagrees with itself in another process")
+        if comparison.fault and not crashed_on_real and (fault := self.twin_fault(site, probe)):
+            comparison = Comparison(undefined=f"the baseline disagrees with itself in another process ({fault})")
         if comparison.undefined and is_real:
             raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
         self.undefined += bool(comparison.undefined)
         self.counted += not comparison.undefined
         self.oracles.update(comparison.oracles)
-        self.worst_error = max(self.worst_error, comparison.worst_error)
+        self.worst_error = max(self.worst_error, comparison.worst_error if is_real else 0)
+        self.saw_other_bits |= bool(comparison.worst_error)
         return Failure(site, probe, comparison.fault, lost) if comparison.fault else None
 
     def attempt(self, site: Site, probe: Probe, run: Runner) -> Comparison:
@@ -97,7 +100,7 @@ class Checker:
             self.replays.append((call, replayed))
         return comparison
 
-    def twin_passes(self, site: Site, probe: Probe) -> bool:
-        """A second process of the baseline passes the check that the candidate just failed, so the blame is just."""
+    def twin_fault(self, site: Site, probe: Probe) -> str:
+        """If a second process of the baseline fails the check that the candidate just failed, the blame is unjust."""
         comparison = self._compare(call_of(site, probe), self.case.lab.twin().runner.run, counts=False)
-        return not (comparison.fault or comparison.undefined)
+        return comparison.fault or comparison.undefined

@@ -83,7 +83,7 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[Failure, Fai
     def check_all(site: Site, probes: list[Probe]) -> Failure | None:
         due = [each for each in probes if not case.lab.is_known_undefined(each)]
         # The oracle is asked only about results that are not the baseline's own bits.
-        oracles = [each.model_copy(update={"widened": True}) for each in due if checker.worst_error]
+        oracles = [each.model_copy(update={"widened": True}) for each in due if checker.saw_other_bits]
         case.lab.precompile(site, (case.lab.baseline, due + oracles), (case.challenger, due))
         return next(filter(None, (checker.check(site, probe, run) for probe in probes)), None)
 
