@@ -23,7 +23,13 @@ def title(store: BatchStore, change: Change) -> str:
     else:
         words = f"{OWN_TITLE} {change.name}: {', '.join(dict.fromkeys(each.title for each in store.wins(change)))}"
     words = _inert(words if change.verdict == "accepted" else words.replace(OWN_TITLE, "Unmeasured change to", 1))
-    return words if len(words) <= _TITLE_WIDTH else words[: _TITLE_WIDTH - 1].rstrip() + "…"
+    return words if len(words) <= _TITLE_WIDTH else _shortened(words)
+
+
+def _shortened(words: str) -> str:
+    """By whole clauses, where one fits."""
+    ends = [each.start() for each in re.finditer(r", | in |: ", words) if each.start() <= _TITLE_WIDTH]
+    return words[: ends[-1]] if ends else words[: _TITLE_WIDTH - 1].rstrip() + "…"
 
 
 def message(store: BatchStore, change: Change) -> str:

@@ -266,3 +266,21 @@ def test_commit_message_closes_no_issue_and_calls_nobody(stage):
     stage.title, stage.record = "fixes #12 [skip ci]\n@ann", {"bad_relation": "Closes GH-3, sk-" + "a" * 20}
     text = on_branch(stage.batch(workloads=workloads(train="add")), "log", "-1", "--format=%B", "BRANCH")
     assert text.startswith("Speed up add: fixes # 12 (skip ci) @ ann\n\nCloses GH- 3, [hidden]")
+
+
+@pytest.mark.parametrize(
+    ("title", "subject"),
+    [
+        ("8 programs per SM in the_backward_pass_of_a_function_with_a_long_name", "Speed up add: 8 programs per SM"),
+        (
+            "declare the sizes of the rows to be multiples of 4, num_warps=8",
+            "Speed up add: declare the sizes of the rows to be multiples of 4",
+        ),
+        ("x" * 80, "Speed up add"),
+    ],
+)
+def test_long_subject_loses_whole_clauses(stage, title, subject):
+    stage.title = title
+    assert (
+        on_branch(stage.batch(workloads=workloads(train="add")), "log", "-1", "--format=%s", "BRANCH") == subject + "\n"
+    )
