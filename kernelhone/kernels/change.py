@@ -7,7 +7,7 @@ from kernelhone.errors import DeclinedError
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
-from kernelhone.kernels.overrides import Overrides
+from kernelhone.kernels.overrides import Overrides, merged
 from kernelhone.kernels.source import is_text, last_name, span
 from kernelhone.kernels.trees import fresh, is_written, names_in, operand
 from kernelhone.ledger import Sources
@@ -122,8 +122,7 @@ class Change:
         host = self._host
         self.overrides.finish()
         for starred, entries in self._merged.items():
-            listed = ", ".join(f"{name!r}: {value}" for name, value in entries.items())
-            self.launch.replace(starred, f"{{**{self.host.text(starred)}, {listed}}}")
+            self.launch.replace(starred, merged(self.host.text(starred), entries))
         if self._copy and self.kernel:
             self._launch_the_copy()
         for statement in self.fallback:

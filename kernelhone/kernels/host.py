@@ -84,10 +84,14 @@ class Host:
     @property
     def hides_options(self) -> bool:
         """A `**dictionary` from elsewhere, a heuristic or a wrapper may set options that we cannot see."""
+        is_unexplained = self._is_given_warps and "num_warps" not in self.arguments
+        return bool(self.foreign_mappings) or self.kernel.chooses_its_warps or is_unexplained
+
+    @property
+    def foreign_mappings(self) -> list[ast.expr]:
+        """Each `**dictionary` of the launch that is built elsewhere."""
         starred = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
-        built_here = all(_listed(self.value(each)) is not None for each in starred)
-        is_named_above = any("num_warps" in ast.dump(each) for each in self.kernel.node.decorator_list)
-        return not built_here or is_named_above or (self._is_given_warps and "num_warps" not in self.arguments)
+        return [each for each in starred if _listed(self.value(each)) is None]
 
     def _entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
         entries = _listed(self.value(mapping)) or []

@@ -108,6 +108,11 @@ class Kernel:
         return bool(self.operations & ACROSS_LANES)
 
     @property
+    def chooses_its_warps(self) -> bool:
+        """A decorator does, whatever the launch says."""
+        return any("num_warps" in ast.dump(each) for each in self.node.decorator_list)
+
+    @property
     def has_dot(self) -> bool:
         return bool(self.operations & PRODUCTS)
 

@@ -50,15 +50,24 @@ def anchor(host: Host, names: list[str]) -> ast.stmt:
     return min(anchors, key=host.path.index)
 
 
+def merged(mapping: str, entries: dict[str, str]) -> str:
+    return f"{{**{mapping}, {', '.join(f'{name!r}: {value}' for name, value in entries.items())}}}"
+
+
 class Overrides:
     def __init__(self, host: Host, edits: Edits, guard: Guard) -> None:
         self._host, self._edits, self._guard = host, edits, guard
         self._assignments: dict[ast.stmt, list[str]] = defaultdict(list)
+        self._options: dict[str, str] = {}
 
     def set(self, name: str, new: str, needs_name: bool = False, default: str = "") -> str:
         """`{old}` in `new` stands for the present value. With `needs_name`, returns a variable holding the result."""
         host, edits = self._host, self._edits
-        if (given := host.arguments.get(name)) is None:
+        if (given := host.arguments.get(name)) is None and name in TRITON_DEFAULTS and host.foreign_mappings:
+            # The dictionary may hold the option, and no call takes it twice.
+            self._options[name] = new
+            return ""
+        if given is None:
             edits.add_argument(host.call, name, self._guard.choose(new, default or self._default(name)))
             return ""
         if (
@@ -94,6 +103,10 @@ class Overrides:
         self._assignments[first].append(f"{variable} {operation}")
 
     def finish(self) -> None:
+        for mapping in self._host.foreign_mappings if self._options else []:
+            old = self._edits.operand(mapping)
+            chosen = self._guard.choose(merged(old, self._options), old)
+            self._edits.replace(mapping, f"({chosen})" if self._guard else chosen)
         for statement, lines in self._assignments.items():
             guarded = [f"if {self._guard}:", *(f"    {line}" for line in lines)]
             self._edits.insert_before(statement, "\n".join(guarded if self._guard else lines))

@@ -190,6 +190,12 @@ class AutotuneConfig(LaunchOptions):
         return f"autotune also {super().title(choice)}"
 
 
+def _takes_options(host: Host) -> bool:
+    """They can be written into the launch, or over the one dictionary that it gets from elsewhere."""
+    can_merge = len(host.foreign_mappings) == 1 and not host.kernel.chooses_its_warps
+    return not host.kernel.autotune and (can_merge or not host.hides_options)
+
+
 def find(subject: Subject) -> list[Move]:
-    plain = [each for each in subject.places if not (each.host.kernel.autotune or each.host.hides_options)]
+    plain = [each for each in subject.places if _takes_options(each.host)]
     return [LaunchOptions(subject, place) for place in plain] + at_each_place(subject, AutotuneConfig)

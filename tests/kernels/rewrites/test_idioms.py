@@ -29,12 +29,14 @@ LAUNCHES = {
     "bare_grid": f"bare_grid_kernel[x.shape[0],](x, y, {SIZES}, BLOCK=block)",
     "wrapped": f"torch.library.wrap_triton(wrapped_kernel)[(x.shape[0],)](x, y, {SIZES}, BLOCK=block)",
     "by_dict": f"options = dict(BLOCK=block)\n    by_dict_kernel[(x.shape[0],)](x, y, {SIZES}, **options)",
+    "configured": f"configured_kernel[(x.shape[0],)](x, y, {SIZES}, **settings(block))",
     "conditional": f"conditional_kernel[(x.shape[0],)](x, y, {SIZES}, BLOCK=block)",
     "opaque": "opaque_kernel[(x.shape[0],)](x, y, *[*x.stride(), *x.shape], BLOCK=block)",
 }
-FOLLOWED = sorted(LAUNCHES.keys() - {"opaque"})
+FOLLOWED = sorted(LAUNCHES.keys() - {"opaque", "configured"})
 SOURCES = {name: KERNEL.format(name=name, launch=launch) for name, launch in LAUNCHES.items()}
 SOURCES["conditional"] = "\nif triton is not None:\n" + SOURCES["conditional"].replace("\n", "\n    ").rstrip() + "\n"
+SOURCES["configured"] += '\ndef settings(block):\n    return {"BLOCK": block, "num_warps": 8}\n'
 MAIN = f"""\
 import ops
 import torch
@@ -69,3 +71,16 @@ def test_every_rewrite_that_fits_writes_code_that_loads_and_launches(court, site
 
 def test_launch_whose_arguments_cannot_be_told_apart_is_passed_over(court):
     assert subject_of(court, "opaque").places == []
+
+
+@pytest.mark.parametrize(("fewest_rows", "warps"), [(None, 2), (2, 2), (6, 8)])
+def test_warps_are_set_over_a_dictionary_that_is_built_elsewhere(court, fewest_rows, warps):
+    (move,) = rewrites()["launch-options"](subject_of(court, "configured"))
+    sources = move.edit({"num_warps": 2}, Guard({"x.shape[0]": (fewest_rows, None)} if fewest_rows else {}))
+    assert court.launches("configured", sources)[0].compiled.num_warps == warps
+    assert court.judge(sources).correct
+
+
+def test_every_rewrite_writes_code_that_launches_with_a_dictionary_that_is_built_elsewhere(court):
+    moves = [move for find in rewrites().values() for move in find(subject_of(court, "configured", generation=9))]
+    assert moves and all(court.launches("configured", move.edit(move.guesses[0], Guard())) for move in moves)
