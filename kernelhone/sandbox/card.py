@@ -15,16 +15,20 @@ _POLL_S = 0.002
 _CLAIM_POLL_S = 0.01
 # A holder may have been suspended. Timings are paired, so going on without the card costs only precision.
 _PATIENCE_S = 120.0
+# Work that lasts longer is mostly compiling, and every other run waits meanwhile.
+_DRAIN_S = 5.0
 _held = threading.local()
 
 
-def _lock_file() -> Path:
+def _opened(stack: contextlib.ExitStack, kind: str) -> int:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    return Path(tempfile.gettempdir(), f"kernelhone-{os.getuid()}-card-{cache.digest(first)[:12]}.lock")
+    file = Path(tempfile.gettempdir(), f"kernelhone-{os.getuid()}-{kind}-{cache.digest(first)[:12]}.lock")
+    stack.callback(os.close, descriptor := os.open(file, os.O_CREAT | os.O_NOFOLLOW, 0o600))
+    return descriptor
 
 
-def _acquire(descriptor: int) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+def _acquire(descriptor: int, patience_s: float) -> None:
+    deadline = time.monotonic() + patience_s
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -34,22 +38,29 @@ def _acquire(descriptor: int) -> None:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
-    """For a timing. It may be nested. Where no lock can be made, the card is taken to be free."""
+def held(drained: bool = False) -> Iterator[None]:
+    """For a timing. It may be nested. Where no lock can be made, the card is taken to be free.
+
+    A timing that cannot repeat a disturbed turn wants it `drained` of the untimed work that began earlier.
+    """
     with contextlib.ExitStack() as stack:
         if not vars(_held).get("card"):
-            with contextlib.suppress(OSError):
-                stack.callback(os.close, descriptor := os.open(_lock_file(), os.O_CREAT | os.O_NOFOLLOW, 0o600))
-                _acquire(descriptor)
+            with contextlib.suppress(OSError), contextlib.ExitStack() as draining:
+                _acquire(_opened(stack, "card"), _PATIENCE_S)
+                if drained:
+                    _acquire(_opened(draining, "work"), _DRAIN_S)
             _held.card = True
             stack.callback(vars(_held).clear)
         yield
 
 
-def wait() -> None:
-    """For work that is not timed: it starts when nobody is timing, and holds nobody up."""
-    with held():
-        pass
+@contextlib.contextmanager
+def used() -> Iterator[None]:
+    """For work that is not timed: it starts when nobody is timing, and shares the card with other such work."""
+    with contextlib.ExitStack() as stack:
+        with held(), contextlib.suppress(OSError):
+            fcntl.flock(_opened(stack, "work"), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
 
 
 @contextlib.contextmanager

@@ -107,7 +107,8 @@ class LocalBackend:
         job = _order(interpreter, roots, cell) | {"mode": "serve", "interpreted": False, "offline": False}
         job |= {"ask": how.ask, "calls": [call.model_dump(mode="json") for call in how.calls]}
         command = Command([tool, *how.tool[1:], *serving.words], serving.variables | how.variables)
-        return self._observe(cell, command, job, {}, self._worker_limits)
+        with card.used():
+            return self._observe(cell, command, job, {}, self._worker_limits)
 
     def variant(self, sources: Sources) -> str:
         folder = Path(tempfile.mkdtemp(dir=self._workspaces.variants))
@@ -127,7 +128,7 @@ class LocalBackend:
             sides, processes = [], []
             if pairing.mode == "metric":
                 # The script times itself, at moments that it does not report.
-                stack.enter_context(card.held())
+                stack.enter_context(card.held(drained=True))
             for sources in group:
                 cell, listener = self._cells.open(sources), stack.enter_context(socket.socket(socket.AF_UNIX))
                 # By way of a descriptor, since a socket's path may have only 107 bytes.

@@ -90,7 +90,7 @@ def take_turns(sides: list[Side]) -> None:
             if together := all(side.starting_or_ending for side in running):
                 timing.close()
             else:
-                timing.enter_context(card.held())
+                timing.enter_context(card.held(drained=True))
             for group in [running] if together else [[side] for side in running]:
                 for side in group:
                     side.release()

@@ -163,11 +163,10 @@ class Worker:
 
     def _ask(self, kind: type[_Reply], ask: str, **arguments: Any) -> _Reply:
         cancel.check()
-        if ask not in _HOST_ONLY:
-            card.wait()
         try:
-            connection = self._connection = self._connection or self._connect()
-            reply = json.loads(self._exchange(connection, to_json({"ask": ask, **arguments})))
+            with contextlib.nullcontext() if ask in _HOST_ONLY else card.used():
+                connection = self._connection = self._connection or self._connect()
+                reply = json.loads(self._exchange(connection, to_json({"ask": ask, **arguments})))
             if "fault" in reply:
                 raise error_for(Fault.model_validate(reply["fault"]))
             return TypeAdapter(kind).validate_python(reply["value"])

@@ -11,7 +11,7 @@ from kernelhone.sandbox import card
 from tests.models import wait_until
 from tests.repos import environment
 
-HOLD = "from kernelhone.sandbox import card\nwith card.held():\n    print(flush=True)\n    input()"
+HOLD = "from kernelhone.sandbox import card\nwith card.{}():\n    print(flush=True)\n    input()"
 
 
 @pytest.fixture(autouse=True)
@@ -22,22 +22,21 @@ def own_locks(monkeypatch, tmp_path):
 
 
 @contextlib.contextmanager
-def other_run(**variables):
+def other_run(how="held", **variables):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOLD], env=environment(**variables), **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", HOLD.format(how)], env=environment(**variables), **pipes) as process:
         process.stdout.readline()
         yield
         process.kill()
 
 
-def is_taken():
+def is_taken(drained=False):
     (given_up := threading.Event()).set()
     try:
-        with cancel.when(given_up):
-            card.wait()
+        with cancel.when(given_up), card.held(drained):
+            return False
     except cancel.Cancelled:
         return True
-    return False
 
 
 def test_card_is_taken_while_another_run_times_and_free_once_that_is_killed():
@@ -76,3 +75,23 @@ def test_workload_gets_the_card_in_its_turn_and_keeps_it_while_any_process_has_a
         assert is_taken()
         second.with_suffix(".granted").unlink()
         wait_until(lambda: not is_taken())
+
+
+def test_only_a_timing_that_wants_the_card_drained_waits_for_untimed_work():
+    with other_run("used"):
+        assert (is_taken(), is_taken(drained=True)) == (False, True)
+    assert not is_taken(drained=True)
+
+
+def test_untimed_work_waits_for_a_timing_and_not_for_its_like():
+    (given_up := threading.Event()).set()
+    with other_run("used"), cancel.when(given_up), card.used():
+        assert not is_taken()
+    with other_run(), cancel.when(given_up), pytest.raises(cancel.Cancelled), card.used():
+        pass
+
+
+def test_untimed_work_that_goes_on_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(card, "_DRAIN_S", 0.05)
+    with other_run("used"), card.held(drained=True):
+        assert not is_taken()
