@@ -89,7 +89,7 @@ def _read(package: Package) -> list[Workload]:
 LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
-HELD_OUT = Package("colossalai", "colossalai", "0.5.0", "held_out")
+HELD_OUT = Package("colossalai", "colossalai", "0.5.0", "colossalai")
 SAMPLES = Samples("samples", "samples", "", "own")
 PACKAGES = (LIGER, CONCH, SAMPLES, FLA, HELD_OUT)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}

@@ -1,4 +1,4 @@
-"""Workloads on colossalai, held out: no rewrite is written or tuned with them in view."""
+"""Workloads on colossalai."""
 
 import functools
 
