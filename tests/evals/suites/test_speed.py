@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 
@@ -37,7 +38,15 @@ def measured(card="one", **times_us):
 def test_default_is_the_seventeen_and_the_refusal_and_nothing_held_out():
     assert [each.name for each in choose([])] == [*GROUPS["liger"], *GROUPS["conch"], HOST_BOUND, *GROUPS["samples"]]
     assert (len(GROUPS["liger"]), len(GROUPS["conch"])) == (10, 7)
-    assert set(GROUPS["five"]) < set(GROUPS["liger"]) and len(GROUPS["fla"]) == len(GROUPS["held_out"]) == 10
+    assert set(GROUPS["five"]) < set(GROUPS["liger"])
+    assert [len(GROUPS[each]) for each in ("fla", "colossalai", "held_out")] == [10] * 3
+
+
+def test_unknown_name_is_answered_with_every_workload_but_the_held_out():
+    with pytest.raises(InputError) as raised:
+        choose(["nothing"])
+    listed = set(re.findall(r"\w+", str(raised.value)))
+    assert set(WORKLOADS) - listed == set(GROUPS["held_out"])
 
 
 def test_workloads_run_once_each_in_the_order_given():

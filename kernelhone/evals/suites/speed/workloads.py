@@ -89,9 +89,10 @@ def _read(package: Package) -> list[Workload]:
 LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
-HELD_OUT = Package("colossalai", "colossalai", "0.5.0", "colossalai")
+COLOSSALAI = Package("colossalai", "colossalai", "0.5.0", "colossalai")
+HELD_OUT = Package("flashnn", "flashnn", "0.1.1", "held_out")
 SAMPLES = Samples("samples", "samples", "", "own")
-PACKAGES = (LIGER, CONCH, SAMPLES, FLA, HELD_OUT)
+PACKAGES = (LIGER, CONCH, SAMPLES, FLA, COLOSSALAI, HELD_OUT)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -106,11 +107,12 @@ GROUPS = {
     "five": list(_FIVE),
     "samples": _names(SAMPLES),
     "fla": _names(FLA),
+    "colossalai": _names(COLOSSALAI),
     "held_out": _names(HELD_OUT),
 }
 # Held-out workloads run only when they are named, so that nobody sees their results by accident.
 DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
-ORDER = [*DEFAULT, *GROUPS["fla"], *GROUPS["held_out"]]
+ORDER = [*DEFAULT, *GROUPS["fla"], *GROUPS["colossalai"], *GROUPS["held_out"]]
 
 
 def choose(only: list[str]) -> list[Workload]:
