@@ -1,237 +1,200 @@
-"""Workloads on colossalai, held out: no rewrite is written or tuned with them in view."""
+"""Workloads on flashnn, held out: no rewrite is written or tuned with them in view.
 
-import functools
+Each calls one of the package's public modules, at the sizes of a model of 7 or 8 billion parameters.
+
+The package's settings are its defaults, so its optional autotuning is off, and a gain here is one over its fixed
+configurations. With the option on it tunes anew in every call, which no graph can record.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from .operation import DEVICE, Operation, angles, draw, rms_normed, rotated, size
+from .operation import DEVICE, HAS_GPU, Operation, angles, draw, rms_normed, rotated, size
 
-# Tokens in a page of the cache, as in the package's engine by default.
+# Tokens in a page of the cache.
 _PAGE = 16
-# Of each sequence that is appended to, with its new tokens, which all lie in its last page.
-_LENGTH = 1000
+# Weights that share a scale, in int4.
+_GROUP = 128
 
 
-def _lengths(sequences: int, length: int) -> Tensor:
-    return torch.full((sequences,), length, device=DEVICE, dtype=torch.int32)
+class _OnHost(TorchFunctionMode):
+    """For the interpreter, where the package allocates on "cuda" by name."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        moved = {"device": "cpu"} if kwargs and kwargs.get("device") == "cuda" else {}
+        return function(*args, **(kwargs or {}) | moved)
 
 
-def _table(sequences: int, pages_each: int) -> Tensor:
-    return torch.randperm(sequences * pages_each, device=DEVICE, dtype=torch.int32).view(sequences, -1)
+def _given(module: nn.Module, *names: str) -> Callable[..., Any]:
+    """The module, as a function of its input and then of those parameters."""
+    return lambda x, *values: torch.func.functional_call(module, dict(zip(names, values, strict=True)), x)
 
 
-def _last_pages(sequences: int) -> Tensor:
-    """A table in which only the page that each sequence appends to exists."""
-    return functional.pad(_table(sequences, 1), ((_LENGTH - 1) // _PAGE, 0), value=-1)
+def _bytes(*shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, device=DEVICE, dtype=torch.int8)
 
 
-def _caches(count: int, pages: int, heads: int) -> list[Tensor]:
-    """For one version to append to. As inputs they would be copied for each call, and count whole in the roofline."""
-    return [torch.zeros(pages, heads, _PAGE, 128, device=DEVICE, dtype=torch.bfloat16) for _ in range(count)]
+def _scales(*shape: int) -> Tensor:
+    return torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).uniform_(0.001, 0.003)
 
 
-def _newest(cache: Tensor, tokens: int = 1) -> Tensor:
-    end = (_LENGTH - 1) % _PAGE + 1
-    return cache[:, :, end - tokens : end]
+def _quantized(wide: Tensor, scale_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    scale = wide.abs().amax(-1) / 127
+    return (wide / scale[:, None]).round().to(torch.int8), scale.to(scale_type)
 
 
-def _appended(cache: Tensor, new: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
-    tokens = len(new) // len(lengths)
-    positions = lengths[:, None] + torch.arange(-tokens, 0, device=DEVICE)
-    cache[table.gather(1, positions // _PAGE).flatten(), :, positions.flatten() % _PAGE] = new
-    return _newest(cache, tokens)
+def flashnn_rms_norm() -> Operation:
+    """RMSNorm 8192×4096"""
+    from flashnn import RMSNorm
 
-
-def _cos_and_sin(positions: int) -> list[Tensor]:
-    turns = angles(positions, 64)
-    return [turns.cos().bfloat16(), turns.sin().bfloat16()]
-
-
-def colossalai_add_rms_norm() -> Operation:
-    """add and RMSNorm 8192×8192"""
-    from colossalai.kernel.triton import rms_layernorm
-
-    def twin(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        total = x.float() + residual
-        return (rms_normed(total) * weight).to(x.dtype), total.to(x.dtype)
-
-    x, residual = (draw(size(8192, 4), size(8192, 256)) for _ in range(2))
+    rows, width = size(8192, 4), size(4096, 256)
     return Operation(
-        lambda x, residual, weight: rms_layernorm(x, weight, 1e-6, torch.empty_like(x), residual),
+        _given(RMSNorm(width), "weight"),
+        lambda x, weight: (rms_normed(x) * weight).to(x.dtype),
+        [draw(rows, width), draw(width)],
+    )
+
+
+def flashnn_layer_norm() -> Operation:
+    """LayerNorm 8192×4096"""
+    from flashnn import LayerNorm
+
+    rows, width = size(8192, 4), size(4096, 256)
+    norm = _given(LayerNorm(width), "weight", "bias")
+
+    def on_host(*inputs: Tensor) -> Any:
+        with _OnHost():
+            return norm(*inputs)
+
+    return Operation(
+        norm if HAS_GPU else on_host,
+        lambda x, weight, bias: functional.layer_norm(x, (width,), weight, bias),
+        [draw(rows, width), draw(width), draw(width)],
+    )
+
+
+def flashnn_rms_norm_int8() -> Operation:
+    """RMSNorm to int8 8192×4096"""
+    from flashnn import RMSNormDquant
+
+    rows, width = size(8192, 4), size(4096, 256)
+    return Operation(
+        _given(RMSNormDquant(width), "weight"),
+        lambda x, weight: _quantized(rms_normed(x) * weight, x.dtype),
+        [draw(rows, width), draw(width)],
+    )
+
+
+def flashnn_dynamic_int8() -> Operation:
+    """dynamic int8 8192×14336"""
+    from flashnn import DynamicQuantize
+
+    return Operation(
+        DynamicQuantize(), lambda x: _quantized(x.float(), torch.float16), [draw(size(8192, 4), size(14336, 224))]
+    )
+
+
+def flashnn_rotary() -> Operation:
+    """rotary 4×2048, 32+8 heads"""
+    from flashnn import RotaryEmbedding
+
+    sequences, length, heads = size(4, 2), size(2048, 4), size(32, 8)
+    turns = angles(length, 64)[:, None, None]
+    cos, sin = turns.cos().bfloat16(), turns.sin().bfloat16()
+    return Operation(
+        RotaryEmbedding(128, precision=torch.bfloat16).to(DEVICE),
+        lambda query, key: (rotated(query, cos, sin), rotated(key, cos, sin)),
+        [draw(length, sequences, each, 128) for each in (heads, heads // 4)],
+    )
+
+
+def flashnn_prefill_attention() -> Operation:
+    """prefill attention 4×2048"""
+    from flashnn import FlashAttention
+
+    def twin(*projections: Tensor) -> Tensor:
+        query, key, value = (each.transpose(1, 2) for each in projections)
+        out = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2)
+
+    attention, sequences, length, heads = FlashAttention(), size(4, 1), size(2048, 128), size(32, 4)
+    return Operation(
+        lambda query, key, value: attention(query, key, value, causal=True),
         twin,
-        [x, residual, draw(x.shape[1])],
-        overwritten=[x],
-    )
-
-
-def colossalai_softmax() -> Operation:
-    """softmax 32×2048×2048"""
-    from colossalai.kernel.triton import softmax
-
-    return Operation(softmax, lambda x: x.softmax(-1), [draw(size(32, 2), size(2048, 2), size(2048, 256))])
-
-
-def colossalai_act_combine() -> Operation:
-    """gated activation 2048×11008"""
-    from colossalai.kernel.triton.llama_act_combine_kernel import LlamaActCombine
-
-    rows, width = size(2048, 2), size(11008, 344)
-    return Operation(
-        LlamaActCombine.apply,
-        lambda gates, up: gates[..., :width] * functional.silu(gates[..., width:]) * up,
-        [draw(1, rows, 2 * width), draw(1, rows, width)],
-        [draw(1, rows, width)],
-    )
-
-
-def colossalai_rotary() -> Operation:
-    """rotary 8192, 32+8 heads"""
-    from colossalai.kernel.triton import rotary_embedding
-
-    def call(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        rotary_embedding(query, key, cos, sin)
-        return query, key
-
-    def twin(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        return tuple(rotated(each, cos[:, None], sin[:, None]) for each in (query, key))
-
-    tokens, heads = size(8192, 8), size(32, 4)
-    query, key = draw(tokens, heads, 128), draw(tokens, heads // 4, 128)
-    return Operation(call, twin, [query, key, *_cos_and_sin(tokens)], overwritten=[query, key])
-
-
-def colossalai_rotary_tables() -> Operation:
-    """rotary tables 8×32768"""
-    from colossalai.kernel.triton import get_xine_cache
-
-    sequences, length = size(8, 2), size(32768, 16)
-
-    def twin(lengths: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, ends = torch.arange(sequences * length, device=DEVICE), lengths.cumsum(0)
-        positions = tokens - (ends - lengths)[torch.bucketize(tokens, ends, right=True)]
-        return cos[positions], sin[positions]
-
-    return Operation(
-        functools.partial(get_xine_cache, is_prompts=True),
-        twin,
-        [_lengths(sequences, length), *_cos_and_sin(length)],
-        replays_graph=False,
-        calls=32,
-    )
-
-
-def colossalai_prefill_attention() -> Operation:
-    """prefill attention 8×512"""
-    from colossalai.kernel.triton import context_attention_unpadded
-
-    sequences, length, heads = size(8, 2), size(512, 32), size(32, 4)
-    cache_shape = sequences * length // _PAGE, heads // 4, _PAGE, 128
-
-    def call(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-        caches = key.new_empty(cache_shape), value.new_empty(cache_shape)
-        out = context_attention_unpadded(query, key, value, *caches, lengths, table, _PAGE, max_seq_len=length)
-        return out, *caches
-
-    def twin(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-        queries, keys, values = (each.unflatten(0, (sequences, -1)).transpose(1, 2) for each in (query, key, value))
-        out = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-        caches = key.new_empty(cache_shape), value.new_empty(cache_shape)
-        for cache, new in zip(caches, (key, value), strict=True):
-            cache[table.flatten()] = new.unflatten(0, (-1, _PAGE)).transpose(1, 2)
-        return out.transpose(1, 2).reshape(len(query), -1), *caches
-
-    projections = [draw(sequences * length, each, 128) for each in (heads, heads // 4, heads // 4)]
-    return Operation(
-        call, twin, [*projections, _lengths(sequences, length), _table(sequences, length // _PAGE)], calls=16
-    )
-
-
-def colossalai_decode_attention() -> Operation:
-    """decode attention 16×2048"""
-    from colossalai.kernel.triton import flash_decoding_attention
-
-    def twin(query: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
-        keys, values = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
-        visible = torch.arange(keys.shape[2], device=DEVICE) < lengths[:, None, None, None]
-        # The heads that share a key head attend as its queries.
-        grouped = query.unflatten(1, (keys.shape[1], -1))
-        return functional.scaled_dot_product_attention(grouped, keys, values, visible).flatten(1)
-
-    sequences, length, heads = size(16, 2), size(2048, 32), size(32, 4)
-    table = _table(sequences, length // _PAGE)
-    caches = [draw(table.numel(), heads // 4, _PAGE, 128) for _ in range(2)]
-    return Operation(
-        functools.partial(flash_decoding_attention, block_size=_PAGE, max_seq_len_in_batch=length, kv_group_num=4),
-        twin,
-        [draw(sequences, heads, 128), *caches, _lengths(sequences, length), table],
+        # It takes fp16 alone.
+        [draw(sequences, length, each, 128).half() for each in (heads, heads // 4, heads // 4)],
         calls=16,
     )
 
 
-def colossalai_decode_rotary() -> Operation:
-    """rotary and append 512, 64+8 heads"""
-    from colossalai.kernel.triton import decoding_fused_rotary_embedding
+def flashnn_decode_attention() -> Operation:
+    """decode attention 32×1024"""
+    from flashnn import PagedAttention
 
-    sequences, heads = size(512, 2), size(64, 8)
-    caches, twins = (_caches(2, sequences, heads // 8) for _ in range(2))
+    attention, sequences, length, heads = PagedAttention(), size(32, 2), size(1024, 32), size(32, 2)
+    # It takes as many key heads as query heads.
+    key_heads = torch.arange(heads, device=DEVICE, dtype=torch.int32)
 
-    def call(
-        query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor, lengths: Tensor, table: Tensor
-    ) -> tuple[Tensor, ...]:
-        decoding_fused_rotary_embedding(query, key, value, cos, sin, *caches, table, lengths)
-        return query, *map(_newest, caches)
+    def call(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> Any:
+        return attention(query, keys, values, key_heads, 128**-0.5, table, lengths, length)
 
-    def twin(
-        query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor, lengths: Tensor, table: Tensor
-    ) -> tuple[Tensor, ...]:
-        query, key = (rotated(each, cos[:, None], sin[:, None]) for each in (query, key))
-        return query, _appended(twins[0], key, lengths, table), _appended(twins[1], value, lengths, table)
+    def twin(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+        keys, values = (cache[table].transpose(1, 2).flatten(2, 3) for cache in (keys, values))
+        visible = torch.arange(length, device=DEVICE) < lengths[:, None, None, None]
+        return functional.scaled_dot_product_attention(query[:, :, None], keys, values, visible)[:, :, 0]
 
-    query, key, value = (draw(sequences, each, 128) for each in (heads, heads // 8, heads // 8))
-    cos, sin = (each[-1].repeat(sequences, 1) for each in _cos_and_sin(_LENGTH))
+    table = torch.randperm(sequences * length // _PAGE, device=DEVICE, dtype=torch.int32).view(sequences, -1)
+    caches = [draw(table.numel(), heads, _PAGE, 128) for _ in range(2)]
+    lengths = torch.full((sequences,), length, device=DEVICE, dtype=torch.int32)
+    return Operation(call, twin, [draw(sequences, heads, 128), *caches, table, lengths], calls=16)
+
+
+def flashnn_linear_a8w8() -> Operation:
+    """int8 linear 2048×4096×14336"""
+    from flashnn import GemmA8W8
+
+    def twin(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
+        return (torch._int_mm(x, weight.T).float() * x_scale * weight_scale).to(x_scale.dtype)
+
+    rows, depth, width = size(2048, 128), size(4096, 256), size(14336, 128)
     return Operation(
-        call,
+        GemmA8W8(torch.bfloat16),
         twin,
-        [query, key, value, cos, sin, _lengths(sequences, _LENGTH), _last_pages(sequences)],
-        overwritten=[query],
-        calls=128,
+        [_bytes(rows, depth), _bytes(width, depth), _scales(rows, 1), _scales(1, width)],
+        calls=16,
     )
 
 
-def colossalai_kv_append() -> Operation:
-    """KV append 1024, 32 heads"""
-    from colossalai.kernel.triton import copy_kv_to_blocked_cache
+def flashnn_linear_a16w8() -> Operation:
+    """int8 weights 16×4096×28672"""
+    from flashnn import GemmWeightOnly
 
-    sequences, heads = size(1024, 2), size(32, 2)
-    caches, twins = (_caches(2, sequences, heads) for _ in range(2))
-
-    def call(key: Tensor, value: Tensor, lengths: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-        copy_kv_to_blocked_cache(key, value, *caches, lengths, table)
-        return tuple(map(_newest, caches))
-
-    def twin(key: Tensor, value: Tensor, lengths: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-        return _appended(twins[0], key, lengths, table), _appended(twins[1], value, lengths, table)
-
-    key, value = (draw(sequences, heads, 128) for _ in range(2))
-    return Operation(call, twin, [key, value, _lengths(sequences, _LENGTH), _last_pages(sequences)], calls=128)
-
-
-def colossalai_draft_append() -> Operation:
-    """draft keys append 256×5, 32 heads"""
-    from colossalai.kernel.triton import copy_k_to_blocked_cache
-
-    sequences, tokens, heads = size(256, 2), 5, size(32, 2)
-    cache, twins = _caches(2, sequences, heads)
-
-    def call(key: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
-        copy_k_to_blocked_cache(key, cache, lengths, table, tokens)
-        return _newest(cache, tokens)
-
+    depth, width = size(4096, 512), size(28672, 64)
     return Operation(
-        call,
-        lambda key, lengths, table: _appended(twins, key, lengths, table),
-        [draw(sequences * tokens, heads, 128), _lengths(sequences, _LENGTH), _last_pages(sequences)],
-        calls=128,
+        GemmWeightOnly(),
+        lambda x, weight, scale: functional.linear(x, weight.to(x.dtype)) * scale,
+        # In fp16, the module's default: the interpreter has no atomics on bf16, so that could not be checked.
+        [draw(16, depth).half(), _bytes(width, depth), _scales(width).half()],
+    )
+
+
+def flashnn_linear_a16w4() -> Operation:
+    """int4 weights 16×4096×28672"""
+    from flashnn import GemmWeightOnly
+
+    def twin(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+        # A byte holds the signed weights of two neighbouring outputs, the first in its low half.
+        weight = torch.stack([((packed & 15) ^ 8) - 8, packed >> 4], dim=1).flatten(0, 1)
+        return functional.linear(x, (weight.unflatten(1, (-1, _GROUP)) * scales.T[:, :, None]).flatten(1))
+
+    depth, width = size(4096, 512), size(28672, 128)
+    return Operation(
+        GemmWeightOnly(),
+        twin,
+        [draw(16, depth).half(), _bytes(width // 2, depth), _scales(depth // _GROUP, width).half()],
     )
