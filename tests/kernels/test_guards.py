@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelhone.kernels.guards import Point, narrow
+from kernelhone.kernels.guards import Guard, Point, narrow
+from kernelhone.kernels.tuning.widths import Timed, within_widths
 
 SIZES = st.sampled_from([1, 64, 512, 4096, 32768])
 POINTS = st.lists(
@@ -58,3 +59,20 @@ def test_shape_too_short_to_show_a_loss_does_not_cost_the_change():
     same_sizes = Point({"rows": 4096, "cols": 64}, False, False, unclear=True)
     points = [point(4096, 64, needed=True), point(1024, 64), point(32, 64, loses=True), same_sizes]
     assert str(narrow(points)) == "rows >= 1024"
+
+
+@given(POINTS, st.lists(st.booleans(), min_size=9, max_size=9))
+def test_ending_a_guard_near_its_widths_keeps_every_timed_shape_on_its_side(points, are_flat):
+    if (guard := narrow(points)) is None:
+        return
+    shapes = [
+        Timed(None if is_flat else each.terms["cols"], each.terms, {each.terms["cols"]})
+        for each, is_flat in zip(points, are_flat, strict=False)
+    ]
+    ended = within_widths(guard, shapes)
+    assert [ended.admits(each.terms) for each in points] == [guard.admits(each.terms) for each in points]
+
+
+def test_guard_keeps_a_flat_call_that_is_longer_than_any_row():
+    shapes = [Timed(width, {"n": n}, {n}) for width, n in ((256, 256), (1024, 1024), (None, 3000))]
+    assert str(within_widths(Guard(), shapes)) == "256 <= n <= 4096"

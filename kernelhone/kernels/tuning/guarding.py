@@ -51,14 +51,9 @@ def _shared_bytes(result: Compilation) -> int:
     return sum(each.artifact.shared_bytes for each in result.launches if each.artifact)
 
 
-def _widths(site: Site, builds: list[_Build]) -> list[Timed]:
-    return [
-        Timed(
-            probe.sizes.get(width, width), terms, {size for each in before.launches for size in each.scalars.values()}
-        )
-        for probe, terms, before, _ in builds
-        for width in Sizes(site.capture(probe.capture)).inner[:1]
-    ]
+def _timed(site: Site, build: _Build) -> Timed:
+    width = next((build.probe.sizes.get(each, each) for each in Sizes(site.capture(build.probe.capture)).inner), None)
+    return Timed(width, build.terms, {size for each in build.before.launches for size in each.scalars.values()})
 
 
 def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: list[dict[int, int]]) -> list[Probe]:
@@ -145,7 +140,7 @@ class Guarding:
             guard = narrow([dataclasses.replace(each, needed=each is first) for each in points])
         if guard is None:
             return "it loses on nearby shapes that no guard can tell from the workload's"
-        return guard if is_host else within_widths(guard, _widths(site, timed))
+        return guard if is_host else within_widths(guard, [_timed(site, each) for each in timed])
 
     def _build(self, trial: Trial[M], probes: list[Probe]) -> list[_Build]:
         """Of the probes that reach the move."""

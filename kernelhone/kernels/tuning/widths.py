@@ -10,20 +10,21 @@ _NARROW, _WIDE = 64, 8192
 
 
 class Timed(NamedTuple):
-    """One shape. `told` holds the numbers that its kernels are given."""
+    """One shape. It has no width if its tensors are flat. `told` holds the numbers that its kernels are given."""
 
-    width: int
+    width: int | None
     terms: dict[str, int]
     told: set[int]
 
 
 def within_widths(guard: Guard, shapes: list[Timed]) -> Guard:
     """Where no loss has ended the guard, it ends at the power of two beyond the last width that was timed."""
-    pairs = [sorted(each, key=lambda shape: shape.width) for each in itertools.combinations(shapes, 2)]
+    rowed = sorted(((each.width, each.terms) for each in shapes if each.width), key=lambda each: each[0])
 
     def steps(term: str) -> set[tuple[bool, int]]:
         """For each pair, whether the width grows, and which way the term goes."""
-        changes = [(wide.width > narrow.width, wide.terms[term] - narrow.terms[term]) for narrow, wide in pairs]
+        pairs = itertools.combinations(rowed, 2)
+        changes = [(wide > narrow, after[term] - before[term]) for (narrow, before), (wide, after) in pairs]
         return {(grows, (change > 0) - (change < 0)) for grows, change in changes}
 
     shared = [term for term in shapes[0].terms if all(term in each.terms for each in shapes)] if shapes else []
