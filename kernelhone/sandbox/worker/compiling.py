@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import gc
 import math
 import mmap
 import os
 import resource
-from collections.abc import Callable, Hashable
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from . import internals
 
@@ -41,16 +43,27 @@ def _build_in_time(build: Compiler, limit_s: float | None) -> bool:
     return True
 
 
-def _work(builds: dict[int, Compiler], states: mmap.mmap, target: Any, limit_s: float | None) -> NoReturn:
+def _taken(states: mmap.mmap, lock: IO[bytes]) -> Iterator[int]:
+    """The places of the builds that fall to this fork. They differ in length, so it takes one when it is free."""
+    while True:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        if (number := states.find(bytes([_WAITING]))) >= 0:
+            states[number] = _BEGUN
+        fcntl.lockf(lock, fcntl.LOCK_UN)
+        if number < 0:
+            return
+        yield number
+
+
+def _work(builds: list[Compiler], states: mmap.mmap, lock: IO[bytes], target: Any, limit_s: float | None) -> NoReturn:
     try:
         # A fork cannot use the GPU, not even to free a tensor.
         gc.disable()
         internals.fix_target(target)
         os.nice(_NICENESS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        for number, build in builds.items():
-            states[number] = _BEGUN
-            if _build_in_time(build, limit_s):
+        for number in _taken(states, lock):
+            if _build_in_time(builds[number], limit_s):
                 states[number] = _ENDED
     finally:
         os._exit(0)
@@ -59,13 +72,13 @@ def _work(builds: dict[int, Compiler], states: mmap.mmap, target: Any, limit_s: 
 def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None) -> list[int]:
     """Each leaves its kernels in the cache on disk. Returns the places of those that crashed or took too long."""
     target, earlier = internals.current_target(), None
-    with mmap.mmap(-1, len(builds)) as states:
-        while (waiting := [number for number in range(len(builds)) if states[number] == _WAITING]) != earlier:
+    with mmap.mmap(-1, len(builds)) as states, tempfile.TemporaryFile() as lock:
+        while (waiting := states[:].count(_WAITING)) != earlier:
             children, earlier = [], waiting
             with contextlib.suppress(OSError):
-                for first in range(min(cores, len(waiting))):
+                for _ in range(min(cores, waiting)):
                     if (pid := os.fork()) == 0:
-                        _work({number: builds[number] for number in waiting[first::cores]}, states, target, limit_s)
+                        _work(builds, states, lock, target, limit_s)
                     children.append(pid)
             for pid in children:
                 with contextlib.suppress(ChildProcessError):

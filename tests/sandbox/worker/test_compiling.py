@@ -68,10 +68,26 @@ print(json.dumps(builders()))
 def test_machine_with_many_cores_forks_no_more_often_than_it_may(tmp_path):
     script = """
 os.sched_getaffinity = lambda _: set(range(512))
+forks, fork = [], os.fork
+os.fork = lambda: forks.append(1) or fork()
 compile_all(8, 16, 32, 64, most_cores=2)
-print(len({pid for pid, hit in map(json.loads, open(__file__ + ".log")) if not hit}))
+print(json.dumps([len(forks), builders()]))
 """
-    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == 2
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == [2, ["fork"] * 4]
+
+
+def test_long_build_keeps_no_other_waiting(tmp_path):
+    script = """
+import time
+open(__file__ + ".log", "w").close()
+def hook(key, **_):
+    while "64" in str(key) and len(builders()) < 3:
+        time.sleep(0.01)
+triton.knobs.runtime.jit_cache_hook = hook
+compile_all(64, 16, 32, 8)
+print(json.dumps(builders()))
+"""
+    assert run(tmp_path, KERNEL.format(name="fill") + COMPILE + script) == ["fork"] * 4
 
 
 def test_kernel_that_does_not_compile_costs_only_itself_and_keeps_its_error(tmp_path):
