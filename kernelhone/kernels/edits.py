@@ -14,7 +14,7 @@ import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from kernelhone.errors import DeclinedError
-from kernelhone.kernels.formatting import DoubleQuotes, inserted, wrap_long_lines, written
+from kernelhone.kernels.formatting import DoubleQuotes, Printer, inserted, written
 from kernelhone.kernels.source import SourceFile
 from kernelhone.kernels.trees import is_written, walk
 
@@ -24,13 +24,12 @@ _APART = [cst.EmptyLine(indent=False)] * 2
 
 
 @functools.lru_cache(maxsize=8)
-def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange], _Nodes, list[str]]:
+def _parse(content: bytes) -> tuple[cst.Module, Mapping[cst.CSTNode, CodeRange], _Nodes, Printer]:
     wrapper = MetadataWrapper(cst.parse_module(content), unsafe_skip_copy=True)
-    lines = wrapper.module.code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     positions, by_line = wrapper.resolve(PositionProvider), defaultdict(list)
     for node, span in positions.items():
         by_line[span.start.line].append(node)
-    return wrapper.module, positions, by_line, lines
+    return wrapper.module, positions, by_line, Printer(wrapper.module)
 
 
 def _closed_up(block: Sequence[Any], moved: Any) -> list[Any]:
@@ -49,7 +48,7 @@ def _closed_up(block: Sequence[Any], moved: Any) -> list[Any]:
 
 class Edits:
     def __init__(self, source: SourceFile) -> None:
-        self._module, self._positions, self._by_line, self._lines = _parse(source.content)
+        self._module, self._positions, self._by_line, self._printer = _parse(source.content)
         self._indent = self._module.default_indent
         self._changes: dict[cst.CSTNode, list[Callable[[Any], Any]]] = defaultdict(list)
         self._before: dict[cst.CSTNode, list[cst.BaseStatement]] = defaultdict(list)
@@ -146,11 +145,12 @@ class Edits:
 
     def add_parameter(self, function: ast.FunctionDef, code: str) -> None:
         template = self._statements(f"def f({code}): pass")[0].params.params[0]
-        self._changes[self._statement(function)].append(
-            lambda node: node.with_deep_changes(
-                node.params, params=inserted(node.params.params, None, template, self._indent)
-            )
-        )
+
+        def add(node: cst.FunctionDef) -> cst.FunctionDef:
+            longer = inserted(node.params.params, None, template, self._indent)
+            return node.with_changes(params=node.params.with_changes(params=longer))
+
+        self._changes[self._statement(function)].append(add)
 
     def add_element(self, sequence: ast.List | ast.Tuple, code: str) -> None:
         def add(node: cst.List | cst.Tuple) -> Any:
@@ -162,7 +162,7 @@ class Edits:
         self._change(sequence, add)
 
     def apply(self) -> bytes:
-        return wrap_long_lines(self._module.visit(_Apply(self)), self._module, self._lines).bytes
+        return self._printer.printed(self._module.visit(_Apply(self)))
 
     def _change(self, node: ast.expr, change: Callable[[Any], Any]) -> None:
         def inside(old: Any) -> Any:
@@ -212,7 +212,7 @@ class Edits:
         )
         spans = [
             (((span.start.line, span.start.column), (-span.end.line, -span.end.column)), each)
-            for line in range(node.lineno, end[0] + 1)
+            for line in ([node.lineno] if isinstance(node, ast.stmt) else range(node.lineno, end[0] + 1))
             for each in self._by_line[line]
             if isinstance(each, kinds) and (span := self._positions[each]).end.line <= end[0]
         ]
@@ -223,7 +223,7 @@ class Edits:
         return min(named or inside, key=lambda entry: entry[0])[1]
 
     def _place(self, line: int, byte_column: int) -> _Position:
-        return line, len(self._lines[line - 1].encode()[:byte_column].decode())
+        return line, len(self._printer.lines[line - 1].encode()[:byte_column].decode())
 
 
 class _Apply(cst.CSTTransformer):

@@ -1,6 +1,7 @@
 """Lays out new code as a formatter would, in the style of the file around it."""
 
 import ast
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import libcst as cst
 from kernelhone.kernels.trees import changed
 
 _LEAST_WIDTH = 88
+_LINE_END = r"\r\n|\r|\n"
 
 
 def inserted(items: Sequence[Any], place: int | None, new: Any, indent: str) -> list[Any]:
@@ -76,10 +78,29 @@ class DoubleQuotes(cst.CSTTransformer):
         return updated_node.with_changes(value=f'"{text[1:-1]}"') if is_plain else updated_node
 
 
-def wrap_long_lines(module: cst.Module, original: cst.Module, lines: list[str]) -> cst.Module:
-    """Wraps what an edit made longer than any line of the file."""
-    wrapper, untouched = _Wrapper(module, max(_LEAST_WIDTH, *map(len, lines))), set(original.body)
-    return module.with_changes(body=[each if each in untouched else each.visit(wrapper) for each in module.body])
+class Printer:
+    """Of a file's edited forms. A search makes hundreds, so what they leave alone is printed once."""
+
+    def __init__(self, original: cst.Module) -> None:
+        self._texts = {each: original.code_for_node(each) for each in _parts(original)}
+        self.lines = re.split(_LINE_END, "".join(self._texts.values()))
+        self._width = max(_LEAST_WIDTH, *map(len, self.lines))
+
+    def printed(self, module: cst.Module) -> bytes:
+        text = "".join(self._texts.get(each) or self._wrapped(module, each) for each in _parts(module))
+        return (text if module.has_trailing_newline else re.sub(rf"(?:{_LINE_END})\Z", "", text)).encode(
+            module.encoding
+        )
+
+    def _wrapped(self, module: cst.Module, part: Any) -> str:
+        """Wraps what an edit made longer than any line of the file."""
+        if max(map(len, re.split(_LINE_END, text := module.code_for_node(part)))) <= self._width:
+            return text
+        return module.code_for_node(part.visit(_Wrapper(module, self._width)))
+
+
+def _parts(module: cst.Module) -> list[cst.CSTNode]:
+    return [*module.header, *module.body, *module.footer]
 
 
 class _Wrapper(cst.CSTTransformer):

@@ -49,6 +49,16 @@ def test_edits_change_what_they_name_and_keep_the_files_habits(file):
     assert edited.partition(b"def")[0] == content.partition(b"def")[0]
 
 
+@given(files(), st.sampled_from(["", "# The end", "last = 1"]), st.sampled_from(["", "\f", "\u2028"]))
+def test_what_no_edit_touches_keeps_its_bytes_to_the_last(file, ending, odd):
+    content, _, end = file
+    content += f"text = '{odd}'{end}{end}{ending}".encode("latin-1" if b"latin" in content else "utf-8", "ignore")
+    source = parse(content)
+    edits = Edits(source)
+    edits.replace(source.tree.body[0].body[0].value.values[1].right, "2")
+    assert edits.apply() == content.replace(b"a + 1", b"a + 2")
+
+
 @given(files(), st.sampled_from([None, 0]))
 def test_mark_adds_one_call_and_nothing_else(tmp_path_factory, file, loop):
     code = Codebase(tmp_path_factory.getbasetemp(), {"a.py": file[0]})
