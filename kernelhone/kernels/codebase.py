@@ -3,12 +3,21 @@
 import ast
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.source import Function, SourceFile, is_kernel, parse, stores
 from kernelhone.ledger import Sources, digests_of
+
+
+class _Mentions(NamedTuple):
+    """The dotted names that one definition reads, the names that are its own, and the imports inside it."""
+
+    paths: set[tuple[str, ...]]
+    local: set[str]
+    imports: list[ast.ImportFrom]
 
 
 class Codebase:
@@ -19,6 +28,7 @@ class Codebase:
         self._sources = sources or {}
         self._parsed: dict[str, SourceFile] = {}
         self._kernels: dict[tuple[str, str], Symbol | None] = {}
+        self._uses: dict[Symbol, set[Symbol]] = {}
 
     def content(self, file: str) -> bytes:
         if file in self._sources:
@@ -129,33 +139,22 @@ class Codebase:
         return found
 
     def uses(self, symbol: Symbol) -> set[Symbol]:
-        source, owner = self[symbol.file], symbol.name.rpartition(".")[0]
-        found: set[Symbol] = set()
-        for node in source.symbols.get(symbol.name, []):
-            parts: list[ast.AST] = [node]
-            if isinstance(node, ast.ClassDef):
-                parts = [
-                    *node.bases,
-                    *node.decorator_list,
-                    *(each for each in node.body if not isinstance(each, Function)),
-                ]
-            local = _local_names(node)
-            for path in {tuple(path) for part in parts for path in _dotted_names(part)}:
-                if owner and path[0] in ("self", "cls") and path[1:] and f"{owner}.{path[1]}" in source.symbols:
-                    found.add(Symbol(file=symbol.file, name=f"{owner}.{path[1]}"))
-                elif path[0] not in local:
-                    found |= self._resolve(symbol.file, list(path))
-            found |= self._imported_inside(symbol.file, node)
-        return found - {symbol}
+        if symbol not in self._uses:
+            nodes = self[symbol.file].symbols.get(symbol.name, [])
+            self._uses[symbol] = {each for node in nodes for each in self._used_in(symbol, _mentions(node))} - {symbol}
+        return self._uses[symbol]
 
-    def _imported_inside(self, file: str, node: ast.AST) -> set[Symbol]:
-        found: set[Symbol] = set()
-        for statement in ast.walk(node):
-            if isinstance(statement, ast.ImportFrom) and statement is not node:
-                target = self._module_file(file, statement.level, statement.module or "")
-                for alias in statement.names if target else ():
-                    found |= self._resolve(str(target), [alias.name])
-        return found
+    def _used_in(self, symbol: Symbol, mentions: _Mentions) -> Iterator[Symbol]:
+        source, owner = self[symbol.file], symbol.name.rpartition(".")[0]
+        for path in mentions.paths:
+            if owner and path[0] in ("self", "cls") and path[1:] and f"{owner}.{path[1]}" in source.symbols:
+                yield Symbol(file=symbol.file, name=f"{owner}.{path[1]}")
+            elif path[0] not in mentions.local:
+                yield from self._resolve(symbol.file, list(path))
+        for statement in mentions.imports:
+            if target := self._module_file(symbol.file, statement.level, statement.module or ""):
+                for alias in statement.names:
+                    yield from self._resolve(target, [alias.name])
 
     def reach(self, roots: Iterable[Symbol]) -> set[Symbol]:
         """The roots, their methods, and all that they use."""
@@ -193,6 +192,15 @@ class Codebase:
         kernels = [each for each in reached if any(map(is_kernel, self[each.file].symbols.get(each.name, [])))]
         files = {each.file for each in reached.union(*map(self.users, kernels))} | set(edited)
         return digests_of({file: self.content(file) for file in sorted(files)})
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentions(node: ast.AST) -> _Mentions:
+    parts: list[ast.AST] = [node]
+    if isinstance(node, ast.ClassDef):
+        parts = [*node.bases, *node.decorator_list, *(each for each in node.body if not isinstance(each, Function))]
+    imports = [each for each in ast.walk(node) if isinstance(each, ast.ImportFrom) and each is not node]
+    return _Mentions({tuple(path) for part in parts for path in _dotted_names(part)}, _local_names(node), imports)
 
 
 def _local_names(node: ast.AST) -> set[str]:

@@ -243,10 +243,12 @@ class Host:
 
     def can_repeat(self, expression: ast.expr) -> bool:
         """It only reads sizes, and has at the launch the value that it had where it is written."""
-        written = next((each for each in reversed(self.path) if expression in ast.walk(each)), self.statement)
-        return all(_ONLY_READS.fullmatch(last_name(call)) for call in calls(expression)) and self.available(
-            expression, written
-        )
+        only_reads = all(_ONLY_READS.fullmatch(last_name(call)) for call in calls(expression))
+        return only_reads and self.available(expression, self._written_in.get(expression, self.statement))
+
+    @functools.cached_property
+    def _written_in(self) -> dict[ast.AST, ast.stmt]:
+        return {node: statement for statement in self.path for node in ast.walk(statement)}
 
     def guard_terms(self, launch: Launch, at: ast.stmt, changed: set[str]) -> dict[str, int]:
         """Sizes that host code can test at that statement, with their values in this launch, the plainest first."""

@@ -124,7 +124,7 @@ class Kernel:
     def loops(self) -> list[ast.For]:
         return [each for each in ast.walk(self.counted) if isinstance(each, ast.For)]
 
-    @property
+    @functools.cached_property
     def language(self) -> str:
         """The file's own name for `triton.language`, with its dot."""
         found = (each.func for each in calls(self.body, "arange", "program_id", "load") if not self.helper(each.func))
