@@ -15,7 +15,7 @@ class Pipelining(Move):
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         require(not self.host.kernel.has_dot, "the launch's `num_stages` pipelines a product's operands")
-        flow = self.flow
+        flow = place.whole_flow
         self._loops = [
             loop
             for loop in streaming_loops(place, "num_stages")

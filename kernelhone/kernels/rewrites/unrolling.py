@@ -17,7 +17,7 @@ class Unrolling(Move):
         self._loops = [
             loop
             for loop in streaming_loops(place, "loop_unroll_factor")
-            if not any(each.writes for each in self.flow.inside(loop))
+            if not any(each.writes for each in place.whole_flow.inside(loop))
         ]
         require(self._loops and not self.compiled.async_copies, "no loop waits for loads alone")
         self.axes, self.guesses = {"factor": [2, 4, 8]}, [{"factor": 4}]

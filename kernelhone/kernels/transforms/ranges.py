@@ -4,17 +4,19 @@ import ast
 
 from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.change import Change
+from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place
 from kernelhone.kernels.trees import argument
 
 
 def streaming_loops(place: Place, option: str) -> list[Loop]:
-    """The innermost loops that load something new at each pass, and do not have the option yet."""
-    flow = place.flow
+    """The kernel's own innermost loops that load something new at each pass, and do not have the option yet."""
+    flow, own = place.whole_flow, calls(place.host.kernel.body)
     return [
         loop
         for loop in flow.innermost
-        if not (loop.is_unrolled or loop.node in place.left_out or argument(loop.call, None, option))
+        if loop.call in own
+        and not (loop.is_unrolled or loop.node in place.left_out or argument(loop.call, None, option))
         and len(loop.call.args) <= 3
         and (flow.passes(loop) or 2) > 1
         and any(not each.writes and loop.counter in each.address.sources for each in flow.inside(loop))

@@ -99,6 +99,29 @@ def copied(x):
     y, n = torch.empty_like(x), x.numel()
     copied_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, n, BLOCK=512)
     return y
+
+
+@triton.jit
+def persistent_kernel(x_ptr, y_ptr, n_rows, n, BLOCK: tl.constexpr):
+    for row in range(tl.program_id(0), n_rows, tl.num_programs(0)):
+        x = read(x_ptr, row, n, BLOCK)
+        put(y_ptr, row, n, x / (1 + size(x, False)), BLOCK)
+
+
+def persistent(x):
+    y = torch.empty_like(x)
+    persistent_kernel[(2,)](x, y, x.shape[0], x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+    return y
+
+
+@triton.jit
+def chained_kernel(x_ptr, n_rows, n, BLOCK: tl.constexpr):
+    for row in range(1, n_rows):
+        put(x_ptr, row, n, read(x_ptr, row - 1, n, BLOCK), BLOCK)
+
+
+def chained(x):
+    chained_kernel[(1,)](x, x.shape[0], x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
 """
 KERNEL = """
 
@@ -134,7 +157,7 @@ MAIN = f"""\
 import ops
 import torch
 
-for name in {[*FOLLOWED, *LEFT]}:
+for name in {[*FOLLOWED, *LEFT, "persistent", "chained"]}:
     getattr(ops, name)(torch.randn(7, 320, device="cuda" if torch.cuda.is_available() else "cpu"))
 ops.copied(torch.randn(1204, device="cuda" if torch.cuda.is_available() else "cpu"))
 """
@@ -175,6 +198,18 @@ def test_block_and_size_that_only_a_helper_uses_are_tuned(court, rewrite, axis):
     assert axis in move.axes
     candidate = court.judge(move.edit(move.guesses[0] | {"BLOCK": 256}, Guard()))
     assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_loop_is_pipelined_through_its_helpers(court):
+    (move,) = rewrites()["pipelining"](subject_of(court, "persistent"))
+    sources = move.edit(move.guesses[0], Guard())
+    assert court.launches("persistent", sources)[0].compiled.async_copies > 0
+    assert court.judge(sources).correct
+
+
+@pytest.mark.parametrize("rewrite", ["pipelining", "unrolling"])
+def test_loop_whose_helpers_read_what_the_last_pass_stored_gets_no_option(court, rewrite):
+    assert rewrites()[rewrite](subject_of(court, "chained")) == []
 
 
 def test_helper_named_like_an_operation_is_not_taken_for_the_language(court):
