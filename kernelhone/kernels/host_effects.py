@@ -8,6 +8,7 @@ from kernelhone.kernels.host import Host
 from kernelhone.kernels.moves import require
 from kernelhone.kernels.source import calls, is_launch, last_name, stores
 from kernelhone.kernels.subject import Subject
+from kernelhone.kernels.trees import bindings
 from kernelhone.kernels.uses import ALLOCATORS, beyond_sizes
 from kernelhone.kernels.views import TRANSPOSES
 
@@ -86,15 +87,8 @@ def origins(host: Host, node: ast.expr, before: ast.stmt) -> set[str]:
 
 def _values(host: Host, name: str) -> list[ast.expr]:
     """All that the function assigns to the variable. Nothing, if it is also bound in another way."""
-    pairs: list[tuple[ast.expr, ast.expr]] = []
-    for node in ast.walk(host.function):
-        match node:
-            case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
-                pairs += zip(names, values, strict=True)
-            case ast.Assign([ast.Name() as target], value):
-                pairs.append((target, value))
-            case ast.AugAssign(ast.Name() as target):
-                pairs.append((target, target))
-    given = dict(pairs)
-    bindings = [each for each in ast.walk(host.function) if isinstance(each, ast.Name) and name in stores(each)]
-    return [given[each] for each in bindings] if all(each in given for each in bindings) else []
+    nodes = list(ast.walk(host.function))
+    given = dict(pair for each in nodes for pair in bindings(each))
+    given |= {each.target: each.target for each in nodes if isinstance(each, ast.AugAssign)}
+    bound = [each for each in nodes if isinstance(each, ast.Name) and name in stores(each)]
+    return [given[each] for each in bound] if all(each in given for each in bound) else []

@@ -63,8 +63,9 @@ class Overrides:
     def set(self, name: str, new: str, needs_name: bool = False, default: str = "") -> str:
         """`{old}` in `new` stands for the present value. With `needs_name`, returns a variable holding the result."""
         host, edits = self._host, self._edits
-        if (given := host.arguments.get(name)) is None and name in TRITON_DEFAULTS and host.foreign_mappings:
-            # The dictionary may hold the option, and no call takes it twice.
+        given = host.arguments.get(name)
+        if given is None and name in (*TRITON_DEFAULTS, *host.kernel.parameters) and host.foreign_mappings:
+            # The dictionary may hold it, and no call takes an argument twice.
             self._options[name] = new
             return ""
         if given is None:
@@ -90,7 +91,7 @@ class Overrides:
             for place in [given, *mentions]:
                 edits.replace(place, chosen)
             return ""
-        variable = self._new_variable(name)
+        variable = self.new_variable(name)
         edits.insert_before(anchor(host, [name]), f"{variable} = {chosen}")
         for place in [given, *mentions]:
             edits.replace(place, variable)
@@ -135,7 +136,7 @@ class Overrides:
                 return literal if isinstance(literal, ast.Constant) else None
         return None
 
-    def _new_variable(self, parameter: str) -> str:
+    def new_variable(self, parameter: str) -> str:
         function = self._host.function
         taken = {*loads(function), *parameters(function), *self._host.code[self._host.file].symbols}
         names = (parameter, parameter.lower(), f"tuned_{parameter.lower()}")

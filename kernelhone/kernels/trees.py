@@ -79,6 +79,16 @@ def substituted(node: Any, names: dict[str, str]) -> Any:
     return rebuilt(node, replace)
 
 
+def bindings(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    """What an assignment with one `=` binds, and to what. Tuples on both sides are taken apart."""
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return list(zip(targets, values, strict=True))
+        case ast.Assign([target], value):
+            return [(target, value)]
+    return []
+
+
 def conjuncts(test: ast.expr) -> list[ast.expr]:
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return [each for value in test.values for each in conjuncts(value)]

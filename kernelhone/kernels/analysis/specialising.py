@@ -99,9 +99,9 @@ def _given(given: ast.expr | None, value: Any, conditions: list[ast.expr]) -> st
             return repr(value)
         case ast.IfExp(test, ast.Constant(True), ast.Constant(False)):
             return ast.unparse(test)
-        case ast.IfExp(test, chosen, ast.Constant(other)) if other != value:
-            conditions += _claims(test, True)
-            return ast.unparse(chosen)
+        case ast.IfExp(test, chosen, ast.Constant(other)):
+            conditions += _claims(test, other != value)
+            return ast.unparse(chosen) if other != value else repr(other)
     return ast.unparse(given)
 
 

@@ -3,49 +3,42 @@
 import ast
 
 from kernelhone.errors import DeclinedError
+from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
-from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
 from kernelhone.kernels.overrides import anchor
 from kernelhone.kernels.source import calls, loads
 from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import bindings
 
 NAME = "column-tiles"
 _TILES = [512, 1024, 2048, 4096]
 
 
-def row_layout(kernel: Kernel) -> tuple[ast.Call, str, str] | None:
-    """The `arange(0, BLOCK)` that spans a row, the block, and the width that masks it."""
-    if kernel.crosses_lanes or kernel.has_atomics or kernel.loops or kernel.autotune:
+def _row_layout(flow: Flow) -> tuple[list[ast.Call], str, str] | None:
+    """Each `arange(0, BLOCK)` that spans a row, the block, and the width that masks it."""
+    kernel = flow.kernel
+    if kernel.crosses_lanes or kernel.has_atomics or kernel.loops or kernel.autotune or flow.rank > 1:
         return None
     axes = [[*call.args, *(each.value for each in call.keywords)] for call in calls(kernel.body, "program_id")]
     if "num_programs" in kernel.operations or any(ast.unparse(given[0]) != "0" for given in axes):
         return None
     aranges = calls(kernel.body, "arange")
-    match [pair for each in ast.walk(kernel.body) for pair in _bindings(each) if [pair[1]] == aranges]:
-        case [(ast.Name(offsets), ast.Call(_, [ast.Constant(0), ast.Name(block)]) as arange)]:
-            widths = {_width(each, offsets) for each in ast.walk(kernel.body)} & set(kernel.parameters)
+    match [each.args for each in {ast.dump(each): each for each in aranges}.values()]:
+        case [[ast.Constant(0), ast.Name(block)]] if len(kernel.uses_of(block)) == len(aranges):
+            widths = {_width(flow, each) for each in flow.values} & set(kernel.parameters)
             # A store that is not per column would be repeated by every tile, and might race with their loads.
             per_column = all(
                 kernel.depends(call.args[0], *aranges) for call in calls(kernel.body, "store") if call.args
             )
-            if len(widths) == 1 and len(kernel.uses_of(block)) == 1 and per_column and kernel.masks_its_stores:
-                return arange, block, widths.pop()
+            if len(widths) == 1 and per_column and kernel.masks_its_stores:
+                return aranges, block, widths.pop()
     return None
 
 
-def _bindings(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+def _width(flow: Flow, node: ast.AST) -> str:
     match node:
-        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
-            return list(zip(targets, values, strict=False))
-        case ast.Assign([target], value):
-            return [(target, value)]
-    return []
-
-
-def _width(node: ast.AST, offsets: str) -> str:
-    match node:
-        case ast.Compare(ast.Name(left), [ast.Lt()], [ast.Name(width)]) if left == offsets:
+        case ast.Compare(left, [ast.Lt()], [ast.Name(width)]) if flow[left].formula in flow.lanes:
             return width
     return ""
 
@@ -55,10 +48,10 @@ class ColumnTiles(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        host, scalars, layout = self.host, self.launch.scalars, row_layout(self.host.kernel)
+        host, scalars, layout = self.host, self.launch.scalars, _row_layout(self.flow)
         if not layout or not {*layout[1:]} <= host.arguments.keys() & scalars.keys():
             raise DeclinedError("it is no elementwise kernel with a block for each row")
-        self._arange, self._block, self._width = layout
+        self._aranges, self._block, self._width = layout
         self._lanes, self._columns = scalars[self._block], scalars[self._width]
         grid = host.value(host.subscript)
         require(self._lanes >= self._columns > _TILES[1], "its rows are narrow")
@@ -69,7 +62,10 @@ class ColumnTiles(Move):
 
     def change(self, choice: Choice, change: Change) -> None:
         start = f"{self.language}program_id(1) * {self._block}"
-        change.kernel.replace(self._arange, f"{start} + {change.kernel.text(self._arange)}")
+        assigned = [value for each in ast.walk(self.host.kernel.body) for _, value in bindings(each)]
+        for arange in self._aranges:
+            columns = f"{start} + {change.kernel.text(arange)}"
+            change.kernel.replace(arange, columns if arange in assigned else f"({columns})")
         block = change.overrides.set(self._block, f"min({{old}}, {choice[self._block]})", needs_name=True)
         width = self.host.arguments[self._width]
         tiles = change.ceil_div(change.host.text(width), block)

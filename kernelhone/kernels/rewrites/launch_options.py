@@ -7,40 +7,18 @@ from kernelhone.evidence import Launch
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.configurations import OPTIONS, plain_configurations
 from kernelhone.kernels.edits import Edits
+from kernelhone.kernels.free_blocks import is_free
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
 from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import argument, is_written, walk
-from kernelhone.kernels.uses import ALLOCATORS
+from kernelhone.kernels.trees import argument, replaced
 from kernelhone.ledger import Sources
 
 NAME = "launch-options"
 _MIN_DOT_BLOCK = 16
-
-
-def is_free(host: Host, block: str) -> bool:
-    """Another value divides the same work differently. A block that must cover a whole row is not free."""
-    kernel, given = host.whole_kernel, host.arguments.get(block)
-    if not kernel.shapes_tiles(block) or not (is_written(given) if given else kernel.autotune):
-        return False
-    # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.
-    if isinstance(given, ast.Name) and host.is_parameter(given.id) and kernel.crosses_lanes and not kernel.has_dot:
-        return False
-    grid = ast.dump(host.value(host.subscript))
-    in_grid = f"Constant(value={block!r})" in grid or bool(given and grid_mentions(host, given))
-    if (in_grid and host.shares_grid()) or (given and _sizes_a_buffer(host, given)):
-        return False
-    return kernel.strides_loop(block) or (in_grid and kernel.offsets_programs(block))
-
-
-def _sizes_a_buffer(host: Host, given: ast.expr) -> bool:
-    """One that would keep its size, and so be overrun."""
-    made = [call for each in host.arguments.values() for call in calls(host.value(each), *ALLOCATORS)]
-    is_named = any(ast.dump(each) == ast.dump(given) for each in walk(made))
-    return is_named and not (isinstance(given, ast.Name) and host.owns(given.id))
 
 
 class LaunchOptions(Move):
@@ -112,12 +90,25 @@ class LaunchOptions(Move):
         """They are set with the other options."""
 
     def change(self, choice: Choice, change: Change) -> None:
+        host, renamed = self.host, dict[ast.AST, str]()
         for name, value in self.changes(choice).items():
             # A block that follows a size stays small where that size is small.
-            given = self.host.arguments.get(name)
-            computed = given is not None and calls(self.host.value(given), "next_power_of_2")
-            is_capped = computed and value < self.current[name]
-            change.overrides.set(name, f"min({{old}}, {value})" if is_capped else str(value))
+            given = host.arguments.get(name)
+            computed = given is not None and calls(host.value(given), "next_power_of_2")
+            new = f"min({{old}}, {value})" if computed and value < self.current[name] else str(value)
+            if given and name not in OPTIONS and host.shares_grid() and (mentions := grid_mentions(host, given)):
+                renamed |= dict.fromkeys(mentions, self._set_apart(change, name, new))
+            else:
+                change.overrides.set(name, new)
+        if renamed and host.grid:
+            change.regrid({axis: ast.unparse(replaced(size, renamed)) for axis, size in enumerate(host.grid.elts)})
+
+    def _set_apart(self, change: Change, block: str, new: str) -> str:
+        """In a variable of this launch alone, so that the others keep their block and their grid."""
+        variable, old = change.overrides.new_variable(block), change.host.operand(self.host.arguments[block])
+        change.host.insert_before(self.host.statement, f"{variable} = {change.guard.choose(new.format(old=old), old)}")
+        change.give(block, variable)
+        return variable
 
     def title(self, choice: Choice) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.changes(choice).items())

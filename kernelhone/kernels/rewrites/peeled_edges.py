@@ -13,7 +13,7 @@ from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, req
 from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.twinning import Twins, sole_block
-from kernelhone.kernels.trees import assigned, assignment, operand, walk
+from kernelhone.kernels.trees import assigned, assignment, bindings, operand, walk
 
 NAME = "peeled-edges"
 # In elements: a whole number of vectors for every type.
@@ -112,10 +112,7 @@ class PeeledEdges(Fork):
         """Their first values. The body may be all -inf where a row is not, and then -inf less -inf would be NaN."""
         loops = [each for each in self.flow.loops if calls(each.node, "exp", "exp2")]
         carried = {name for each in loops for name in each.carried}
-        sides = [(each.targets[0], each.value) for each in self.body if isinstance(each, ast.Assign)]
-        pairs = [
-            pair for both in sides for pair in zip(*(getattr(each, "elts", [each]) for each in both), strict=False)
-        ]
+        pairs = [pair for each in self.body for pair in bindings(each)]
         return [
             value for name, value in pairs if ast.unparse(name) in carried and ast.unparse(value) in _MINUS_INFINITY
         ]

@@ -48,6 +48,35 @@ def meta_block(x):
     return y
 
 
+def shared_grid(x, twice=False):
+    y, n = torch.empty_like(x), x.numel()
+    block = 128
+    grid = (triton.cdiv(n, block),)
+    if twice:
+        flat[grid](x * 2, y, n, block)
+    else:
+        flat[grid](x, y, n, block)
+    return y
+
+
+def settings_for(n):
+    return {"BLOCK": 128 if n < 4096 else 256}
+
+
+def configured_block(x):
+    y, n = torch.empty_like(x), x.numel()
+    config = settings_for(n)
+    flat[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, n, **config)
+    return y
+
+
+def configured_grid(x):
+    y, n = torch.empty_like(x), x.numel()
+    config = settings_for(n)
+    flat[(triton.cdiv(n, config["BLOCK"]),)](x, y, n, **config)
+    return y
+
+
 def block_that_the_grid_ignores(x):
     y = torch.empty_like(x)
     flat[((x.numel() + 127) // 128,)](x, y, x.numel(), BLOCK=128)
@@ -103,6 +132,23 @@ def wide_rows(x):
 
 
 @triton.jit
+def halves(x_ptr, y_ptr, n_cols, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+    start, mask = tl.program_id(0) * n_cols, tl.arange(0, BLOCK) < n_cols
+    cols = tl.arange(0, BLOCK).to(tl.int64)
+    y = tl.load(x_ptr + 2 * start + cols, mask=mask) * tl.load(x_ptr + 2 * start + n_cols + tl.arange(0, BLOCK), mask=mask)
+    if LIMIT is not None:
+        raise NotImplementedError
+    tl.store(y_ptr + start + cols, y, mask=mask)
+
+
+def gated_rows(x, dtype=None):
+    n_cols = x.shape[1] // 2
+    y = x.new_empty((x.shape[0], n_cols))
+    halves[(x.shape[0],)](x.contiguous(), y, n_cols, torch.finfo(dtype).max if dtype else None, triton.next_power_of_2(n_cols))
+    return y
+
+
+@triton.jit
 def total(x):
     return tl.sum(x)
 
@@ -138,6 +184,21 @@ def peaks(x_ptr, y_ptr, n, GROUP: tl.constexpr):
 def group_peaks(x, group=64):
     y = x.new_empty(triton.cdiv(x.numel(), group))
     peaks[(triton.cdiv(x.numel(), group),)](x, y, x.numel(), group)
+    return y
+
+
+@triton.jit
+def by_peaks(x_ptr, peaks_ptr, y_ptr, n, GROUP: tl.constexpr):
+    at = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
+    tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < n) / tl.load(peaks_ptr + tl.program_id(0)), mask=at < n)
+
+
+def scaled_by_peaks(x):
+    y, n, group = torch.empty_like(x), x.numel(), 64
+    grid = (triton.cdiv(n, group),)
+    found = x.new_empty(grid)
+    peaks[grid](x, found, n, group)
+    by_peaks[grid](x, found, y, n, group)
     return y
 
 
@@ -185,7 +246,9 @@ with torch.device(ops.DEVICE):
     vector, rows, a, b = torch.randn(700), torch.randn(3, 2100), torch.randn(128, 96).half(), torch.randn(96, 32).half()
 for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned", "comprehended", "group_peaks"):
     getattr(ops, name)(vector)
-for name in ("wide_rows", "reduced_rows", "persistent", "fixed_programs"):
+for name in ("shared_grid", "configured_block", "configured_grid", "scaled_by_peaks"):
+    getattr(ops, name)(vector)
+for name in ("wide_rows", "gated_rows", "reduced_rows", "persistent", "fixed_programs"):
     getattr(ops, name)(rows)
 ops.matmul(a, b)
 """

@@ -17,10 +17,13 @@ CASES = {
     "local_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "constant_block": ("launch-options", {"BLOCK": 512, "num_warps": 4}),
     "meta_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
+    "shared_grid": ("launch-options", {"BLOCK": 512, "num_warps": 4}),
+    "configured_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "autotuned": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "comprehended": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "matmul": ("launch-options", {"BM": 32, "BK": 64, "num_warps": 4, "num_stages": 4}),
     "wide_rows": ("column-tiles", {"BLOCK": 1024, "num_warps": 4}),
+    "gated_rows": ("column-tiles", {"BLOCK": 512, "num_warps": 4}),
     "persistent": ("programs-per-sm", {"programs_per_sm": 4}),
 }
 
@@ -70,6 +73,7 @@ def test_any_choice_edits_only_its_own_site_and_keeps_the_comments(court, site, 
     [
         ("local_block", {"BLOCK"}),
         ("block_that_the_grid_ignores", set()),
+        ("configured_grid", set()),
         ("reduced_rows", set()),
         ("group_peaks", set()),
         ("persistent", set()),
@@ -92,6 +96,17 @@ def test_only_blocks_that_the_grid_or_a_loop_follows_are_tuned(court, site, free
 )
 def test_rewrite_declines_where_its_preconditions_fail(court, site, rewrite):
     assert rewrites()[rewrite](court.subject(site)) == []
+
+
+def test_block_stays_where_launches_on_one_grid_hand_on_a_result_for_each_program(court):
+    moves = rewrites()["launch-options"](court.subject("scaled_by_peaks"))
+    assert [[*each.axes] for each in moves] == [["num_warps"]] * 2
+
+
+def test_flag_that_the_host_computes_only_when_it_is_set_is_tested_by_its_condition(court):
+    move = only_move(court, "gated_rows", "covered-width")
+    assert "not dtype" in move.conditions
+    assert court.judge(move.edit(move.guesses[0], Guard())).correct
 
 
 def test_tile_that_no_thread_could_hold_is_never_compiled(court):
