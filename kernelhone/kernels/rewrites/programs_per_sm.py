@@ -9,7 +9,7 @@ from kernelhone.kernels.host import Host
 from kernelhone.kernels.moves import Choice, Move, Reasoning
 from kernelhone.kernels.source import calls, last_name
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import assigned, walk
+from kernelhone.kernels.trees import assigned, bindings, walk
 
 NAME = "programs-per-sm"
 _SM_COUNT = re.compile(r"multi_?processor_count")
@@ -41,7 +41,15 @@ def _counts(host: Host) -> list[ast.expr]:
         return not is_variable and (name in helpers or bool(_SM_COUNT.search(name)))
 
     found = [each for each in walk(body) if isinstance(each, ast.expr) and is_count(each)]
-    return [each for each in found if not any(each is not other and each in ast.walk(other) for other in found)]
+    outermost = [each for each in found if not any(each is not other and each in ast.walk(other) for other in found)]
+    return [each for each in outermost if not _is_taken_apart(each, body)]
+
+
+def _is_taken_apart(value: ast.expr, body: list[ast.stmt]) -> bool:
+    """A helper may return the count among the device's other properties."""
+    wholes = {ast.unparse(each.value) for each in walk(body) if isinstance(each, ast.Subscript | ast.Attribute)}
+    names = [name for each in walk(body) for name, given in bindings(each) if given is value]
+    return any(isinstance(each, ast.Tuple) or ast.unparse(each) in wholes for each in [value, *names])
 
 
 def _variable(host: Host, counts: list[ast.expr]) -> str | None:

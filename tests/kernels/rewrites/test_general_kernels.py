@@ -16,6 +16,10 @@ IS_OLD = False
 
 def get_multiprocessor_count():
     return torch.cuda.get_device_properties("cuda").multi_processor_count if torch.cuda.is_available() else 2
+
+
+def describe():
+    return {"multi_processor_count": get_multiprocessor_count(), "warps": 64}
 """
 SUMS = """
 @triton.jit
@@ -29,7 +33,7 @@ def {name}(x_ptr, copy_ptr, sums_ptr, rows, programs, COPIES: tl.constexpr, BLOC
     tl.store(sums_ptr + tl.program_id(0) * BLOCK + cols, total)
 """
 OPS = f"""{HEADER}
-from devices import IS_OLD, get_multiprocessor_count
+from devices import IS_OLD, describe, get_multiprocessor_count
 
 
 {SUMS.format(name="sums_kernel", earlier="row")}
@@ -56,6 +60,16 @@ def read_twice(x):
     sums = x.new_empty((min(get_multiprocessor_count(), rows), width))
     grid = (min(rows, get_multiprocessor_count() // 1),)
     sums_kernel[grid](x, None, sums, rows, min(get_multiprocessor_count(), rows), False, width)
+    return sums.sum(0)
+
+
+def described(x):
+    rows, width = x.shape
+    device = describe()
+    sms, warps = device["multi_processor_count"], device["warps"]
+    programs = min(sms * warps // 64, rows)
+    sums = x.new_empty((programs, width))
+    sums_kernel[(programs,)](x, None, sums, rows, programs, False, width)
     return sums.sum(0)
 
 
@@ -91,7 +105,7 @@ def flat_with_a_copy(x):
     flat_kernel[(triton.cdiv(x.numel(), 1024),)](x.clone(), y, x.numel(), x.stride(0), x.shape[1], 1024)
     return y
 """
-SITES = ("capped", "lagging", "read_twice", "read_later", "flat", "flat_with_a_fill", "flat_with_a_copy")
+SITES = ("capped", "lagging", "read_twice", "described", "read_later", "flat", "flat_with_a_fill", "flat_with_a_copy")
 MAIN = "import ops, torch\n" + "".join(f"ops.{name}(torch.randn(40, 64, device=ops.DEVICE))\n" for name in SITES)
 
 
@@ -106,7 +120,7 @@ def moves(court, site, rewrite):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("site", ["capped", "read_twice"])
+@pytest.mark.parametrize("site", ["capped", "read_twice", "described"])
 def test_count_of_sms_is_multiplied_inside_its_cap(court, site):
     (move,) = moves(court, site, "programs-per-sm")
     edits = [move.edit({"programs_per_sm": factor}, Guard()) for factor in (4, 32)]
