@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelhone.evals.judge.case import Case
 from kernelhone.evidence import Site, Symbol
-from kernelhone.kernels.source import Function, SourceFile, is_kernel, is_launch, last_name, loads
+from kernelhone.kernels.source import Function, SourceFile, calls, is_kernel, is_launch, last_name, loads
 from kernelhone.sandbox.messages import Stretch
 
 _FOLDED: dict[type, Callable[[int, int], int]] = {
@@ -129,6 +129,7 @@ class Additions:
         self._case = case
         self.branches: list[Branch] = []
         self.thresholds: list[Threshold] = []
+        self._calls: list[ast.Call] = []
         for symbol in case.candidate.symbols:
             before, after = case.before[symbol.file], case.after[symbol.file]
             known = {
@@ -137,6 +138,7 @@ class Additions:
             for node in (each for each in after.symbols.get(symbol.name, []) if isinstance(each, Function)):
                 self.branches += _branches(symbol, node, known)
                 self.thresholds += _thresholds(symbol.file, after, node, known)
+                self._calls += [each for each in calls(node) if ast.dump(each) not in known]
         self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
 
     def thresholds_of(self, site: Site) -> list[Threshold]:
@@ -151,9 +153,11 @@ class Additions:
     def other_generations(self) -> list[int]:
         """Those that the code must be told of, for both arms of a new test of the GPU's generation to run."""
         code, own = self._case.after, self._case.profile.device.generation
-        named = set().union(*(loads(ast.parse(each.condition)) for each in self.branches if each.condition != "except"))
+        # The test may also be a launch's argument, on which the kernel branches.
+        texts = [each.condition for each in self.branches if each.condition != "except"]
+        texts += map(ast.unparse, self._calls if self.branches else [])
+        named = set().union(*(loads(ast.parse(each)) for each in texts))
         called = {each for each in code.reach(self._case.candidate.symbols) if each.name in named}
-        texts = [each.condition for each in self.branches]
         texts += [ast.unparse(node) for each in called for node in code[each.file].symbols.get(each.name, [])]
         if not any(map(_ABOUT_THE_GENERATION.search, texts)):
             return []

@@ -121,6 +121,13 @@ def test_code_for_one_generation_is_checked_even_where_there_is_no_such_gpu(cour
     assert court.judge({"loops.py": sources["loops.py"].replace(b"_lanes += x * x", b"_lanes += x")}).correct is False
 
 
+def test_generation_that_only_a_kernels_flag_tests_is_checked_too(court):
+    move = only_move(court, "gelu", "cheaper-math", generation=court.profile.device.generation or 9)
+    ((file, content),) = move.edit(move.guesses[0], Guard()).items()
+    assert court.judge({file: content}).correct
+    assert court.judge({file: content.replace(b"2 * tl.sigmoid", b"3 * tl.sigmoid")}).correct is False
+
+
 def test_launch_whose_block_stands_under_a_generation_guard_can_still_be_forked(court):
     move = only_move(court, "doubled", "launch-options", generation=10)
     sources = move.edit(move.current | {"BLOCK": 256}, Guard())
