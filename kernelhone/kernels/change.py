@@ -9,7 +9,7 @@ from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
 from kernelhone.kernels.overrides import Overrides, merged
 from kernelhone.kernels.source import is_text, last_name, span
-from kernelhone.kernels.trees import fresh, is_written, names_in, operand
+from kernelhone.kernels.trees import fresh, is_written, names_in, operand, substituted
 from kernelhone.ledger import Sources
 
 _GENERATION_TEST = """\
@@ -139,11 +139,14 @@ class Change:
         host, node = self._host, self._host.kernel.node
         source = host.code[self._symbol.file]
         # Under an `if` or a `try`, another file could not count on the copy being there.
-        is_beside = host.file == self._symbol.file and source.symbols.get(self._symbol.name) == [node]
-        if not (node in source.tree.body or is_beside):
-            raise DeclinedError("the kernel is not defined at the top of its file")
+        is_in_reach = node in source.tree.body or host.file == self._symbol.file
+        wrappers = source.wrappers.get(node, [])
+        if not (is_in_reach and source.symbols.get(self._symbol.name) == (whole := [node, *wrappers])):
+            raise DeclinedError("the kernel is not defined once, at the top of its file")
         self.kernel.rename(node, self._copy)
-        self._files[self._symbol.file].define(self.kernel.edited(node), node)
+        wrapped = (ast.unparse(substituted(each, {self._symbol.name: self._copy})) for each in wrappers)
+        for part in (self.kernel.edited(node), *wrapped):
+            self._files[self._symbol.file].define(part, whole[-1])
         assert isinstance(host.call.func, ast.Subscript)
         launched = host.call.func.value
         if isinstance(launched, ast.Call) and last_name(launched) in ("wrap_triton", "capture_triton"):

@@ -114,7 +114,7 @@ class Edits:
         return self._statement(statement).visit(_Apply(self))
 
     def define(self, function: "str | cst.FunctionDef", beside: ast.stmt, before: bool = False) -> None:
-        """A function at the top level of the module."""
+        """A function, or another statement that stands apart, at the top level of the module."""
         node = self._statements(function)[0] if isinstance(function, str) else function
         (self._before if before else self._after)[self._statement(beside)].append(
             node.with_changes(leading_lines=_APART)

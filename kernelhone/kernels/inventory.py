@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelhone.batches import Fault, Listed
+from kernelhone.kernels.source import adopt_wrappers
 from kernelhone.sandbox.checkout import LEFT_OUT, is_environment
 
 MAX_SOURCE_BYTES = 4 << 20
@@ -52,6 +53,7 @@ def _statements(node: ast.AST) -> Iterator[ast.AST]:
 
 def _kernels(tree: ast.Module) -> list[ast.FunctionDef]:
     """Numba and JAX have a `jit` too. One that comes by way of the repository's own module is told by its body."""
+    adopt_wrappers(tree)
     statements = list(_statements(tree))
     origins: dict[str, str] = {}
     for node in statements:

@@ -60,6 +60,21 @@ def is_text(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
+def adopt_wrappers(tree: ast.Module) -> dict[ast.FunctionDef, list[ast.Assign]]:
+    """Makes `kernel = wrap(kernel)` at the top of a file one of the kernel's decorators. Returns those statements."""
+    functions, found = dict[str, ast.FunctionDef](), defaultdict(list)
+    for statement in tree.body:
+        match statement:
+            case ast.FunctionDef(name):
+                functions[name] = statement
+            case ast.Assign([ast.Name(name)], ast.Call(wrap, [ast.Name(given)], options) as call) if given == name:
+                if (function := functions.get(name)) and (is_kernel(function) or last_name(wrap) == "jit"):
+                    decorator = ast.copy_location(ast.Call(wrap, [], options), call) if options else wrap
+                    function.decorator_list.insert(0, decorator)
+                    found[function].append(statement)
+    return dict(found)
+
+
 class SourceFile:
     """Methods are symbols of their own, as `Class.method`. Statements that bind no name make up `<module>`."""
 
@@ -67,6 +82,7 @@ class SourceFile:
         self.content = content
         with warnings.catch_warnings(action="ignore"):
             self.tree = ast.parse(content)
+        self.wrappers = adopt_wrappers(self.tree)
         self.symbols: dict[str, list[ast.AST]] = defaultdict(list)
         self.imports: dict[str, list[tuple[int, str, str | None]]] = defaultdict(list)
         self.fingerprints: dict[str, list[str]] = defaultdict(list)

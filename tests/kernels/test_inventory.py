@@ -16,6 +16,7 @@ def names(repo):
     ("source", "found"),
     [
         ("import triton\n@triton.autotune([], [])\n@triton.jit(debug=True)\ndef k(): pass", ["k"]),
+        ("import triton, jax\ndef k(): pass\ndef j(): pass\nk = triton.jit(k, debug=True)\nj = jax.jit(j)", ["k"]),
         ("from triton import jit as fast\n@fast\ndef k(): pass", ["k"]),
         (
             "import triton as t\nclass A:\n  def f(self):\n    try: pass\n    except E:\n      @t.jit\n      def k(): pass",

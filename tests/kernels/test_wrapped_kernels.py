@@ -3,6 +3,8 @@
 import pytest
 
 from kernelhone.agent.builtin import _why_none_fits
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.change import Change
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.rewrites import launch_options
 from tests.court import court_for
@@ -51,16 +53,26 @@ DECORATORS = {
     "subclassed": f"@remembered(configs={CONFIGS})",
     "closure": "@Counted",
     "called": "",
+    "assigned": "",
+    "tuned_apart": "",
     "unpacked": "",
 }
 
 
+WRAPPED_LATER = {
+    "called": [f"triton.autotune({CONFIGS}, key=[])"],
+    "assigned": ["triton.jit", "triton.heuristics({'BLOCK': lambda args: args['BLOCK']})"],
+}
+
+
 def operation(name):
-    tuned = f"{name}_kernel = triton.autotune({CONFIGS}, key=[])({name}_kernel)" * (name == "called")
+    tuned = "\n".join(f"{name}_kernel = {wrap}({name}_kernel)" for wrap in WRAPPED_LATER.get(name, []))
+    if name == "tuned_apart":
+        tuned = f"if triton:\n    {name}_kernel = triton.autotune({CONFIGS}, key=[])({name}_kernel)"
     arguments = "*[x, y], x.numel()" if name == "unpacked" else "x, y, x.numel()"
     return f"""
 {DECORATORS[name]}
-@triton.jit
+{"@triton.jit" * (name != "assigned")}
 def {name}_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y_ptr + at, 2 * tl.load(x_ptr + at, mask=at < n), mask=at < n)
@@ -86,7 +98,7 @@ def court(tmp_path_factory):
         yield it
 
 
-@pytest.mark.parametrize("name", ["patched", "subclassed", "closure", "called"])
+@pytest.mark.parametrize("name", ["patched", "subclassed", "closure", "called", "assigned"])
 def test_launch_belongs_to_the_function_that_wrote_it(court, name):
     (place,) = court.subject(name).places
     assert place.host.function.name == name and {"x", "y"} <= place.launch.beside.keys()
@@ -99,19 +111,41 @@ def test_launch_belongs_to_the_function_that_wrote_it(court, name):
         ("patched", [launch_options.AutotuneConfig]),
         ("subclassed", [launch_options.AutotuneConfig]),
         ("closure", [launch_options.LaunchOptions]),
-        ("called", []),
+        ("called", [launch_options.AutotuneConfig]),
+        ("assigned", [launch_options.LaunchOptions]),
+        ("tuned_apart", []),
     ],
 )
 def test_launch_is_given_warps_only_if_no_autotuner_gives_them(court, name, kinds):
     assert [type(each) for each in launch_options.find(court.subject(name))] == kinds
 
 
-def test_new_configuration_of_a_repositorys_own_autotuner_is_judged(court):
-    (move,) = launch_options.find(court.subject("subclassed"))
+@pytest.mark.parametrize("name", ["subclassed", "called"])
+def test_new_configuration_of_an_autotuner_that_is_no_plain_decorator_is_judged(court, name):
+    (move,) = launch_options.find(court.subject(name))
     assert court.judge(move.edit(move.guesses[0], Guard())).correct
 
 
-@pytest.mark.parametrize("name", ["patched", "subclassed", "closure", "called"])
+def copied(court, name):
+    change = Change(court.subject(name).places[0].host, Guard(), suffix="copy")
+    change.parameter("UNUSED", "7")
+    return change.finish(None)
+
+
+@pytest.mark.parametrize("name", WRAPPED_LATER)
+def test_copy_of_a_kernel_is_wrapped_as_the_kernel_is(court, name):
+    sources = copied(court, name)
+    assert sources["ops.py"].decode().count(f"\n{name}_kernel_copy = ") == len(WRAPPED_LATER[name])
+    assert court.launches(name, sources)[0].scalars["UNUSED"] == 7
+    assert court.judge(sources).correct
+
+
+def test_kernel_that_is_wrapped_under_a_condition_is_not_copied(court):
+    with pytest.raises(DeclinedError, match="not defined once"):
+        copied(court, "tuned_apart")
+
+
+@pytest.mark.parametrize("name", ["patched", "subclassed", "closure", "called", "assigned"])
 def test_tuner_reaches_a_variant_of_the_wrapped_kernel(court, name):
     edited = replaced(OPS, operation(name), replaced(operation(name), "2 * tl.load", "tl.exp(at * 1.0) * tl.load"))
     (old,), (new,) = court.launches(name), court.launches(name, {"ops.py": edited.encode()})

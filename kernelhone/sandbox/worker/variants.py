@@ -55,11 +55,23 @@ def _changed(path: str, file: str) -> list[ast.stmt]:
 
 
 def _decorates(statement: ast.stmt, changed: list[ast.stmt]) -> bool:
-    """As in `tuned = triton.autotune(...)(kernel)`, which would go on holding the old kernel."""
-    kernels = {each.name for each in changed if isinstance(each, ast.FunctionDef) and each.decorator_list}
-    calls = [each for each in ast.walk(statement) if isinstance(each, ast.Call) and isinstance(each.func, ast.Call)]
-    given = {each.id for call in calls for each in call.args if isinstance(each, ast.Name)}
-    return isinstance(statement, ast.Assign) and bool(given & kernels)
+    """As in `tuned = triton.autotune(...)(kernel)` or `kernel = triton.jit(kernel)`, which hold the old kernel."""
+    if not isinstance(statement, ast.Assign):
+        return False
+    functions = {each.name: each for each in changed if isinstance(each, ast.FunctionDef)}
+    assignments = [statement, *(each for each in changed if isinstance(each, ast.Assign))]
+    jitted = {name for each in assignments for name in _wrapped(each, _is_jit)} & functions.keys()
+    kernels = jitted | {name for name, each in functions.items() if each.decorator_list}
+    return bool(kernels & _wrapped(statement, lambda wrap: isinstance(wrap, ast.Call) or _is_jit(wrap)))
+
+
+def _is_jit(wrap: ast.expr) -> bool:
+    return ast.unparse(getattr(wrap, "func", wrap)).rpartition(".")[2] == "jit"
+
+
+def _wrapped(statement: ast.stmt, by: Callable[[ast.expr], bool]) -> set[str]:
+    calls = [each for each in ast.walk(statement) if isinstance(each, ast.Call) and by(each.func)]
+    return {each.id for call in calls for each in call.args if isinstance(each, ast.Name)}
 
 
 def _load(folder: str) -> list[Binding]:
