@@ -12,7 +12,7 @@ from kernelhone.kernels.source import is_text
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.transforms.dead_code import without_dead_code
 from kernelhone.kernels.transforms.wide_sums import with_wide_sums
-from kernelhone.kernels.trees import expression, operand, walk
+from kernelhone.kernels.trees import operand, walk
 
 # Of grid axes 1 and 2.
 MAX_PROGRAMS = 65535
@@ -31,7 +31,8 @@ class Fork(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        self._flow, self.conditions = place.as_compiled[0], list(place.as_compiled[1])
+        self._flow, flags = place.as_compiled
+        self.keep_to(flags)
         if self.reorders_sums and self._flow.is_understood:
             self._widen_sums()
         self._blocks: dict[str, int] = {}
@@ -40,7 +41,6 @@ class Fork(Move):
         self.forks = not (self.has_neutral_count and is_own and {*self.conditions} <= self.host.established)
         self.body = self.flow.kernel.node.body
         require(self.flow.is_understood, "the kernel uses what the analysis cannot follow")
-        require(all(self.host.can_repeat(expression(each)) for each in self.conditions), "its flags cannot be tested")
 
     @property
     def flow(self) -> Flow:

@@ -18,6 +18,7 @@ from kernelhone.kernels.change import Change, generation_test
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.overrides import anchor
 from kernelhone.kernels.subject import Place, Subject
+from kernelhone.kernels.trees import expression
 from kernelhone.ledger import Sources
 from kernelhone.records import Condition
 
@@ -97,6 +98,11 @@ class Move(ABC):
     @property
     def key(self) -> str:
         return f"{self.rewrite} of {self.launch.kernel.name} in {self.host.function.name}"
+
+    def keep_to(self, flags: list[str]) -> None:
+        """The guard admits only launches that compile the same branches."""
+        require(all(self.host.can_repeat(expression(each)) for each in flags), "its flags cannot be tested")
+        self.conditions += flags
 
     def vary_warps(self, lanes: float | None = None) -> None:
         """The best number of warps moves with the structure. A guess for so many lanes aims at 16 bytes a thread."""

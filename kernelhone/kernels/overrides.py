@@ -10,6 +10,7 @@ from kernelhone.kernels.source import calls, loads, parameters
 from kernelhone.kernels.trees import expression, is_written
 
 TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
+_LONGEST_INLINE_GUARD = 80
 
 
 def grid_mentions(host: Host, given: ast.expr) -> list[ast.expr]:
@@ -69,7 +70,7 @@ class Overrides:
             self._options[name] = new
             return ""
         if given is None:
-            edits.add_argument(host.call, name, self._guard.choose(new, default or self._default(name)))
+            edits.add_argument(host.call, name, self._chosen(name, new, default or self._default(name)))
             return ""
         if (
             isinstance(given, ast.IfExp)
@@ -95,6 +96,15 @@ class Overrides:
         edits.insert_before(anchor(host, [name]), f"{variable} = {chosen}")
         for place in [given, *mentions]:
             edits.replace(place, variable)
+        return variable
+
+    def _chosen(self, name: str, new: str, old: str) -> str:
+        """A long guard stands before the launch, where it can be wrapped."""
+        if len(str(self._guard)) <= _LONGEST_INLINE_GUARD:
+            return self._guard.choose(new, old)
+        variable = self.new_variable(name)
+        self._edits.insert_before(self._host.statement, f"{variable} = {old}")
+        self._assignments[self._host.statement].append(f"{variable} = {new}")
         return variable
 
     def assign(self, variable: str, operation: str) -> None:

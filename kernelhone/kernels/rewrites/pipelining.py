@@ -1,6 +1,8 @@
 """Loads for the next passes of a loop while this one computes."""
 
 from kernelhone.kernels.analysis.dependence import passes_are_apart
+from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
 from kernelhone.kernels.subject import Place, Subject
@@ -9,18 +11,26 @@ from kernelhone.kernels.transforms.ranges import set_option, streaming_loops
 NAME = "pipelining"
 
 
+def _fitting(place: Place, flow: Flow) -> list[Loop]:
+    return [
+        loop
+        for loop in streaming_loops(place, flow, "num_stages")
+        if passes_are_apart(flow, loop) and any(each.address.shape for each in flow.inside(loop))
+    ]
+
+
 class Pipelining(Move):
     rewrite, suffix = NAME, "pipelined"
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
         require(not self.host.kernel.has_dot, "the launch's `num_stages` pipelines a product's operands")
-        flow = place.whole_flow
-        self._loops = [
-            loop
-            for loop in streaming_loops(place, "num_stages")
-            if passes_are_apart(flow, loop) and any(each.address.shape for each in flow.inside(loop))
-        ]
+        self._loops = _fitting(place, place.whole_flow)
+        if not self._loops:
+            # What stands in the way may lie in a branch that this launch leaves out.
+            flow, conditions = place.as_compiled
+            self._loops = _fitting(place, flow)
+            self.keep_to(conditions)
         require(self._loops, "no loop streams tiles through passes that are apart")
         self.axes, self.guesses = {"stages": [2, 3, 4, 6]}, [{"stages": 3}]
         self.vary_warps()

@@ -16,7 +16,7 @@ class Unrolling(Move):
         # The compiler moves no load above a store, and so could overlap nothing.
         self._loops = [
             loop
-            for loop in streaming_loops(place, "loop_unroll_factor")
+            for loop in streaming_loops(place, place.whole_flow, "loop_unroll_factor")
             if not any(each.writes for each in place.whole_flow.inside(loop))
         ]
         require(self._loops and not self.compiled.async_copies, "no loop waits for loads alone")

@@ -3,20 +3,21 @@
 import ast
 
 from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.source import calls
 from kernelhone.kernels.subject import Place
 from kernelhone.kernels.trees import argument
 
 
-def streaming_loops(place: Place, option: str) -> list[Loop]:
+def streaming_loops(place: Place, flow: Flow, option: str) -> list[Loop]:
     """The kernel's own innermost loops that load something new at each pass, and do not have the option yet."""
-    flow, own = place.whole_flow, calls(place.host.kernel.body)
+    own = {*calls(place.host.kernel.body)} - place.left_out
     return [
         loop
         for loop in flow.innermost
         if loop.call in own
-        and not (loop.is_unrolled or loop.node in place.left_out or argument(loop.call, None, option))
+        and not (loop.is_unrolled or argument(loop.call, None, option))
         and len(loop.call.args) <= 3
         and (flow.passes(loop) or 2) > 1
         and any(not each.writes and loop.counter in each.address.sources for each in flow.inside(loop))

@@ -136,7 +136,15 @@ def test_count_that_is_read_again_after_the_launch_is_left_alone(court):
 def test_pointer_that_is_none_here_is_still_followed_for_the_callers_that_give_it(court):
     (move,) = moves(court, "capped", "pipelining")
     assert court.launches("capped", move.edit(move.guesses[0], Guard()))[0].compiled.async_copies
-    assert moves(court, "lagging", "pipelining") == []
+    assert move.conditions == []
+
+
+@pytest.mark.no_gpu
+def test_loop_whose_passes_meet_only_under_a_flag_is_pipelined_without_that_flag(court):
+    (move,) = moves(court, "lagging", "pipelining")
+    sources = move.edit(move.guesses[0], Guard())
+    assert move.conditions == ["copy is None"] and court.launches("lagging", sources)[0].compiled.async_copies
+    assert court.judge(sources).correct
 
 
 def test_length_that_is_not_specialised_is_declared_round(court):

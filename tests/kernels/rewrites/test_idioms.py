@@ -26,6 +26,7 @@ SIZES = "x.stride(0), x.stride(1), x.shape[0], x.shape[1]"
 LAUNCHES = {
     "unpacked": "unpacked_kernel[(x.shape[0],)](x, y, *x.stride(), *x.shape, BLOCK=block)",
     "sliced": "sliced_kernel[(x.shape[0],)](x, y, *x.stride()[:-1], x.stride(1), *y.size(), block)",
+    "optional": "optional_kernel[(x.shape[0],)](x, y, *(x.stride() if x is not None else (0, 0)), *x.shape, block)",
     "bare_grid": f"bare_grid_kernel[x.shape[0],](x, y, {SIZES}, BLOCK=block)",
     "wrapped": f"torch.library.wrap_triton(wrapped_kernel)[(x.shape[0],)](x, y, {SIZES}, BLOCK=block)",
     "by_dict": f"options = dict(BLOCK=block)\n    by_dict_kernel[(x.shape[0],)](x, y, {SIZES}, **options)",

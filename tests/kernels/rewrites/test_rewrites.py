@@ -109,6 +109,16 @@ def test_flag_that_the_host_computes_only_when_it_is_set_is_tested_by_its_condit
     assert court.judge(move.edit(move.guesses[0], Guard())).correct
 
 
+def test_long_guard_stands_once_before_the_launch(court):
+    guard = Guard({"a.shape[0]": (100, 9000), "a.shape[1]": (64, 8192)}, ("a.is_contiguous()", "b.is_contiguous()"))
+    move = only_move(court, "matmul", "launch-options")
+    sources = move.edit(move.current | {"num_warps": 2, "num_stages": 4}, guard)
+    assert_golden("matmul_under_a_long_guard", OPS, sources["ops.py"])
+    compiled = court.launches("matmul", sources)[0].compiled
+    assert (compiled.num_warps, compiled.num_stages) == (2, 4)
+    assert court.judge(sources).correct
+
+
 def test_tile_that_no_thread_could_hold_is_never_compiled(court):
     move = only_move(court, "reduced_rows", "launch-options")
     assert [move.fits_registers({"num_warps": warps}) for warps in (1, 2, 32)] == [False, True, True]
