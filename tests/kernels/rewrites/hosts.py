@@ -135,16 +135,17 @@ def wide_rows(x):
 def halves(x_ptr, y_ptr, n_cols, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
     start, mask = tl.program_id(0) * n_cols, tl.arange(0, BLOCK) < n_cols
     cols = tl.arange(0, BLOCK).to(tl.int64)
-    y = tl.load(x_ptr + 2 * start + cols, mask=mask) * tl.load(x_ptr + 2 * start + n_cols + tl.arange(0, BLOCK), mask=mask)
+    gate = tl.load(x_ptr + 2 * start + n_cols + tl.arange(0, BLOCK), mask=mask)
+    y = gate * tl.load(x_ptr + 2 * start + cols, mask=mask)
     if LIMIT is not None:
         raise NotImplementedError
     tl.store(y_ptr + start + cols, y, mask=mask)
 
 
 def gated_rows(x, dtype=None):
-    n_cols = x.shape[1] // 2
-    y = x.new_empty((x.shape[0], n_cols))
-    halves[(x.shape[0],)](x.contiguous(), y, n_cols, torch.finfo(dtype).max if dtype else None, triton.next_power_of_2(n_cols))
+    x, n = x.contiguous(), x.shape[1] // 2
+    y = x.new_empty((x.shape[0], n))
+    halves[(x.shape[0],)](x, y, n, torch.finfo(dtype).max if dtype else None, triton.next_power_of_2(n))
     return y
 
 
