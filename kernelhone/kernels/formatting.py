@@ -88,9 +88,9 @@ class Printer:
 
     def printed(self, module: cst.Module) -> bytes:
         text = "".join(self._texts.get(each) or self._wrapped(module, each) for each in _parts(module))
-        return (text if module.has_trailing_newline else re.sub(rf"(?:{_LINE_END})\Z", "", text)).encode(
-            module.encoding
-        )
+        if not module.has_trailing_newline:
+            text = re.sub(rf"(?:{_LINE_END})\Z", "", text)
+        return text.encode(module.encoding)
 
     def _wrapped(self, module: cst.Module, part: Any) -> str:
         """Wraps what an edit made longer than any line of the file."""

@@ -244,10 +244,11 @@ class Host:
     def can_repeat(self, expression: ast.expr) -> bool:
         """It only reads sizes, and has at the launch the value that it had where it is written."""
         only_reads = all(_ONLY_READS.fullmatch(last_name(call)) for call in calls(expression))
-        return only_reads and self.available(expression, self._written_in.get(expression, self.statement))
+        return only_reads and self.available(expression, self.written_in.get(expression, self.statement))
 
     @functools.cached_property
-    def _written_in(self) -> dict[ast.AST, ast.stmt]:
+    def written_in(self) -> dict[ast.AST, ast.stmt]:
+        """For each node on the way to the launch, the innermost statement of the path that holds it."""
         return {node: statement for statement in self.path for node in ast.walk(statement)}
 
     def guard_terms(self, launch: Launch, at: ast.stmt, changed: set[str]) -> dict[str, int]:

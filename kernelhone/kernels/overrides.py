@@ -47,7 +47,7 @@ def anchor(host: Host, names: list[str]) -> ast.stmt:
             anchors += filter(None, [host.first_use(given.id)])
         else:
             places = [each for each in [given, *grid_mentions(host, given)] if is_written(each)]
-            anchors += [next(each for each in reversed(host.path) if place in ast.walk(each)) for place in places]
+            anchors += [host.written_in[place] for place in places]
     return min(anchors, key=host.path.index)
 
 

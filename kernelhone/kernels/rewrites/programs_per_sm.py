@@ -68,7 +68,7 @@ def _first_reader(host: Host, counts: list[ast.expr]) -> ast.stmt | None:
     """If the grid follows the count, and a variable that is set before that statement can scale every reading."""
     if not {*counts} & {*walk([host.subscript, *host.feeding(host.subscript)])}:
         return None
-    holders = [next((each for each in reversed(host.path) if count in ast.walk(each)), None) for count in counts]
+    holders = [host.written_in.get(count) for count in counts]
     are_plain = all(isinstance(each, ast.Assign) or each is host.statement for each in holders)
     return min(filter(None, holders), key=host.path.index) if are_plain else None
 
