@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from . import accesses, internals, job, loader, stacks
+from . import accesses, internals, job, loader, memory, stacks
 from .compiling import Compiler
 from .coverage import Coverage
 from .freeze import describe
@@ -18,6 +18,7 @@ from .pauses import hold_stream
 
 _LARGEST_BLOCK = 65536
 _MOST_LAUNCHES = 256
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass
@@ -99,11 +100,23 @@ def _refuse_endless_work(launch: internals.Launch, earlier: int) -> None:
         raise OverflowError(f"it would make over {_MOST_LAUNCHES} launches")
 
 
+def _run_between_bands(launch: internals.Launch) -> Any:
+    """The arena does not serve what an operation such as `cat` or `contiguous` returns."""
+    if launch.tuning or (arena := memory.current_arena()) is None:
+        return launch.run()
+    plain = (each for each in (*launch.args, *launch.kwargs.values()) if type(each) in _PLAIN_TENSORS)
+    # A GPU reads pinned memory of the host, and could not read a copy of it.
+    with arena.lodging([each for each in plain if each.is_cuda or internals.interpreting()]) as lodged:
+        args = tuple(lodged.get(id(each), each) for each in launch.args)
+        kwargs = {name: lodged.get(id(each), each) for name, each in launch.kwargs.items()}
+        return replace(launch, args=args, kwargs=kwargs).run()
+
+
 def _around(launch: internals.Launch) -> Any:
     if loader.loading_script:
         raise loader.WorkloadReachedError
     if _noted is None:
-        return launch.run()
+        return _run_between_bands(launch)
     if _noted.is_giant:
         _refuse_endless_work(launch, len(_noted.launches))
     if not launch.tuning:
@@ -117,7 +130,7 @@ def _around(launch: internals.Launch) -> Any:
         ):
             hold_stream()
         with _noted.coverage.tracing(on=False), accesses.one_launch():
-            return launch.run()
+            return _run_between_bands(launch)
     _noted.variants.append(launch.variant())
     (_noted.alternatives if launch.tuning else _noted.compilations).append(launch.compiler())
     return None

@@ -13,6 +13,7 @@ GUARD_BYTES = 1 << 14
 ZEROS = -1
 _PIECE_BYTES = 1 << 26
 _IDLE_BYTES = 1 << 30
+_LODGED_BYTES = 1 << 26
 _empty = torch.empty
 _arena: Arena | None = None
 
@@ -57,6 +58,17 @@ def poison_value(dtype: torch.dtype, poison: int) -> float:
     return (float("nan"), 96.0)[poison] if dtype.is_floating_point or dtype.is_complex else (0x5A, 0x25)[poison]
 
 
+class _Lodger:
+    def __init__(self, storage: torch.UntypedStorage, buffer: torch.Tensor) -> None:
+        self._home = _empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self._before = self._home.clone()
+        self.copy = view_of(buffer, torch.uint8, 0, self._home.shape, (1,)).copy_(self._home)
+
+    def go_home(self) -> None:
+        """Only the changed bytes, since a kernel may also have reached the original, as through a table of pointers."""
+        torch.where(self.copy != self._before, self.copy, self._home, out=self._home)
+
+
 class Arena:
     """With `banded` off, each tensor is an allocation of its own exact size, as a sanitizer needs."""
 
@@ -64,23 +76,47 @@ class Arena:
         self.poison, self._banded = poison, banded
         # Only the interpreter can show these two.
         self.band_was_read = self.saw_race = False
-        self._band_starts: list[int] = []
+        # By the address of each buffer in use: where its bands start.
+        self._band_starts: dict[int, list[int]] = {}
         self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def allocate(self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None) -> torch.Tensor:
         guard = self._banded * GUARD_BYTES // dtype.itemsize
         buffer = _empty(elements + 2 * guard, dtype=dtype, device=device)
         buffer.fill_(poison_value(dtype, self.poison) if fill is None else fill)
-        self.watch(buffer[:guard])
-        self.watch(buffer[guard + elements :])
+        bands = buffer[:guard], buffer[guard + elements :]
+        self._bands += [(band, band.clone()) for band in bands]
+        self._band_starts[buffer.data_ptr()] = [band.data_ptr() for band in bands]
         return buffer[guard : guard + elements]
 
-    def watch(self, band: torch.Tensor) -> None:
-        self._bands.append((band, band.clone()))
-        self._band_starts.append(band.data_ptr())
+    def allocate_input(self, elements: int, like: torch.Tensor) -> torch.Tensor:
+        # An index read from a guard band must stay in bounds, and still differ between the two poisons.
+        return self.allocate(elements, like.dtype, like.device, None if like.is_floating_point() else 1 - self.poison)
+
+    @contextlib.contextmanager
+    def lodging(self, tensors: Sequence[torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
+        """Copies between bands, by `id`, of the tensors that have none. What is written to a copy goes home after."""
+        earlier, lodged = len(self._bands), {}
+        lodgers: dict[int, _Lodger] = {}
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            address, size = storage.data_ptr(), storage.nbytes()
+            if self._banded and 0 < size <= _LODGED_BYTES and address not in self._band_starts:
+                if address not in lodgers:
+                    lodgers[address] = _Lodger(storage, self.allocate_input(-(-size // tensor.element_size()), tensor))
+                layout = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+                lodged[id(tensor)] = view_of(lodgers[address].copy, tensor.dtype, *layout)
+        ours = slice(earlier, len(self._bands))
+        yield lodged
+        # A loop may launch thousands of times, so only the bands are kept. Comparing now would wait for the device.
+        self._bands[ours] = [(band.clone(), before) for band, before in self._bands[ours]]
+        for lodger in lodgers.values():
+            lodger.go_home()
+            del self._band_starts[lodger.copy.untyped_storage().data_ptr()]
 
     def note_read(self, addresses: tuple[int, ...]) -> None:
-        self.band_was_read |= any(0 <= each - start < GUARD_BYTES for start in self._band_starts for each in addresses)
+        starts = [start for pair in self._band_starts.values() for start in pair]
+        self.band_was_read |= any(0 <= each - start < GUARD_BYTES for start in starts for each in addresses)
 
     def intact(self) -> bool:
         return all(same_bits(band, before) for band, before in self._bands)

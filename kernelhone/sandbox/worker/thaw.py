@@ -119,11 +119,6 @@ class Thawed:
         drawn = reshape.redraw(tensor, values, self._seed + index)
         return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._widen else drawn
 
-    def _place(self, elements: int, like: torch.Tensor) -> torch.Tensor:
-        # An index read from a guard band must stay in bounds, and still differ between the two poisons.
-        fill = None if like.is_floating_point() else 1 - self._arena.poison
-        return self._arena.allocate(elements, like.dtype, like.device, fill)
-
     def _build_storage(self, raw: torch.Tensor, specs: dict[int, Any], values: str) -> None:
         """Keep strides, offsets and aliasing as they were captured."""
         first, dtypes = next(iter(specs)), {getattr(torch, spec["dtype"]) for spec in specs.values()}
@@ -134,7 +129,7 @@ class Thawed:
             width = max(1, (specs[first]["shape"] or [1])[-1])
             rows = flat.view(-1, width) if len(specs[first]["shape"]) > 1 and not flat.numel() % width else flat
             flat = self._contents(rows, values, first).view(-1)
-        buffer = self._place(flat.numel(), flat).copy_(flat)
+        buffer = self._arena.allocate_input(flat.numel(), flat).copy_(flat)
         for index, spec in specs.items():
             dtype = flat.dtype if typed else getattr(torch, spec["dtype"])
             self._views[index] = view_of(buffer, dtype, spec["offset"], spec["shape"], spec["strides"])
@@ -154,7 +149,7 @@ class Thawed:
                 strides, offset = reshape.lay_out(resized.shape, spec["strides"], self._layout(index))
                 distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
                 contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)
-                buffer = self._place(offset + span(distinct, strides), contents)
+                buffer = self._arena.allocate_input(offset + span(distinct, strides), contents)
                 self.regions[index] = view_of(buffer, contents.dtype, offset, distinct, strides).copy_(contents)
                 built[key] = view_of(buffer, contents.dtype, offset, resized.shape, strides)
             self._views[index] = built[key]
