@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import internals
-from .memory import host_bytes, span
+from .memory import PLAIN_TENSORS, host_bytes, span
 
 # A larger storage of data is kept as a sample that is repeated on replay. Indices are always kept whole.
 WHOLE_BYTES = 32 << 20
@@ -43,7 +43,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if isinstance(value, torch.Tensor):
-            if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_meta:
+            if type(value) not in PLAIN_TENSORS or value.layout != torch.strided or value.is_meta:
                 raise NotCapturableError(f"it takes a {type(value).__name__} with no plain storage")
             if id(value) not in self._places:
                 self._places[id(value)] = len(self.tensors)

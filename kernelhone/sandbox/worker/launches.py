@@ -18,7 +18,6 @@ from .pauses import hold_stream
 
 _LARGEST_BLOCK = 65536
 _MOST_LAUNCHES = 256
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass
@@ -104,7 +103,7 @@ def _run_between_bands(launch: internals.Launch) -> Any:
     """The arena does not serve what an operation such as `cat` or `contiguous` returns."""
     if launch.tuning or (arena := memory.current_arena()) is None:
         return launch.run()
-    plain = (each for each in (*launch.args, *launch.kwargs.values()) if type(each) in _PLAIN_TENSORS)
+    plain = (each for each in (*launch.args, *launch.kwargs.values()) if type(each) in memory.PLAIN_TENSORS)
     # A GPU reads pinned memory of the host, and could not read a copy of it.
     with arena.lodging([each for each in plain if each.is_cuda or internals.interpreting()]) as lodged:
         args = tuple(lodged.get(id(each), each) for each in launch.args)

@@ -11,6 +11,7 @@ import torch
 
 GUARD_BYTES = 1 << 14
 ZEROS = -1
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _PIECE_BYTES = 1 << 26
 _IDLE_BYTES = 1 << 30
 _LODGED_BYTES = 1 << 26

@@ -12,7 +12,7 @@ import torch
 
 from . import ambient, arguments, generations, internals, job, loader, side_effects
 from .leaves import SCALARS, leaves
-from .memory import Arena, same_bits
+from .memory import PLAIN_TENSORS, Arena, same_bits
 from .pauses import hold_stream, synchronize
 from .reshape import STRETCH, UndefinedProbeError, redraw
 from .thaw import Thawed, has_dtype
@@ -197,7 +197,7 @@ class Replay:
             if not isinstance(value, torch.Tensor):
                 observation.facts[name] = repr(value)
                 continue
-            if type(value) not in (torch.Tensor, torch.nn.Parameter):
+            if type(value) not in PLAIN_TENSORS:
                 observation.facts[name] = f"a {type(value).__name__}, not a plain tensor"
                 continue
             owner = owners.setdefault(value.untyped_storage().data_ptr(), name) if value.numel() else name
