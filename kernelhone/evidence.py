@@ -128,6 +128,8 @@ class Compiled(Model):
     vector_flops: int
     counts_are_complete: bool
     follows_indices: bool
+    # Those of `matrix_flops` whose operands have 8 bits.
+    byte_flops: int = 0
     layout_conversions: int = 0
     # Counts from the machine code, by metric, where it was disassembled.
     sass: dict[str, int] = {}

@@ -9,13 +9,16 @@ AT_ROOFLINE = 0.92
 LAUNCH_US = 5.0
 
 
+def least_compute_s(compiled: Compiled, ceilings: Ceilings) -> float:
+    """The ceiling is measured in fp16, and tensor cores multiply bytes twice as fast."""
+    matrix_s = (compiled.matrix_flops - compiled.byte_flops / 2) / ceilings.matrix_flops_per_s
+    return matrix_s + compiled.vector_flops / ceilings.vector_flops_per_s
+
+
 def place(work: list[tuple[Compiled, float]], time_us: float, ceilings: Ceilings) -> tuple[float | None, Limit]:
     """`work` holds each launch with the number of times it ran in `time_us`."""
     memory_s = sum(each.moved_bytes * times for each, times in work) / ceilings.copy_bytes_per_s
-    compute_s = sum(
-        times * (each.matrix_flops / ceilings.matrix_flops_per_s + each.vector_flops / ceilings.vector_flops_per_s)
-        for each, times in work
-    )
+    compute_s = sum(times * least_compute_s(each, ceilings) for each, times in work)
     fraction = max(memory_s, compute_s) * 1e6 / time_us
     # Bytes are an upper bound where loops depend on data. One that no device could move says nothing.
     trusted = fraction <= 1 or all(each.counts_are_complete for each, _ in work)

@@ -26,6 +26,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
 _LINE = re.compile(r'\s*(?:(%[^ ]+(?:, %[^ ]+)*) = )?"?([\w.]+)"?(.*)')
 _VALUE = re.compile(r"%[\w.$-]+")
 _SHAPE = re.compile(r"tensor<((?:\d+x)+)")
+_BYTE_TILE = re.compile(r"x(i8|f8\w+)>")
 _FLOAT_OPERATION = re.compile(
     r"math\.\w+|arith\.(add|sub|mul|div|neg|max\w*|min\w*)f|tt\.(extern_elementwise|precise_\w+)"
 )
@@ -38,6 +39,7 @@ class Work:
     moved_bytes: int = 0
     requested_bytes: int = 0
     matrix_flops: int = 0
+    byte_flops: int = 0
     vector_flops: int = 0
     counts_are_complete: bool = True
     # A loaded value reaches an address, a mask or a loop's bounds.
@@ -114,7 +116,9 @@ class _Walk:
         times = self.launch.programs * math.prod(1 if trips is None else trips for trips in self.trips)
         lanes = math.prod(shapes[0]) if shapes else 1
         if name == "tt.dot":
-            self.work.matrix_flops += 2 * lanes * shapes[1][-1] * times
+            flops = 2 * lanes * shapes[1][-1] * times
+            self.work.matrix_flops += flops
+            self.work.byte_flops += flops * bool(_BYTE_TILE.search(rest))
         elif _FLOAT_OPERATION.fullmatch(name):
             self.work.vector_flops += lanes * times
         elif way := re.fullmatch(r"tt\.(?:descriptor_)?(load|store|atomic_\w+)", name):

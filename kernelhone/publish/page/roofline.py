@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kernelhone.evidence import Ceilings, Compiled, KernelUse, Profile, Symbol
+from kernelhone.kernels.roofline import least_compute_s
 from kernelhone.publish.page.callouts import Spot, callouts
 from kernelhone.publish.page.scales import Scale, decades
 
@@ -48,16 +49,14 @@ def _work(profile: Profile) -> defaultdict[Symbol, list[tuple[Compiled, int]]]:
 def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], ceilings: Ceilings) -> Placement:
     complete = all(each.counts_are_complete for each, _ in work)
     moved_bytes = sum(each.moved_bytes * calls for each, calls in work)
-    matrix_flops = sum(each.matrix_flops * calls for each, calls in work)
-    vector_flops = sum(each.vector_flops * calls for each, calls in work)
-    flops = matrix_flops + vector_flops
+    flops = sum((each.matrix_flops + each.vector_flops) * calls for each, calls in work)
     if not kernel.time_us:
         return Placement(number, kernel, complete, why_no_point="the profiler did not time it")
     if not (moved_bytes or flops):
         return Placement(number, kernel, complete, why_no_point="its bytes and operations were not counted")
     if not kernel.roof_fraction:
         return Placement(number, kernel, complete, why_no_point="its counts are too rough to place it")
-    compute_s = matrix_flops / ceilings.matrix_flops_per_s + vector_flops / ceilings.vector_flops_per_s
+    compute_s = sum(least_compute_s(each, ceilings) * calls for each, calls in work)
     least_s = max(moved_bytes / ceilings.copy_bytes_per_s, compute_s)
     # `time_us` covers the launches that the profiler timed, which need not be as many as were captured. The ledger
     # keeps that count only within `roof_fraction`, so the time of the captured work is taken from there.
