@@ -147,6 +147,9 @@ class Launch(Model):
     beside: dict[str, TensorSpec | None] = {}
     # By its caller, or by an autotuner or a heuristic on the way.
     is_given_warps: bool = False
+    is_autotuned: bool = False
+    # What the autotuner sets, if it is Triton's own and has one configuration, with no hook.
+    sole_config: list[str] = []
     compiled: Compiled | None = None
 
     @property

@@ -112,7 +112,7 @@ def _title(move: Move, choice: Choice) -> str:
     """With enough to tell this launch from the site's others."""
     if move.replaces_the_site:
         return move.title(choice)
-    places = move.subject.places
+    places = move.subject.every_place
     beside = [place for place in places if place.host.function is move.host.function]
     name = move.launch.kernel.name if len(beside) > len(move.places) else move.host.function.name
     return move.title(choice) + f" in {name}" * (len(places) > 1)

@@ -39,7 +39,7 @@ def _cache_key(move: Move) -> str:
     """The code that its first guess writes stands for both the source and the rewrite."""
     subject = move.subject
     calls = [(each.tensors, each.scalars, each.calls) for each in subject.site.captures]
-    code = sorted(move.sample(move.guesses[0]).items()), [each.compiled.code_sha256 for each in subject.places]
+    code = sorted(move.sample(move.guesses[0]).items()), [each.compiled.code_sha256 for each in subject.every_place]
     return cache.digest(move.key, code, calls, _machine(subject.device))
 
 

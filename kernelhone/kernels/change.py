@@ -7,9 +7,9 @@ from kernelhone.errors import DeclinedError
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.host import Host
-from kernelhone.kernels.overrides import Overrides, merged
-from kernelhone.kernels.source import is_text, last_name, span
-from kernelhone.kernels.trees import fresh, is_written, names_in, operand, substituted
+from kernelhone.kernels.overrides import TRITON_DEFAULTS, Overrides, merged
+from kernelhone.kernels.source import is_text, last_name, loads, parse, span, stores
+from kernelhone.kernels.trees import fresh, is_written, names_in, operand, substituted, walk
 from kernelhone.ledger import Sources
 
 _GENERATION_TEST = """\
@@ -90,13 +90,19 @@ class Change:
         return name
 
     def give(self, name: str, value: str) -> None:
-        call = self._host.call
-        if (given := self._host.arguments.get(name)) is None:
-            self.launch.add_argument(call, name, value)
-        elif given in ast.walk(call) or not is_written(given):
+        host, given = self._host, self._host.arguments.get(name)
+        if host.may_run_others and self.launch is self.host:
+            raise DeclinedError("the launch may run another kernel")
+        if given is None and name in TRITON_DEFAULTS and host.foreign_mappings:
+            self._merged.setdefault(host.foreign_mappings[-1], {})[name] = value
+        elif given is None:
+            self.launch.add_argument(host.call, name, value)
+        elif given in ast.walk(host.call) or not is_written(given):
             self.launch.replace(given, value)
         else:
-            starred = next(each.value for each in call.keywords if each.arg is None)
+            starred = next(
+                each.value for each in host.call.keywords if not each.arg and name in host.entries(each.value)
+            )
             self._merged.setdefault(starred, {})[name] = value
 
     def regrid(self, sizes: dict[int, str]) -> None:
@@ -122,7 +128,7 @@ class Change:
         host = self._host
         self.overrides.finish()
         for starred, entries in self._merged.items():
-            self.launch.replace(starred, merged(self.host.text(starred), entries))
+            self.launch.replace(starred, merged(self.host.operand(starred), entries))
         if self._copy and self.kernel:
             self._launch_the_copy()
         for statement in self.fallback:
@@ -133,7 +139,18 @@ class Change:
         if generation and generation_test(generation) in self.guard.conditions:
             self._define_generation_test(generation)
         edited = {file: each.apply() for file, each in self._files.items() if each}
+        if host.may_run_others and host.file in edited:
+            self._require_a_late_test(edited[host.file])
         return {file: content for file, content in edited.items() if content != host.code.content(file)}
+
+    def _require_a_late_test(self, content: bytes) -> None:
+        """The guard can ask which kernel is launched only once that has been chosen."""
+        host = self._host
+        nodes = list(walk(parse(content).symbols[host.code[host.file].symbol_at(host.call.lineno)]))
+        asked = [each.lineno for each in nodes if isinstance(each, ast.Compare) and ast.unparse(each) == host.identity]
+        chosen = [each.lineno for each in nodes if isinstance(each, ast.Name) and stores(each) & loads(host.launched)]
+        if asked and min(asked) <= max(chosen, default=0):
+            raise DeclinedError("the kernel is chosen after the change would begin")
 
     def _launch_the_copy(self) -> None:
         host, node = self._host, self._host.kernel.node
@@ -147,15 +164,14 @@ class Change:
         wrapped = (ast.unparse(substituted(each, {self._symbol.name: self._copy})) for each in wrappers)
         for part in (self.kernel.edited(node), *wrapped):
             self._files[self._symbol.file].define(part, whole[-1])
-        assert isinstance(host.call.func, ast.Subscript)
-        launched = host.call.func.value
+        launched = host.launched
         if isinstance(launched, ast.Call) and last_name(launched) in ("wrap_triton", "capture_triton"):
             launched = next(iter(launched.args), launched)
         match launched:
             case ast.Attribute(owner, self._symbol.name) as named:
                 self.launch.replace(named, f"{self.host.text(owner)}.{self._copy}")
-            case ast.Name(self._symbol.name) as named:
-                self.launch.replace(named, self._copy)
+            case _ if last_name(launched) == self._symbol.name or host.identity:
+                self.launch.replace(launched, self._copy)
                 self._import_the_copy()
             case _:
                 raise DeclinedError("the kernel is launched under another name")

@@ -134,11 +134,12 @@ class Edits:
             block = block.with_changes(body=[*self._statements(f'"""{docstring}"""'), *block.body])
         self._changes[self._statement(function)].append(lambda node: node.with_changes(body=block))
 
-    def add_argument(self, call: ast.Call, name: str, code: str) -> None:
-        template = self._styled(cst.parse_expression(f"f({name}={code})")).args[0]
+    def add_argument(self, call: ast.Call, name: str | None, code: str) -> None:
+        """With no name, `code` is a dictionary to unpack."""
+        template = self._styled(cst.parse_expression(f"f({name}={code})" if name else f"f(**{code})")).args[0]
 
         def add(node: cst.Call) -> cst.Call:
-            place = next((index for index, each in enumerate(node.args) if each.star == "**"), len(node.args))
+            place = next((index for index, each in enumerate(node.args) if name and each.star == "**"), len(node.args))
             return node.with_changes(args=inserted(node.args, place, template, self._indent))
 
         self._changes[self._expression(call)].append(add)

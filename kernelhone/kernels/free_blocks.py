@@ -14,7 +14,7 @@ from kernelhone.kernels.uses import ALLOCATORS
 def is_free(host: Host, block: str) -> bool:
     """Another value divides the same work differently. A block that must cover a whole row is not free."""
     kernel, given = host.whole_kernel, host.arguments.get(block)
-    is_settable = is_written(given) if given else kernel.autotune or _is_in_a_foreign_mapping(host, block)
+    is_settable = is_written(given) if given else host.is_configured(block) or _is_in_a_foreign_mapping(host, block)
     if not (kernel.shapes_tiles(block) and is_settable) or (given and _sizes_a_buffer(host, given)):
         return False
     # What the caller chooses, and the kernel reduces over, is part of the result's meaning: a group's size, say.

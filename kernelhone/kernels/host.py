@@ -9,9 +9,9 @@ from kernelhone.evidence import Launch, Symbol
 from kernelhone.kernels.codebase import Codebase
 from kernelhone.kernels.kernel import Kernel
 from kernelhone.kernels.source import Function, calls, is_launch, last_name, loads, span, stores
-from kernelhone.kernels.trees import conjuncts, walk
+from kernelhone.kernels.trees import changed, conjuncts, operand, walk
 from kernelhone.kernels.unfolding import unfolded
-from kernelhone.kernels.unpacking import positional
+from kernelhone.kernels.unpacking import elements, is_only_read, listed, positional
 
 # With the tests that an earlier move's guard may have written.
 _ONLY_READS = re.compile(
@@ -30,27 +30,26 @@ def _path(block: list[ast.stmt], node: ast.AST) -> list[tuple[ast.stmt, list[ast
     return []
 
 
-def _listed(mapping: ast.AST) -> list[tuple[ast.expr | None, ast.expr]] | None:
-    """The keys and values of a dictionary that is written out."""
-    match mapping:
-        case ast.Dict(keys, values):
-            return list(zip(keys, values, strict=True))
-        case ast.Call(ast.Name("dict"), [], words) if all(each.arg for each in words):
-            return [(ast.Constant(each.arg), each.value) for each in words]
-    return None
-
-
 class Host:
     def __init__(
-        self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel, by_place: list[ast.expr]
+        self, code: Codebase, file: str, function: Function, call: ast.Call, kernel: Kernel, launch: Launch
     ) -> None:
         self.code, self.file, self.function, self.call, self.kernel = code, file, function, call, kernel
-        self._by_place, self._is_given_warps = by_place, False
+        self._launch = launch
         self._blocks = dict(_path(function.body, call))
         self.path = list(self._blocks)
         self.statement = self.path[-1]
         assert isinstance(call.func, ast.Subscript)
-        self.subscript = call.func.slice
+        self.launched, self.subscript = call.func.value, call.func.slice
+        given = changed(call, args=[each for argument in call.args for each in self._spelled_out(argument)])
+        # Where they are not all known, only the options of the launch may be changed.
+        self._by_place, self.knows_its_arguments = positional(given, kernel.parameters, launch)
+
+    def _spelled_out(self, argument: ast.expr) -> list[ast.expr]:
+        match argument:
+            case ast.Starred(ast.Name(name) as named) if is_only_read(name, self.function):
+                return elements(name, self.value(named), self.can_repeat) or [argument]
+        return [argument]
 
     @functools.cached_property
     def whole_kernel(self) -> Kernel:
@@ -59,16 +58,14 @@ class Host:
 
     @classmethod
     def find(cls, code: Codebase, launch: Launch) -> "Host | None":
-        """None where the launch is not written as `kernel[grid](...)` in a function, with its arguments spelled out."""
+        """None where the launch is not written as `kernel[grid](...)` in a function."""
         kernel = Kernel.find(code, launch.kernel)
         if not (kernel and launch.caller and (function := code[launch.caller.file].function_at(launch.caller.line))):
             return None
         found = [call for call in calls(function) if is_launch(call) and launch.caller.line in span(call)]
-        if len(found) != 1 or (by_place := positional(found[0], kernel.parameters, launch)) is None:
+        if len(found) != 1 or found[0] not in walk(function.body):
             return None
-        host = cls(code, launch.caller.file, function, found[0], kernel, by_place)
-        host._is_given_warps = launch.is_given_warps
-        return host if host.path else None
+        return cls(code, launch.caller.file, function, found[0], kernel, launch)
 
     def covers(self, launch: Launch) -> bool:
         return bool(launch.caller and launch.caller.file == self.file and launch.caller.line in span(self.call))
@@ -78,23 +75,73 @@ class Host:
         """By parameter or option. Entries of a `**dictionary` built on the way to the launch are followed."""
         found = dict(zip(self.kernel.parameters, self._by_place, strict=False))
         for keyword in self.call.keywords:
-            found |= {keyword.arg: keyword.value} if keyword.arg else self._entries(keyword.value)
+            found |= {keyword.arg: keyword.value} if keyword.arg else self.entries(keyword.value)
         return found
 
     @property
-    def hides_options(self) -> bool:
-        """A `**dictionary` from elsewhere, a heuristic or a wrapper may set options that we cannot see."""
-        is_unexplained = self._is_given_warps and "num_warps" not in self.arguments
-        return bool(self.foreign_mappings) or self.kernel.chooses_its_warps or is_unexplained
+    def takes_options(self) -> bool:
+        """They can be written into the launch, or over the one dictionary that it gets from elsewhere."""
+        # A function that launches whatever it is given would pass them to every kernel.
+        is_general = self.is_parameter(ast.unparse(self.launched)) and not self.identity
+        if self.is_autotuned or self.kernel.chooses_its_warps or is_general:
+            return False
+        return len(self.foreign_mappings) == 1 or not (self.foreign_mappings or self._has_unexplained_warps)
 
     @property
-    def foreign_mappings(self) -> list[ast.expr]:
-        """Each `**dictionary` of the launch that is built elsewhere."""
-        starred = [keyword.value for keyword in self.call.keywords if keyword.arg is None]
-        return [each for each in starred if _listed(self.value(each)) is None]
+    def _has_unexplained_warps(self) -> bool:
+        return self._launch.is_given_warps and "num_warps" not in self.arguments
 
-    def _entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
-        entries = _listed(self.value(mapping)) or []
+    @property
+    def is_autotuned(self) -> bool:
+        """By a decorator, or by a wrapper that was put on later."""
+        return bool(self.kernel.autotune) or self._launch.is_autotuned
+
+    def is_configured(self, parameter: str) -> bool:
+        """An autotuner sets it."""
+        return parameter not in self.arguments and (bool(self.kernel.autotune) or parameter in self._launch.sole_config)
+
+    @functools.cached_property
+    def foreign_mappings(self) -> list[ast.expr]:
+        """Each `**dictionary` of the launch that is built elsewhere, wholly or in part."""
+        is_hiding = self._has_unexplained_warps and not (self.is_autotuned or self.kernel.chooses_its_warps)
+
+        def is_foreign(mapping: ast.expr) -> bool:
+            entries = listed(self.value(mapping))
+            return entries is None or not all(key for key, _ in entries) or is_hiding
+
+        return [keyword.value for keyword in self.call.keywords if keyword.arg is None and is_foreign(keyword.value)]
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Where the launch may run another kernel in another call, the test that it runs this one."""
+        launched, name = self.launched, self.kernel.symbol.name
+        is_local = isinstance(launched, ast.Name) and bool(
+            self.definition(launched.id) or self.is_parameter(launched.id)
+        )
+        if (
+            last_name(launched) == name
+            or self.wrapped
+            or not (is_local or isinstance(launched, ast.IfExp | ast.Subscript))
+        ):
+            return ""
+        test = f"{operand(launched)} is {name}"
+        is_in_reach = self.code.kernel_named(self.file, name) == self.kernel.symbol and self.can_repeat(launched)
+        return test if is_in_reach else ""
+
+    @property
+    def wrapped(self) -> ast.expr | None:
+        """The kernel's name, where the function wraps it first, as in `tuned = triton.autotune(...)(kernel)`."""
+        match self.value(self.launched):
+            case ast.Call(_, [ast.Name() | ast.Attribute() as named]) if last_name(named) == self.kernel.symbol.name:
+                return named
+        return None
+
+    @property
+    def may_run_others(self) -> bool:
+        return bool(self.identity) and self.identity not in self.established
+
+    def entries(self, mapping: ast.expr) -> dict[str, ast.expr]:
+        entries = listed(self.value(mapping)) or []
         for statement in self.path:
             match statement:
                 case ast.Assign([ast.Subscript(owner, key)], value) if ast.unparse(owner) == ast.unparse(mapping):

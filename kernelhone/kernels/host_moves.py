@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kernelhone.evidence import Launch
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.moves import Move
+from kernelhone.kernels.moves import Move, require
 from kernelhone.kernels.subject import Place, Subject
 
 
@@ -14,6 +14,7 @@ class HostMove(Move):
 
     def __init__(self, subject: Subject, place: Place, statement: ast.stmt) -> None:
         super().__init__(subject, place)
+        require(not self.host.may_run_others, "the launch may run another kernel")
         self.statement = statement
 
     @property

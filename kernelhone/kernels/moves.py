@@ -106,7 +106,7 @@ class Move(ABC):
 
     def vary_warps(self, lanes: float | None = None) -> None:
         """The best number of warps moves with the structure. A guess for so many lanes aims at 16 bytes a thread."""
-        if self.host.hides_options or self.host.kernel.autotune:
+        if not self.host.takes_options:
             return
         self.axes["num_warps"] = self.possible_warps
         ideal = self.compiled.num_warps if lanes is None else lanes / self.warp_lanes
@@ -157,7 +157,7 @@ class Move(ABC):
 
     def full_guard(self, guard: Guard) -> Guard:
         """With the move's own conditions, and the GPU's generation: what was timed on one says nothing of another."""
-        conditions = [*guard.conditions, *self.conditions]
+        conditions = [*filter(None, [self.host.identity]), *guard.conditions, *self.conditions]
         if generation := self.subject.device.generation:
             conditions.append(generation_test(generation))
         return Guard(

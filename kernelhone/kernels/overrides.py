@@ -52,7 +52,9 @@ def anchor(host: Host, names: list[str]) -> ast.stmt:
 
 
 def merged(mapping: str, entries: dict[str, str]) -> str:
-    return f"{{**{mapping}, {', '.join(f'{name!r}: {value}' for name, value in entries.items())}}}"
+    """With no `mapping`, a dictionary of the entries alone."""
+    parts = [f"**{mapping}"] * bool(mapping) + [f"{name!r}: {value}" for name, value in entries.items()]
+    return f"{{{', '.join(parts)}}}"
 
 
 class Overrides:
@@ -65,8 +67,9 @@ class Overrides:
         """`{old}` in `new` stands for the present value. With `needs_name`, returns a variable holding the result."""
         host, edits = self._host, self._edits
         given = host.arguments.get(name)
-        if given is None and name in (*TRITON_DEFAULTS, *host.kernel.parameters) and host.foreign_mappings:
-            # The dictionary may hold it, and no call takes an argument twice.
+        may_be_held = name in (*TRITON_DEFAULTS, *host.kernel.parameters) and host.foreign_mappings
+        if given is None and (may_be_held or host.may_run_others):
+            # No call takes an argument twice, and another kernel may not take this one at all.
             self._options[name] = new
             return ""
         if given is None:
@@ -114,10 +117,12 @@ class Overrides:
         self._assignments[first].append(f"{variable} {operation}")
 
     def finish(self) -> None:
-        for mapping in self._host.foreign_mappings if self._options else []:
-            old = self._edits.operand(mapping)
+        if self._options and self._host.foreign_mappings:
+            old = self._edits.operand(mapping := self._host.foreign_mappings[-1])
             chosen = self._guard.choose(merged(old, self._options), old)
             self._edits.replace(mapping, f"({chosen})" if self._guard else chosen)
+        elif self._options:
+            self._edits.add_argument(self._host.call, None, f"({self._guard.choose(merged('', self._options), '{}')})")
         for statement, lines in self._assignments.items():
             guarded = [f"if {self._guard}:", *(f"    {line}" for line in lines)]
             self._edits.insert_before(statement, "\n".join(guarded if self._guard else lines))

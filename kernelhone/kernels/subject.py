@@ -55,6 +55,11 @@ class Subject:
 
     @functools.cached_property
     def places(self) -> list[Place]:
+        return [each for each in self.every_place if each.host.knows_its_arguments]
+
+    @functools.cached_property
+    def every_place(self) -> list[Place]:
+        """With the launches that unpack what cannot be read."""
         found: list[Place] = []
         for launch in (launch for launches in self.launches.values() for launch in launches):
             known = any(place.host.covers(launch) for place in found)

@@ -1,14 +1,54 @@
-"""Spells out the `*x.stride()` and `*x.shape` of a launch, so that each parameter has its own code."""
+"""Spells out what a launch unpacks, such as `*arguments` or `*x.stride()`, so that each parameter has its own code."""
 
 import ast
+from collections.abc import Callable
 from typing import TypeGuard
 
 from kernelhone.evidence import Launch, TensorSpec
 from kernelhone.kernels.trees import statements
 
 
-def positional(call: ast.Call, parameters: list[str], launch: Launch) -> list[ast.expr] | None:
-    """None if something else is unpacked. What is spelled out here stands on no line, and cannot be edited."""
+def listed(mapping: ast.AST) -> list[tuple[ast.expr | None, ast.expr]] | None:
+    """The keys and values of a dictionary that is written out."""
+    match mapping:
+        case ast.Dict(keys, values):
+            return list(zip(keys, values, strict=True))
+        case ast.Call(ast.Name("dict"), [], words) if all(each.arg for each in words):
+            return [(ast.Constant(each.arg), each.value) for each in words]
+    return None
+
+
+def is_only_read(name: str, function: ast.AST) -> bool:
+    """The function does no more with the list than unpack it and read its elements."""
+    nodes = [each for each in ast.walk(function) if isinstance(getattr(each, "ctx", None), ast.Load)]
+    read = {each.value for each in nodes if isinstance(each, ast.Starred | ast.Subscript)}
+    return all(each in read for each in nodes if isinstance(each, ast.Name) and each.id == name)
+
+
+def elements(name: str, value: ast.AST, can_repeat: Callable[[ast.expr], bool]) -> list[ast.expr] | None:
+    """Of a variable that was given a list or a tuple. One that cannot be written again is read from the variable."""
+    if not isinstance(value, ast.List | ast.Tuple):
+        return None
+    codes = []
+    for place, each in enumerate(value.elts):
+        if can_repeat(each):
+            codes.append(ast.unparse(each))
+        elif any(isinstance(earlier, ast.Starred) for earlier in value.elts[: place + 1]):
+            return None
+        else:
+            codes.append(f"{name}[{place}]")
+    return _unwritten(codes)
+
+
+def _unwritten(codes: list[str]) -> list[ast.expr]:
+    """They stand on no line, and cannot be edited."""
+    (line,) = statements(f"[{', '.join(codes)}]")
+    assert isinstance(line, ast.Expr) and isinstance(line.value, ast.List)
+    return line.value.elts
+
+
+def positional(call: ast.Call, parameters: list[str], launch: Launch) -> tuple[list[ast.expr], bool]:
+    """The arguments, up to the first that unpacks something else, and whether those are all."""
     found: list[ast.expr] = []
     for given in call.args:
         if not isinstance(given, ast.Starred):
@@ -19,11 +59,11 @@ def positional(call: ast.Call, parameters: list[str], launch: Launch) -> list[as
         entries = _entries(given.value, tensors)
         values = [launch.scalars.get(name) for name in parameters[len(found) :]]
         if entries is None or len(entries) > len(values):
-            return None
+            return found, False
         if any(ours not in (None, theirs) for (_, ours), theirs in zip(entries, values, strict=False)):
-            return None
-        found += [each.value for code, _ in entries for each in statements(code) if isinstance(each, ast.Expr)]
-    return found
+            return found, False
+        found += _unwritten([code for code, _ in entries])
+    return found, True
 
 
 def _entries(node: ast.expr, tensors: dict[str, TensorSpec | None]) -> list[tuple[str, int | None]] | None:

@@ -152,6 +152,6 @@ def test_tuner_reaches_a_variant_of_the_wrapped_kernel(court, name):
     assert old.compiled.code_sha256 != new.compiled.code_sha256
 
 
-def test_launch_that_no_rewrite_can_read_is_named(court):
+def test_launch_whose_arguments_cannot_be_read_is_named(court):
     line = next(number for number, text in enumerate(OPS.splitlines(), 1) if "*[x, y]" in text)
     assert _why_none_fits(court.subject("unpacked")).endswith(f"cannot read the launch at ops.py:{line}")

@@ -59,8 +59,9 @@ def left_out(kernel: Kernel, launch: Launch) -> set[ast.AST]:
 
 def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
     kernel, conditions, arguments = host.kernel, list[ast.expr](), host.arguments | set_by_heuristics(host)
-    # The host cannot test what an autotuner sets, or a heuristic that it cannot repeat.
-    hidden = set(kernel.parameters) - arguments.keys() if len(kernel.node.decorator_list) > 1 else set()
+    # The host cannot test what an autotuner or a dictionary from elsewhere sets, or a heuristic that it cannot repeat.
+    has_others = len(kernel.node.decorator_list) > 1 or host.is_autotuned or host.foreign_mappings
+    hidden = set(kernel.parameters) - arguments.keys() if has_others else set()
     known = {name: value for name, value in _known(launch).items() if name not in hidden}
 
     def decide(test: ast.expr) -> bool | None:

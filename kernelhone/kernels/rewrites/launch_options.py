@@ -1,6 +1,8 @@
 """Tunes `num_warps`, `num_stages` and the block sizes that are really free."""
 
 import ast
+import functools
+import itertools
 
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch
@@ -9,16 +11,16 @@ from kernelhone.kernels.configurations import OPTIONS, plain_configurations
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.free_blocks import is_free
 from kernelhone.kernels.guards import Guard
-from kernelhone.kernels.host import Host
-from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, nearest, require
-from kernelhone.kernels.overrides import grid_mentions
-from kernelhone.kernels.source import calls
+from kernelhone.kernels.moves import Choice, Move, Reasoning, nearest, require, viable
+from kernelhone.kernels.overrides import anchor, grid_mentions, merged
+from kernelhone.kernels.source import calls, first_name, last_name
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import argument, replaced
 from kernelhone.ledger import Sources
 
 NAME = "launch-options"
 _MIN_DOT_BLOCK = 16
+_USUAL_ROW_BLOCK = 1024
 
 
 class LaunchOptions(Move):
@@ -38,6 +40,8 @@ class LaunchOptions(Move):
                 eighths = (1, 2, 4, 8, 16, 32, 64) if kernel.masks_its_stores else (2, 4, 8)
                 least = _MIN_DOT_BLOCK if kernel.has_dot else 1
                 sizes = [size * each // 8 for each in eighths]
+                while kernel.masks_its_stores and self._tile == [block] and sizes[-1] < _USUAL_ROW_BLOCK:
+                    sizes.append(2 * sizes[-1])
                 self.current[block], self.axes[block] = size, [each for each in sizes if each >= least]
         self.guesses = self._guesses()
         if kernel.has_dot and (fitted := self._fitted()):
@@ -45,14 +49,21 @@ class LaunchOptions(Move):
             self.axes |= {block: sorted({*self.axes[block], size}) for block, size in fitted.items()}
 
     def _may_set(self, block: str) -> bool:
-        return True
+        """Where the kernel is chosen late, its guard cannot stand before that."""
+        return self.host.available(self.host.launched, anchor(self.host, [block])) or not self.host.may_run_others
+
+    @property
+    def _tile(self) -> list[str]:
+        """The parameters that are sides of its tiles. A square's comes twice."""
+        kernel = self.host.whole_kernel
+        return [*filter(kernel.shapes_tiles, self.launch.scalars), *kernel.square_sizes]
 
     def _guesses(self) -> list[Choice]:
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
         warp_lanes = self.warp_lanes
         blocks = [name for name in self.axes if name not in OPTIONS]
-        tiles = [size for name, size in self.launch.scalars.items() if self.host.whole_kernel.shapes_tiles(name)]
-        is_a_row = len(blocks) == len(tiles) == 1 and not self.host.whole_kernel.square_sizes
+        tiles = [size for name, size in self.launch.scalars.items() if name in self._tile]
+        is_a_row = len(blocks) == len(self._tile) == 1
         ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if is_a_row else {}
         guesses = []
         for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
@@ -137,8 +148,8 @@ class AutotuneConfig(LaunchOptions):
     def __init__(self, subject: Subject, place: Place) -> None:
         tuner = place.host.kernel.autotune
         given = argument(tuner, 0, "configs") if isinstance(tuner, ast.Call) else None
-        if given is None:
-            raise DeclinedError("it is not autotuned")
+        if given is None or place.launch.sole_config:
+            raise DeclinedError("it is not autotuned among several configurations")
         kernel = place.host.kernel
         listed = plain_configurations(subject.code[kernel.symbol.file], given)
         # Other keys are a compiler's options, as `waves_per_eu` is AMD's.
@@ -148,7 +159,7 @@ class AutotuneConfig(LaunchOptions):
         super().__init__(subject, place)
 
     def _may_set(self, block: str) -> bool:
-        return block not in self.host.arguments
+        return self.host.is_configured(block)
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         return {} if any(launch.kernel == self.launch.kernel for launch in launches) else None
@@ -181,12 +192,33 @@ class AutotuneConfig(LaunchOptions):
         return f"autotune also {super().title(choice)}"
 
 
-def _takes_options(host: Host) -> bool:
-    """They can be written into the launch, or over the one dictionary that it gets from elsewhere."""
-    can_merge = len(host.foreign_mappings) == 1 and not host.kernel.chooses_its_warps
-    return not host.kernel.autotune and (can_merge or not host.hides_options)
+class SoleConfig(LaunchOptions):
+    """An autotuner with one configuration tunes nothing. Under the guard, a second launch goes round it."""
+
+    forks = True
+
+    def __init__(self, subject: Subject, place: Place) -> None:
+        host, kernel = place.host, place.host.kernel
+        require(place.launch.sole_config, "no autotuner has just one configuration, with no hook")
+        is_outermost = host.wrapped or kernel.autotune in (None, *kernel.node.decorator_list[:1])
+        require(is_outermost and first_name(host.launched), "something else wraps the autotuner")
+        require("best_config" not in map(last_name, ast.walk(host.function)), "the host reads the autotuner's choice")
+        super().__init__(subject, place)
+        self._tuner = ast.unparse(host.launched)
+        # torch.compile cannot look inside an autotuner, and another setting may give it more configurations.
+        self.conditions += ["not torch.compiler.is_compiling()", f"len({self._tuner}.configs) == 1"]
+
+    def _may_set(self, block: str) -> bool:
+        return self.host.is_configured(block) and block in self.launch.sole_config
+
+    def change(self, choice: Choice, change: Change) -> None:
+        host, values = self.host, {name: str(value) for name, value in self.changes(choice).items()}
+        change.launch.replace(host.launched, ast.unparse(host.wrapped) if host.wrapped else f"{self._tuner}.fn")
+        change.launch.add_argument(host.call, None, merged(f"{self._tuner}.configs[0].all_kwargs()", values))
+        change.import_torch()
 
 
 def find(subject: Subject) -> list[Move]:
-    plain = [each for each in subject.places if _takes_options(each.host)]
-    return [LaunchOptions(subject, place) for place in plain] + at_each_place(subject, AutotuneConfig)
+    plain = [LaunchOptions(subject, each) for each in subject.every_place if each.host.takes_options]
+    tuned = itertools.product((AutotuneConfig, SoleConfig), subject.every_place)
+    return plain + viable(*(functools.partial(kind, subject, place) for kind, place in tuned))

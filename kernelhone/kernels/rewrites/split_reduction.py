@@ -25,7 +25,7 @@ class SplitReduction(Fork):
         super().__init__(subject, place)
         flow, self._axis, sms = self.flow, len(self.host.grid_sizes), subject.device.sm_count
         require(self.launch.programs < 2 * sms, "its grid fills the device")
-        require(self._axis < 3 and not self.host.kernel.autotune, "it has no free axis")
+        require(self._axis < 3 and not self.host.is_autotuned, "it has no free axis")
         sums = [each for each in flow.loops if each.node in self.body and each.totals]
         require(sums and sums[0].only_adds and sums[0].ascends, "it has no loop that only adds")
         self._loop, self._place = sums[0], self.body.index(sums[0].node)

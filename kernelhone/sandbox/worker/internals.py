@@ -77,6 +77,17 @@ class Launch:
         """The autotuner is trying a configuration; the workload did not ask for this launch."""
         return is_tuning()
 
+    @property
+    def autotuner(self) -> Any:
+        """The one that makes this launch. It is known only inside `autotuning`."""
+        tuner, _ = getattr(_thread, "steered", (None, []))
+        return tuner if tuner and tuner.base_fn is self.function else None
+
+    def sole_config(self) -> list[str]:
+        """The names that its autotuner sets, where a launch that passes them itself would do the same."""
+        configs = _thread.steered[1] if type(self.autotuner) is Autotuner else []
+        return list(configs[0].all_kwargs()) if len(configs) == 1 and not configs[0].pre_hook else []
+
     def run(self) -> Any:
         return self._run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
@@ -313,7 +324,11 @@ def autotuning(
         return run(tuner, *args, **kwargs)
 
     def remembering(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        result = steered(tuner, *args, **kwargs)
+        _thread.steered = tuner, vars(tuner).get("_every", tuner.configs)
+        try:
+            result = steered(tuner, *args, **kwargs)
+        finally:
+            _thread.steered = None, []
         if config is None and measure:
             tuner._favourite = tuner.best_config
             if not of_variant:

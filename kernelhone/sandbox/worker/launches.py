@@ -79,6 +79,8 @@ def _describe(launch: internals.Launch) -> dict[str, Any]:
         "caller": {"file": stack[-1][0], "line": stack[-1][1]} if stack else None,
         "grid": launch.programs(),
         "is_given_warps": "num_warps" in launch.kwargs,
+        "is_autotuned": launch.autotuner is not None,
+        "sole_config": launch.sole_config(),
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
         "beside": _beside(kernel) if _noted and _noted.dry else {},

@@ -1,0 +1,164 @@
+"""Launches whose kernel, arguments or options are put together before the call."""
+
+import pytest
+
+from kernelhone.errors import DeclinedError
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import launch_options, rewrites
+from tests.court import court_for
+from tests.kernels.rewrites.cases import subject_of
+from tests.repos import HEADER
+
+KERNEL = """
+{decorators}
+@triton.jit
+def {name}_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr, NEGATE: tl.constexpr = False):
+    row = tl.program_id(0) * n
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + row + at, mask=at < n)
+        if NEGATE:
+            x = -x
+        tl.store(y_ptr + row + at, 3 * x, mask=at < n)
+
+
+def {name}(x, other=False):
+    y = torch.empty_like(x)
+    rows, n = x.shape
+    {launch}
+    return y
+
+"""
+SHARED = """
+
+@triton.jit
+def other_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    tl.store(y_ptr, tl.load(x_ptr))
+
+
+def settings():
+    return {"BLOCK": 64, "NEGATE": True}
+
+
+def run(kernel, grid, *arguments):
+    kernel[grid](*arguments)
+
+"""
+ONE = 'triton.autotune([triton.Config({"BLOCK": 64, "NEGATE": True}, num_warps=2%s)], key=["n"])'
+HEURISTIC = "@triton.heuristics({'n': lambda args: args['n']})"
+DECORATORS = {
+    "sole": f"@{ONE % ''}",
+    "hooked": "@" + ONE % ", pre_hook=lambda args: args['y_ptr'].zero_()",
+    "buried": f"{HEURISTIC}\n@{ONE % ''}",
+}
+LAUNCHES = {
+    "listed": "arguments = [x.view(rows, n), y, n]; listed_kernel[(rows,)](*arguments, BLOCK=64)",
+    "rebound": "arguments = (x, y, n); n = 0; rebound_kernel[(rows,)](*arguments, BLOCK=64)",
+    "appended": "arguments = [x, y]; arguments.append(n); appended_kernel[(rows,)](*arguments, BLOCK=64)",
+    "updated": "more = {'BLOCK': 64}; more.update(num_warps=2); updated_kernel[(rows,)](x, y, n, **more)",
+    "configured": "configured_kernel[(rows,)](x, y, n, **settings())",
+    "chosen": "kernel = other_kernel if other else chosen_kernel; kernel[(rows,)](x, y, n, BLOCK=64)",
+    "late": "block = 64; tiles = triton.cdiv(n, block); kernel = other_kernel if other else late_kernel"
+    "; kernel[(rows,)](x, y, n, BLOCK=block)",
+    "inside": f"tuned = {ONE % ''}(inside_kernel); arguments = [x, y, n]; tuned[(rows,)](*arguments)",
+    "sole": "sole_kernel[(rows,)](x, y, n)",
+    "hooked": "hooked_kernel[(rows,)](x, y, n)",
+    "buried": "buried_kernel[(rows,)](x, y, n=n)",
+}
+OPS = (HEADER + SHARED) + "".join(
+    KERNEL.format(name=name, decorators=DECORATORS.get(name, ""), launch=launch.replace("; ", "\n    "))
+    for name, launch in LAUNCHES.items()
+)
+MAIN = f"import ops, torch\nfor name in {list(LAUNCHES)}:\n    getattr(ops, name)(torch.randn(3, 150, device=ops.DEVICE))\n"
+TUNED = {"num_warps": 8, "BLOCK": 1024}
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("forms"), {"ops.py": OPS, "main.py": MAIN}) as opened:
+        yield opened
+
+
+def options_of(court, site):
+    (move,) = launch_options.find(subject_of(court, site))
+    return move
+
+
+def as_launched(court, site, sources):
+    (launch,) = court.launches(site, sources)
+    return {"num_warps": launch.compiled.num_warps, "BLOCK": launch.scalars["BLOCK"]}
+
+
+@pytest.mark.parametrize("site", ["listed", "rebound", "appended", "updated", "chosen", "inside", "sole"])
+def test_warps_and_a_small_block_are_tuned(court, site):
+    move = options_of(court, site)
+    assert max(move.axes["BLOCK"]) == 1024
+    assert as_launched(court, site, move.edit(TUNED, Guard({"rows": (2, None)}))) == TUNED
+    assert as_launched(court, site, move.edit(TUNED, Guard({"rows": (4, None)}))) == move.current
+
+
+@pytest.mark.parametrize("site", ["inside", "sole"])
+def test_launch_that_goes_round_an_autotuner_keeps_the_rest_of_its_configuration(court, site):
+    candidate = court.judge(options_of(court, site).edit(TUNED, Guard()))
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_autotuner_that_gets_more_configurations_chooses_among_them(court):
+    patched = options_of(court, "sole").edit(TUNED, Guard())["ops.py"]
+    several = patched.replace(b"num_warps=2)], key", b"num_warps=2)] * 2, key")
+    assert [court.launches("sole", {"ops.py": each})[0].is_autotuned for each in (patched, several)] == [False, True]
+
+
+@pytest.mark.parametrize("site", ["hooked", "buried"])
+def test_autotuner_with_a_hook_or_under_a_heuristic_is_not_gone_round(court, site):
+    assert launch_options.find(subject_of(court, site)) == []
+
+
+@pytest.mark.parametrize(
+    ("site", "arguments"),
+    [("listed", ["arguments[0]", "y", "n"]), ("rebound", ["x", "y", "arguments[2]"]), ("appended", None)],
+)
+def test_element_of_a_list_is_named_as_it_can_be_read_at_the_launch(court, site, arguments):
+    moves = rewrites()["pipelining"](subject_of(court, site))
+    assert [[move.given(each) for each in ("x_ptr", "y_ptr", "n")] for move in moves] == [arguments] * bool(arguments)
+
+
+def every_edit(court, site):
+    moves = [move for find in rewrites().values() for move in find(subject_of(court, site))]
+    assert {"launch-options", "pipelining"} <= {each.rewrite for each in moves}
+    return {move.rewrite: move.edit(move.guesses[0], Guard())["ops.py"] for move in moves}
+
+
+@pytest.mark.parametrize("site", ["chosen", "late"])
+def test_other_kernel_that_the_variable_may_hold_is_launched_as_before(court, site):
+    def launched(source):
+        (launch,) = court.launches(site, {"ops.py": source})
+        return launch.kernel.name, launch.grid, launch.scalars, launch.compiled.code_sha256
+
+    other = launched(OPS.encode().replace(b"other=False", b"other=True"))
+    for source in every_edit(court, site).values():
+        assert launched(source) != launched(OPS.encode())
+        assert launched(source.replace(b"other=False", b"other=True")) == other
+
+
+def test_kernel_that_is_chosen_through_a_variable_gets_a_new_body(court):
+    candidate = court.judge({"ops.py": every_edit(court, "chosen")["loop-to-grid"]})
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+def test_block_that_is_read_before_the_kernel_is_chosen_is_left_alone(court):
+    move = options_of(court, "late")
+    assert list(move.axes) == ["num_warps"]
+    move.current["BLOCK"] = 64
+    with pytest.raises(DeclinedError, match="chosen after"):
+        move.edit(TUNED, Guard())
+
+
+def test_flag_in_a_dictionary_from_elsewhere_keeps_its_branch(court):
+    (place,) = subject_of(court, "configured").places
+    assert len(place.as_compiled[0].kernel.uses_of("NEGATE")) == 1
+
+
+def test_new_body_is_given_its_warps_over_a_dictionary_from_elsewhere(court):
+    (move,) = rewrites()["pipelining"](subject_of(court, "updated"))
+    assert as_launched(court, "updated", move.edit(move.guesses[0] | {"num_warps": 8}, Guard()))["num_warps"] == 8
