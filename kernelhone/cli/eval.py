@@ -58,8 +58,8 @@ def speed(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="Just this workload, or group: suite, liger, conch, five, samples, fla, colossalai, held_out. "
-            "May be repeated.",
+            help="Just this workload, or group: suite, liger, conch, five, samples, fla, colossalai, flashnn, "
+            "held_out. May be repeated.",
         ),
     ] = None,
     results: Annotated[

@@ -90,9 +90,9 @@ LIGER = Package("liger_kernel", "liger-kernel", "0.8.5", "liger")
 CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
 COLOSSALAI = Package("colossalai", "colossalai", "0.5.0", "colossalai")
-HELD_OUT = Package("flashnn", "flashnn", "0.1.1", "held_out")
+FLASHNN = Package("flashnn", "flashnn", "0.1.1", "flashnn")
 SAMPLES = Samples("samples", "samples", "", "own")
-PACKAGES = (LIGER, CONCH, SAMPLES, FLA, COLOSSALAI, HELD_OUT)
+PACKAGES = (LIGER, CONCH, SAMPLES, FLA, COLOSSALAI, FLASHNN)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -108,11 +108,12 @@ GROUPS = {
     "samples": _names(SAMPLES),
     "fla": _names(FLA),
     "colossalai": _names(COLOSSALAI),
-    "held_out": _names(HELD_OUT),
+    "flashnn": _names(FLASHNN),
+    "held_out": [],
 }
 # Held-out workloads run only when they are named, so that nobody sees their results by accident.
 DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
-ORDER = [*DEFAULT, *GROUPS["fla"], *GROUPS["colossalai"], *GROUPS["held_out"]]
+ORDER = [*DEFAULT, *GROUPS["fla"], *GROUPS["colossalai"], *GROUPS["flashnn"], *GROUPS["held_out"]]
 
 
 def choose(only: list[str]) -> list[Workload]:

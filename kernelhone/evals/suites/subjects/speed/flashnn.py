@@ -1,4 +1,4 @@
-"""Workloads on flashnn, held out: no rewrite is written or tuned with them in view.
+"""Workloads on flashnn.
 
 Each calls one of the package's public modules, at the sizes of a model of 7 or 8 billion parameters.
 
