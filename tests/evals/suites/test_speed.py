@@ -39,7 +39,7 @@ def test_default_is_the_seventeen_and_the_refusal_and_nothing_held_out():
     assert [each.name for each in choose([])] == [*GROUPS["liger"], *GROUPS["conch"], HOST_BOUND, *GROUPS["samples"]]
     assert (len(GROUPS["liger"]), len(GROUPS["conch"])) == (10, 7)
     assert set(GROUPS["five"]) < set(GROUPS["liger"])
-    assert [len(GROUPS[each]) for each in ("fla", "colossalai", "flashnn")] == [10] * 3
+    assert [len(GROUPS[each]) for each in ("fla", "colossalai", "flashnn", "held_out")] == [10] * 4
 
 
 def test_unknown_name_is_answered_with_every_workload_but_the_held_out():

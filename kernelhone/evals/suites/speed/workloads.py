@@ -91,8 +91,9 @@ CONCH = Package("conch", "conch-triton-kernels", "1.3", "conch")
 FLA = Package("fla", "fla-core", "0.6.2", "fla", asks_for_card=True)
 COLOSSALAI = Package("colossalai", "colossalai", "0.5.0", "colossalai")
 FLASHNN = Package("flashnn", "flashnn", "0.1.1", "flashnn")
+HELD_OUT = Package("trinix", "trinix", "0.1.4", "held_out")
 SAMPLES = Samples("samples", "samples", "", "own")
-PACKAGES = (LIGER, CONCH, SAMPLES, FLA, COLOSSALAI, FLASHNN)
+PACKAGES = (LIGER, CONCH, SAMPLES, FLA, COLOSSALAI, FLASHNN, HELD_OUT)
 WORKLOADS = {each.name: each for package in PACKAGES for each in _read(package)}
 
 
@@ -109,7 +110,7 @@ GROUPS = {
     "fla": _names(FLA),
     "colossalai": _names(COLOSSALAI),
     "flashnn": _names(FLASHNN),
-    "held_out": [],
+    "held_out": _names(HELD_OUT),
 }
 # Held-out workloads run only when they are named, so that nobody sees their results by accident.
 DEFAULT = [*GROUPS["suite"], HOST_BOUND, *GROUPS["samples"]]
