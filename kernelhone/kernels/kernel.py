@@ -199,9 +199,12 @@ class Kernel:
 
     @property
     def masks_its_stores(self) -> bool:
+        """Those of tiles. A row's one statistic has no lanes to mask."""
+        tiles = calls(self.body, "arange", *_BLOCK_SHAPES)
         return all(
             len(call.args) > 2 or {"mask", "boundary_check"} & {each.arg for each in call.keywords}
             for call in calls(self.body, "store")
+            if self.depends(argument(call, 0, "pointer") or call, *tiles)
         )
 
 
