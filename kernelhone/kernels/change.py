@@ -12,6 +12,8 @@ from kernelhone.kernels.source import is_text, last_name, loads, parse, span, st
 from kernelhone.kernels.trees import fresh, is_written, names_in, operand, substituted, walk
 from kernelhone.ledger import Sources
 
+# torch.compile can neither compare kernels nor look inside an autotuner.
+NOT_COMPILING = "not torch.compiler.is_compiling()"
 _GENERATION_TEST = """\
 def {name}():
     is_nvidia = torch.cuda.is_initialized() and not torch.version.hip
@@ -136,6 +138,8 @@ class Change:
                 self.host.remove(statement)
         if self.launch is not self.host:
             self.host.branch(self.statement, self._test, self.launch, self.fallback)
+        if NOT_COMPILING in self.guard.conditions:
+            self.import_torch()
         if generation and generation_test(generation) in self.guard.conditions:
             self._define_generation_test(generation)
         edited = {file: each.apply() for file, each in self._files.items() if each}

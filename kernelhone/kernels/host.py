@@ -115,14 +115,9 @@ class Host:
     def identity(self) -> str:
         """Where the launch may run another kernel in another call, the test that it runs this one."""
         launched, name = self.launched, self.kernel.symbol.name
-        is_local = isinstance(launched, ast.Name) and bool(
-            self.definition(launched.id) or self.is_parameter(launched.id)
-        )
-        if (
-            last_name(launched) == name
-            or self.wrapped
-            or not (is_local or isinstance(launched, ast.IfExp | ast.Subscript))
-        ):
+        is_local = isinstance(launched, ast.Name) and (self.definition(launched.id) or self.is_parameter(launched.id))
+        is_chosen = is_local or isinstance(launched, ast.IfExp | ast.Subscript)
+        if not is_chosen or self.wrapped or last_name(launched) == name:
             return ""
         test = f"{operand(launched)} is {name}"
         is_in_reach = self.code.kernel_named(self.file, name) == self.kernel.symbol and self.can_repeat(launched)

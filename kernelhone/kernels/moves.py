@@ -14,7 +14,7 @@ from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch, Model, Probe
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.analysis.printing import printed
-from kernelhone.kernels.change import Change, generation_test
+from kernelhone.kernels.change import NOT_COMPILING, Change, generation_test
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.overrides import anchor
 from kernelhone.kernels.subject import Place, Subject
@@ -157,7 +157,8 @@ class Move(ABC):
 
     def full_guard(self, guard: Guard) -> Guard:
         """With the move's own conditions, and the GPU's generation: what was timed on one says nothing of another."""
-        conditions = [*filter(None, [self.host.identity]), *guard.conditions, *self.conditions]
+        is_this_kernel = [NOT_COMPILING, self.host.identity] if self.host.identity else []
+        conditions = [*is_this_kernel, *guard.conditions, *self.conditions]
         if generation := self.subject.device.generation:
             conditions.append(generation_test(generation))
         return Guard(

@@ -6,7 +6,7 @@ import itertools
 
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Launch
-from kernelhone.kernels.change import Change
+from kernelhone.kernels.change import NOT_COMPILING, Change
 from kernelhone.kernels.configurations import OPTIONS, plain_configurations
 from kernelhone.kernels.edits import Edits
 from kernelhone.kernels.free_blocks import is_free
@@ -205,8 +205,8 @@ class SoleConfig(LaunchOptions):
         require("best_config" not in map(last_name, ast.walk(host.function)), "the host reads the autotuner's choice")
         super().__init__(subject, place)
         self._tuner = ast.unparse(host.launched)
-        # torch.compile cannot look inside an autotuner, and another setting may give it more configurations.
-        self.conditions += ["not torch.compiler.is_compiling()", f"len({self._tuner}.configs) == 1"]
+        # Another setting may give it more configurations.
+        self.conditions += [NOT_COMPILING, f"len({self._tuner}.configs) == 1"]
 
     def _may_set(self, block: str) -> bool:
         return self.host.is_configured(block) and block in self.launch.sole_config
@@ -215,7 +215,6 @@ class SoleConfig(LaunchOptions):
         host, values = self.host, {name: str(value) for name, value in self.changes(choice).items()}
         change.launch.replace(host.launched, ast.unparse(host.wrapped) if host.wrapped else f"{self._tuner}.fn")
         change.launch.add_argument(host.call, None, merged(f"{self._tuner}.configs[0].all_kwargs()", values))
-        change.import_torch()
 
 
 def find(subject: Subject) -> list[Move]:

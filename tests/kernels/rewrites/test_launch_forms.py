@@ -1,5 +1,8 @@
 """Launches whose kernel, arguments or options are put together before the call."""
 
+import subprocess
+import sys
+
 import pytest
 
 from kernelhone.errors import DeclinedError
@@ -162,3 +165,24 @@ def test_flag_in_a_dictionary_from_elsewhere_keeps_its_branch(court):
 def test_new_body_is_given_its_warps_over_a_dictionary_from_elsewhere(court):
     (move,) = rewrites()["pipelining"](subject_of(court, "updated"))
     assert as_launched(court, "updated", move.edit(move.guesses[0] | {"num_warps": 8}, Guard()))["num_warps"] == 8
+
+
+TRACE = """\
+import torch, torch.utils._triton
+torch.utils._triton.has_triton = lambda: True
+import ops
+
+def backend(graph, inputs):
+    print(sum("triton_kernel" in str(each.target) for each in graph.graph.nodes))
+    return lambda *given: given[-1:]
+
+for name, other in [("chosen", False), ("chosen", True), ("sole", False)]:
+    torch.compile(getattr(ops, name), backend=backend, fullgraph=True)(torch.zeros(3, 150), other)
+"""
+
+
+def test_torch_compile_traces_the_guards_whole(court, tmp_path):
+    patched = {site: options_of(court, site).edit(TUNED, Guard())["ops.py"].decode() for site in ("chosen", "sole")}
+    (tmp_path / "ops.py").write_text(patched["chosen"] + patched["sole"][patched["sole"].index("def sole(") :])
+    traced = subprocess.run([sys.executable, "-c", TRACE], cwd=tmp_path, capture_output=True, text=True)
+    assert traced.stdout.split() == ["1"] * 3, traced.stderr
