@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import sympy
@@ -140,10 +140,15 @@ class Move(ABC):
     def changed_variables(self) -> set[str]:
         return {given.id for name in self.axes if isinstance(given := self.host.arguments.get(name), ast.Name)}
 
+    def tile_sides(self, names: Iterable[str]) -> list[str]:
+        """Those of the names that size its tiles, and then each square's second side."""
+        kernel = self.host.whole_kernel
+        return [*filter(kernel.shapes_tiles, names), *kernel.square_sizes]
+
     def lanes(self, choice: Choice) -> float:
         """Of its largest tile."""
-        kernel, given = self.host.whole_kernel, self.launch.scalars | choice
-        sizes = [given[name] for name in [*filter(kernel.shapes_tiles, given), *kernel.square_sizes] if name in given]
+        given = self.launch.scalars | choice
+        sizes = [given[name] for name in self.tile_sides(given) if name in given]
         return math.prod(sorted(sizes)[-2:])
 
     def fits_registers(self, choice: Choice) -> bool:

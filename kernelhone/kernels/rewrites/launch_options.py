@@ -28,7 +28,7 @@ class LaunchOptions(Move):
 
     def __init__(self, subject: Subject, place: Place) -> None:
         super().__init__(subject, place)
-        kernel = self.host.whole_kernel
+        kernel, self._sides = self.host.whole_kernel, self.tile_sides(self.launch.scalars)
         self.current = {"num_warps": self.compiled.num_warps}
         self.axes = {"num_warps": self.possible_warps}
         if kernel.has_dot and kernel.loops:
@@ -40,7 +40,7 @@ class LaunchOptions(Move):
                 eighths = (1, 2, 4, 8, 16, 32, 64) if kernel.masks_its_stores else (2, 4, 8)
                 least = _MIN_DOT_BLOCK if kernel.has_dot else 1
                 sizes = [size * each // 8 for each in eighths]
-                while kernel.masks_its_stores and self._tile == [block] and sizes[-1] < _USUAL_ROW_BLOCK:
+                while kernel.masks_its_stores and self._sides == [block] and sizes[-1] < _USUAL_ROW_BLOCK:
                     sizes.append(2 * sizes[-1])
                 self.current[block], self.axes[block] = size, [each for each in sizes if each >= least]
         self.guesses = self._guesses()
@@ -52,18 +52,12 @@ class LaunchOptions(Move):
         """Where the kernel is chosen late, its guard cannot stand before that."""
         return self.host.available(self.host.launched, anchor(self.host, [block])) or not self.host.may_run_others
 
-    @property
-    def _tile(self) -> list[str]:
-        """The parameters that are sides of its tiles. A square's comes twice."""
-        kernel = self.host.whole_kernel
-        return [*filter(kernel.shapes_tiles, self.launch.scalars), *kernel.square_sizes]
-
     def _guesses(self) -> list[Choice]:
         """Aim at 16 bytes a thread, the widest access: by a free block if there is one, else by the warps."""
         warp_lanes = self.warp_lanes
         blocks = [name for name in self.axes if name not in OPTIONS]
-        tiles = [size for name, size in self.launch.scalars.items() if name in self._tile]
-        is_a_row = len(blocks) == len(self._tile) == 1
+        tiles = [size for name, size in self.launch.scalars.items() if name in self._sides]
+        is_a_row = len(blocks) == len(self._sides) == 1
         ideals = {blocks[0]: warp_lanes * self.compiled.num_warps} if is_a_row else {}
         guesses = []
         for name, ideal in (ideals | {"num_warps": max(tiles, default=warp_lanes) / warp_lanes}).items():
@@ -209,7 +203,7 @@ class SoleConfig(LaunchOptions):
         self.conditions += [NOT_COMPILING, f"len({self._tuner}.configs) == 1"]
 
     def _may_set(self, block: str) -> bool:
-        return self.host.is_configured(block) and block in self.launch.sole_config
+        return block in self.launch.sole_config
 
     def change(self, choice: Choice, change: Change) -> None:
         host, values = self.host, {name: str(value) for name, value in self.changes(choice).items()}
