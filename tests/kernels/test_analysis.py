@@ -90,6 +90,27 @@ def test_what_the_analysis_cannot_follow_is_said_to_be_so(flow_of, body):
     assert not flow_of(body).is_understood
 
 
+@pytest.mark.parametrize(
+    "update",
+    ["t / tl.sum(t, 1)[:, None]", "t / tl.sum(t / tl.sum(t, 0)[None, :], 1)[:, None]", "tl.max(t, 0)[:, None]"],
+)
+def test_loop_that_spreads_a_reduction_back_over_its_tile_is_followed_to_an_end(flow_of, update):
+    flow = flow_of(
+        "at = tl.arange(0, 8)[:, None] * stride + tl.arange(0, BLOCK)[None, :]\n"
+        "t = tl.load(x + at)\n"
+        f"for _ in range(n):\n    t = t - {update}\n"
+        "tl.store(y + at, t)"
+    )
+    (loop,), (_, store) = flow.loops, flow.accesses
+    assert (loop.carried, flow[store.call.args[1]].shape) == ({"t"}, ("8", "BLOCK"))
+    assert flow.lanes[flow.contiguous_lanes(store)] == "BLOCK"
+
+
+def test_size_that_is_squared_again_and_again_is_not_multiplied_out(flow_of):
+    flow = flow_of("at = n + stride + BLOCK\n" + "at = at * at + n\n" * 30 + "tl.store(y + at + tl.arange(0, 8), 0)")
+    assert flow.lanes[flow.contiguous_lanes(flow.accesses[0])] == "8"
+
+
 @pytest.mark.parametrize("name", [name for name in tl.__all__ if "axis" in parameters_of(name)])
 def test_no_function_of_triton_that_works_along_an_axis_is_taken_for_elementwise(name):
     assert not is_lane_by_lane({name})

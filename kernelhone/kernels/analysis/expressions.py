@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ _FOLDED: dict[str, Callable[..., int]] = {
     "min": min,
     "minimum": min,
 }
+_MAX_SUMMANDS = 64
 
 
 class Expressions:
@@ -123,7 +125,9 @@ class Expressions:
             return dataclasses.replace(value, below=left.below | right.below)
         # Products of loaded tiles are data, and would only make long polynomials.
         is_data = isinstance(sign, ast.Mult) and any(each.is_loaded and each.shape for each in (left, right))
-        if type(sign) not in _POLYNOMIAL or is_data:
+        summands = [len(sympy.Add.make_args(each.formula)) for each in (left, right)]
+        is_too_long = isinstance(sign, ast.Mult) and math.prod(summands) > _MAX_SUMMANDS
+        if type(sign) not in _POLYNOMIAL or is_data or is_too_long:
             return value
         return dataclasses.replace(value, formula=sympy.expand(_POLYNOMIAL[type(sign)](left.formula, right.formula)))
 
@@ -143,7 +147,11 @@ class Expressions:
         sizes = iter(value.shape)
         shape = tuple(next(sizes) if each == ":" else "1" for each in entries)
         mark = "'" * (len(entries) - 1 - "".join(each[0] for each in entries).rindex(":"))
-        moved = {each: sympy.Symbol(each.name + mark) for each in value.sources & self.lanes.keys()}
+        # Lanes that were reduced away stop beyond the first axis, or a loop would find new ones in every pass.
+        moved = {
+            each: each if each.name.endswith("'" * len(shape)) else sympy.Symbol(each.name + mark)
+            for each in value.sources & self.lanes.keys()
+        }
         self.lanes |= {new: self.lanes[old] for old, new in moved.items()}
 
         def move(formula: sympy.Expr) -> sympy.Expr:
