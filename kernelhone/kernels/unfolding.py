@@ -65,12 +65,13 @@ class _Unfolder:
         if len(accesses) > 1 and set().union(*accesses) != {"load"}:
             raise DeclinedError("its writes would change their order")
         before: list[ast.stmt] = []
-        new = self._value(old, owner, before)
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+        new = self._value(old, owner, before, _count(target))
         is_idle = isinstance(statement, ast.Expr) and not calls(new)
         return before if is_idle else [*before, changed(statement, **{field: new})]
 
-    def _value(self, node: ast.AST, owner: Kernel, before: list[ast.stmt]) -> ast.AST:
-        """Adds to `before` the statements that must run first."""
+    def _value(self, node: ast.AST, owner: Kernel, before: list[ast.stmt], unpacked: int = 1) -> ast.AST:
+        """Adds to `before` the statements that must run first. `unpacked` counts the names that take the value."""
         count, fields = len(before), dict[str, object]()
         for name, part in ast.iter_fields(node):
             if isinstance(part, list):
@@ -81,10 +82,10 @@ class _Unfolder:
             raise DeclinedError("the call may not be made")
         new = changed(node, **fields)
         if isinstance(new, ast.Call) and (helper := self._helper(node, owner)):
-            return self._written_out(new, helper, before)
+            return self._written_out(new, helper, before, unpacked)
         return new
 
-    def _written_out(self, call: ast.Call, helper: Kernel, before: list[ast.stmt]) -> ast.AST:
+    def _written_out(self, call: ast.Call, helper: Kernel, before: list[ast.stmt], unpacked: int) -> ast.AST:
         self._calls += 1
         body, given = [each for each in helper.counted.body if not is_text(each)], _arguments(call, helper)
         called = [each.func for each in calls(helper.body) if self._helper(each, helper)]
@@ -102,8 +103,9 @@ class _Unfolder:
             else:
                 names[name] = names.get(name) or self._variable(name)
                 before.append(assignment(names[name], value))
-        block, result = self._without_returns(statements(ast.unparse(ast.Module(substituted(body, names), []))))
-        *block, last = self.block([*block, assignment("_", result)], helper)
+        renamed = statements(ast.unparse(ast.Module(substituted(body, names), [])))
+        block, result = self._without_returns(renamed, unpacked)
+        *block, last = self.block([*block, assignment(", ".join("_" * unpacked), result)], helper)
         before += block
         assert isinstance(last, ast.Assign)
         return last.value
@@ -113,14 +115,19 @@ class _Unfolder:
         self._variables.add(name)
         return name
 
-    def _without_returns(self, block: list[ast.stmt]) -> tuple[list[ast.stmt], ast.expr]:
+    def _without_returns(self, block: list[ast.stmt], unpacked: int) -> tuple[list[ast.stmt], ast.expr]:
         returns = [each for each in walk(block) if isinstance(each, ast.Return)]
         if not returns or returns == block[-1:]:
             return block[: len(block) - len(returns)], (returns and returns[0].value) or expression("None")
-        values = [each.value for each in returns if each.value]
-        parts = max((len(each.elts) for each in values if isinstance(each, ast.Tuple)), default=len(values[:1]))
+        counts = {_count(each.value) for each in returns if each.value}
+        # Where they differ, the compiler keeps only a return that suits the caller.
+        parts = unpacked if len(counts) > 1 else max(counts, default=0)
         result = ", ".join(self._variable("result") for _ in range(parts))
         return _assigning(block, result), expression(result or "None")
+
+
+def _count(node: ast.expr | None) -> int:
+    return len(node.elts) if isinstance(node, ast.Tuple) else 1
 
 
 def _arguments(call: ast.Call, helper: Kernel) -> dict[str, ast.expr]:

@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -76,11 +77,45 @@ def writes_of(source, arguments):
     return writes
 
 
+def unfolded_kernel(source):
+    code = Codebase(Path("nowhere"), {"ops.py": source.encode()})
+    return unfolded(Kernel.find(code, Symbol(file="ops.py", name="kernel")))
+
+
 @settings(max_examples=100)
 @given(programs(), st.tuples(*[st.integers(0, 4)] * 3))
 def test_kernel_writes_the_same_values_in_the_same_order(source, arguments):
-    kernel = Kernel.find(Codebase(Path("nowhere"), {"ops.py": source.encode()}), Symbol(file="ops.py", name="kernel"))
-    whole = unfolded(kernel)
+    whole = unfolded_kernel(source)
     event(f"written out whole: {whole.has_only_plain_helpers}")
     rewritten = f"{source}\n{ast.unparse(whole.node)}"
     assert writes_of(rewritten, arguments) == writes_of(source, arguments), rewritten
+
+
+UNEVEN = """
+@jit
+def parts(a, count):
+    x = tl.load(a)
+    if count == 1:
+        return x
+    if count == 2:
+        return x, x + 1
+    return x, x + 1, x + 2
+
+@jit
+def handed_on(a, count):
+    return parts(a, count)
+
+@jit
+def kernel(a, b, c):
+    {}
+    tl.store(0, a + 3 * b + 7 * c)
+"""
+
+
+@pytest.mark.parametrize(
+    "call", ["b = 2 * parts(a, 1)", "b, c = parts(a, 2)", "a, b, c = parts(a, 3)", "b, c = handed_on(a, 2)"]
+)
+def test_helper_whose_flag_decides_how_many_values_it_returns_is_written_out(call):
+    whole = unfolded_kernel(source := UNEVEN.format(call))
+    assert whole.has_only_plain_helpers
+    assert writes_of(f"{source}\n{ast.unparse(whole.node)}", (2, 0, 0)) == writes_of(source, (2, 0, 0))
