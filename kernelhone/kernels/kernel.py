@@ -11,6 +11,8 @@ from kernelhone.kernels.source import calls, first_name, is_text, last_name, loa
 from kernelhone.kernels.trees import argument, changed, walk
 
 _BLOCK_SHAPES = {"make_block_ptr": 4, "make_tensor_descriptor": 3}
+# Nodes, and the names that they read.
+_Parts = set[ast.AST | str]
 
 
 class Kernel:
@@ -55,8 +57,12 @@ class Kernel:
         return ast.Module(with_counted_loops(self.node.body), [])
 
     @functools.cached_property
+    def assigned(self) -> set[str]:
+        return stores(self.body)
+
+    @functools.cached_property
     def variables(self) -> set[str]:
-        return {*self.parameters, *stores(self.body)}
+        return {*self.parameters, *self.assigned}
 
     def helper(self, named: ast.AST) -> "Kernel | None":
         """The repository's Triton function that a name in its body stands for."""
@@ -130,21 +136,23 @@ class Kernel:
         found = (each.func for each in calls(self.body, "arange", "program_id", "load") if not self.helper(each.func))
         return next((ast.unparse(each).removesuffix(last_name(each)) for each in found), "tl.")
 
-    def derived_from(self, *seeds: ast.AST) -> set[str]:
-        """The variables whose value depends on one of the expressions."""
-        flows: list[tuple[set[str], ast.AST]] = []
+    @functools.cached_property
+    def _flows(self) -> list[tuple[set[str], _Parts]]:
+        """For each statement that assigns: its variables, and what their value is made of."""
+        flows = []
         for node in ast.walk(self.body):
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
-                flows.append((stores(node), node.value))
+                flows.append((stores(node), _parts(node.value)))
             elif isinstance(node, ast.For):
-                flows.append((stores(node.target), node.iter))
-        names: set[str] = set()
-        while more := {name for targets, value in flows if _depends(value, seeds, names) for name in targets} - names:
-            names |= more
-        return names
+                flows.append((stores(node.target), _parts(node.iter)))
+        return flows
 
     def depends(self, expression: ast.AST, *seeds: ast.AST) -> bool:
-        return _depends(expression, seeds, self.derived_from(*seeds))
+        """On one of the seeds, through any variables."""
+        reached: _Parts = {*seeds}
+        while more := {name for targets, parts in self._flows if parts & reached for name in targets} - reached:
+            reached |= more
+        return bool(_parts(expression) & reached)
 
     def uses_of(self, name: str) -> list[ast.Name]:
         return [each for each in ast.walk(self.body) if isinstance(each, ast.Name) and each.id == name]
@@ -214,5 +222,5 @@ def _is_autotuner(decorator: ast.expr) -> bool:
     return takes_configs or last_name(decorator).endswith("autotune")
 
 
-def _depends(expression: ast.AST, seeds: tuple[ast.AST, ...], names: set[str]) -> bool:
-    return bool(loads(expression) & names) or any(each in seeds for each in ast.walk(expression))
+def _parts(expression: ast.AST) -> _Parts:
+    return {*ast.walk(expression), *loads(expression)}

@@ -6,7 +6,7 @@ import contextlib
 from kernelhone.errors import DeclinedError
 from kernelhone.kernels.analysis.operations import is_access, is_lane_by_lane
 from kernelhone.kernels.kernel import Kernel
-from kernelhone.kernels.source import calls, is_text, last_name, loads, stores
+from kernelhone.kernels.source import calls, is_text, last_name, loads
 from kernelhone.kernels.trees import assignment, changed, expression, fresh, names_in, statements, substituted, walk
 
 _MAX_CALLS = 32
@@ -95,7 +95,7 @@ class _Unfolder:
             raise DeclinedError("it has too many calls, or uses names that mean something else here")
         if {ast.unparse(each.func) for each in calls(helper.body)} & helper.variables:
             raise DeclinedError("it calls one of its arguments")
-        names = {name: self._variable(name) for name in sorted(stores(helper.body))}
+        names = {name: self._variable(name) for name in sorted(helper.assigned)}
         for name, value in given.items():
             is_plain = isinstance(value, ast.Name | ast.Attribute) or not loads(value) & self._variables
             if name not in names and (name in helper.constexprs or (is_plain and not calls(value))):

@@ -27,7 +27,7 @@ def _settled(test: ast.expr, kernel: Kernel, known: dict[str, Any]) -> tuple[ast
     """The part of the test by which the compiler decides it, and the outcome."""
     names = loads(test)
     nones = {ast.unparse(each.left) for each in ast.walk(test) if isinstance(each, ast.Compare) and _is_identity(each)}
-    fixed = names & set(kernel.parameters) <= {*kernel.constexprs, *nones} and not names & assigned(kernel.node.body)
+    fixed = names & set(kernel.parameters) <= {*kernel.constexprs, *nones} and not names & kernel.assigned
     if fixed and names <= known.keys() and all(isinstance(each, _PLAIN) for each in ast.walk(test)):
         try:
             return test, bool(eval(compile(ast.Expression(test), "<test>", "eval"), {"__builtins__": {}}, known))

@@ -7,7 +7,7 @@ import sympy
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import assigned, operand
+from kernelhone.kernels.trees import operand
 
 NAME = "alignment"
 _NOTED = 16
@@ -27,10 +27,7 @@ class Alignment(Move):
             elif access.address.shape:
                 # The compiler also finds neighbours behind a quotient and a remainder.
                 terms += [limit for _, limit in access.below if str(limit) in unnoted]
-        sizes = {self._roundest_factor(each) for each in terms} - {
-            *self.host.kernel.constexprs,
-            *assigned(flow.kernel.node.body),
-        }
+        sizes = {self._roundest_factor(each) for each in terms} - {*flow.kernel.constexprs, *flow.kernel.assigned}
         sizes &= {name for name, size in scalars.items() if size % _NOTED or name in unnoted}
         self._sizes = [name for name in self.host.kernel.parameters if name in sizes]
         self._unit = math.gcd(_NOTED, *(scalars[name] for name in self._sizes))

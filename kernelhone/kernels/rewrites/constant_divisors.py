@@ -5,7 +5,7 @@ import ast
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
 from kernelhone.kernels.subject import Place, Subject
-from kernelhone.kernels.trees import assigned, operand
+from kernelhone.kernels.trees import operand
 
 NAME = "constant-divisors"
 # Together they bound the variants that a size can cause, were it a length that varies.
@@ -24,7 +24,7 @@ class ConstantDivisors(Move):
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Mod) and value.shape
         ]
         names = {source.name for each in divisors if not (each.shape or each.is_loaded) for source in each.sources}
-        names &= self.launch.scalars.keys() - {*kernel.constexprs, *assigned(kernel.node.body)}
+        names &= self.launch.scalars.keys() - {*kernel.constexprs, *kernel.assigned}
         self._sizes = [name for name in kernel.parameters if name in names and self._is_steady(name)]
         require(self._sizes, "no lane divides by a small and steady size")
         for given in (operand(self.given(name)) for name in self._sizes):
