@@ -21,6 +21,8 @@ class Flow(Expressions):
         self._loops: dict[ast.For, Loop] = {}
         # The names that exist before each statement.
         self.known: dict[ast.stmt, frozenset[str]] = {}
+        # For each branch: the names that exist before it and that it changes, with their values before and after.
+        self.rebound: dict[ast.If, dict[str, tuple[Value, Value]]] = {}
         self._run(kernel.node.body, [])
 
     @property
@@ -172,6 +174,9 @@ class Flow(Expressions):
         for name in {name: None for arm in arms for name in arm}:
             options = list(dict.fromkeys(arm[name] for arm in arms if name in arm))
             self._scope[name] = options[0] if len(options) == 1 else self._term("either", test, *options)
+        self.rebound[statement] = {
+            name: (first, last) for name, first in before.items() if (last := self._scope.get(name, first)) != first
+        }
 
     def _repeat(self, node: ast.For, call: ast.Call, later: list[ast.stmt]) -> None:
         counter = self._interned.setdefault(node, sympy.Symbol(f"<pass {len(self._interned)}>"))

@@ -35,9 +35,13 @@ def _settled(test: ast.expr, kernel: Kernel, known: dict[str, Any]) -> tuple[ast
             return None
     if not isinstance(test, ast.BoolOp):
         return None
-    # What follows the first operand may have effects only if that leaves the outcome open.
-    first = _settled(test.values[0], kernel, known)
-    return first if first and first[1] == isinstance(test.op, ast.Or) else None
+    for each in test.values:
+        if (found := _settled(each, kernel, known)) and found[1] == isinstance(test.op, ast.Or):
+            return found
+        # A call may have effects, so no later operand can stand for the test.
+        if calls(each):
+            break
+    return None
 
 
 def _is_on_a_type(test: ast.expr) -> bool:

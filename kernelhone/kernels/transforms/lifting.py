@@ -13,7 +13,7 @@ from kernelhone.kernels.analysis import operations
 from kernelhone.kernels.analysis.facts import Access, Loop, Value
 from kernelhone.kernels.analysis.flow import Flow
 from kernelhone.kernels.change import Change
-from kernelhone.kernels.source import last_name
+from kernelhone.kernels.source import last_name, loads
 from kernelhone.kernels.transforms.branchless import Branchless, lane_by_lane
 from kernelhone.kernels.transforms.predication import Predicator, masked
 from kernelhone.kernels.trees import argument, assignment, changed, expression, operand, substituted, with_argument
@@ -44,6 +44,21 @@ class Lifter(Predicator):
 
     def converts(self, branch: ast.If) -> bool:
         return self._is_lifted(branch.test)
+
+    def kept(self, branch: ast.If, active: str) -> list[ast.stmt]:
+        """Unless the compiler decides it, a branch may not change a variable's shape."""
+        rebound = {} if self.flow.is_static(branch.test) else self.flow.rebound[branch]
+        grown = {
+            name: first for name, (first, last) in rebound.items() if self._is_lifted(last) > self._is_lifted(first)
+        }
+        read = [each for each in ast.walk(branch) if isinstance(each, ast.Name) and loads(each) & grown.keys()]
+        if not all(map(self._is_lifted, read)):
+            raise DeclinedError("a branch reads a variable before it changes its shape")
+        return [*map(self._spread, grown, grown.values()), *super().kept(branch, active)]
+
+    def _spread(self, name: str, value: Value) -> ast.stmt:
+        row = name + "[None, :]" * bool(value.shape)
+        return assignment(name, f"{self.language}broadcast_to({row}, {self.shape(value)})")
 
     def simple(self, statement: ast.stmt, active: str) -> list[ast.stmt]:
         if not (isinstance(statement, ast.AugAssign) and statement in self.totals):
@@ -97,8 +112,7 @@ class Lifter(Predicator):
             elif self._is_lifted(first):
                 raise DeclinedError(f"a loop would change the shape of `{name}`")
             else:
-                row = name + "[None, :]" * bool(first.shape)
-                before.append(assignment(name, f"{self.language}broadcast_to({row}, {self.shape(first)})"))
+                before.append(self._spread(name, first))
         if any(map(self._is_lifted, (loop.start, loop.stop, loop.step))):
             new = self._ragged(loop, active)
         else:

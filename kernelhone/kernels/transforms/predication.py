@@ -38,8 +38,7 @@ class Predicator:
                 converted, active = self._branch(statement, active, may_return=body is self.flow.kernel.node.body)
                 new += converted
             elif isinstance(statement, ast.If):
-                arms = {name: self.block(getattr(statement, name), active) for name in ("body", "orelse")}
-                new.append(changed(statement, test=self.value(statement.test, active), **arms))
+                new += self.kept(statement, active)
             elif isinstance(statement, ast.For):
                 new += self.loop(statement, active)
             else:
@@ -48,6 +47,11 @@ class Predicator:
 
     def converts(self, branch: ast.If) -> bool:
         return branch in self._branches
+
+    def kept(self, branch: ast.If, active: str) -> list[ast.stmt]:
+        """One that stays a branch."""
+        arms = {name: self.block(getattr(branch, name), active) for name in ("body", "orelse")}
+        return [changed(branch, test=self.value(branch.test, active), **arms)]
 
     def loop(self, node: ast.For, active: str) -> list[ast.stmt]:
         if active:

@@ -1,0 +1,91 @@
+"""New bodies for kernels that branch on what only the GPU knows."""
+
+import pytest
+
+from kernelhone.kernels.guards import Guard
+from kernelhone.kernels.rewrites import rewrites
+from tests.court import court_for
+from tests.kernels.rewrites.cases import subject_of
+from tests.repos import HEADER
+
+OPS = f"""{HEADER}
+
+@triton.jit
+def shifted_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    row, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * n + cols, mask=cols < n)
+    first, shift = 0.0, tl.zeros((BLOCK,), tl.float32)
+    if n > 8:
+        first = tl.load(x_ptr + row * n)
+    else:
+        shift += x
+    tl.store(y_ptr + row * n + cols, x - first + shift, mask=cols < n)
+
+
+def shifted(x):
+    y = torch.empty_like(x)
+    shifted_kernel[(x.shape[0],)](x, y, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+    return y
+
+
+@triton.jit
+def recentred_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    row, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + cols, mask=cols < n, other=0)
+    if n > 8:
+        x = tl.load(x_ptr + row * n + cols, mask=cols < n) - tl.sum(x)
+    tl.store(y_ptr + row * n + cols, x, mask=cols < n)
+
+
+def recentred(x):
+    y = torch.empty_like(x)
+    recentred_kernel[(x.shape[0],)](x, y, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+    return y
+
+
+@triton.jit
+def summed_kernel(x_ptr, y_ptr, n, SCALES: tl.constexpr):
+    row, total = tl.program_id(0), 0.0
+    if SCALES:
+        scale = tl.load(x_ptr)
+    for at in range(n):
+        if row > 0 and SCALES:
+            total *= scale
+        if at % 2 == 0:
+            total += tl.load(x_ptr + row * n + at)
+    tl.store(y_ptr + row, total)
+
+
+def summed(x, scales=False):
+    y = x.new_empty(x.shape[0])
+    summed_kernel[(x.shape[0],)](x, y, x.shape[1], scales)
+    return y
+"""
+MAIN = "import ops, torch\nx = torch.randn(7, 12, device=ops.DEVICE)\nops.shifted(x), ops.recentred(x), ops.summed(x)\n"
+
+
+@pytest.fixture(scope="module")
+def court(tmp_path_factory):
+    with court_for(tmp_path_factory.mktemp("branches"), {"ops.py": OPS, "main.py": MAIN}) as opened:
+        yield opened
+
+
+def compiles_and_is_correct(court, site, move):
+    sources = move.edit(move.guesses[0], Guard())
+    (launch,) = court.launches(site, sources)
+    return bool(launch.compiled) and court.judge(sources).correct
+
+
+def test_variable_that_follows_the_row_in_one_arm_takes_its_new_shape_before_the_branch(court):
+    (move,) = rewrites()["several-rows"](subject_of(court, "shifted"))
+    assert compiles_and_is_correct(court, "shifted", move)
+
+
+def test_variable_that_the_branch_reads_in_its_old_shape_is_left_alone(court):
+    assert rewrites()["several-rows"](subject_of(court, "recentred")) == []
+
+
+def test_flag_that_decides_a_test_leaves_its_branch_out_wherever_it_stands(court):
+    (move,) = rewrites()["branches-to-masks"](subject_of(court, "summed"))
+    assert move.conditions == ["not scales"] and not move.flow.kernel.uses_of("scale")
+    assert compiles_and_is_correct(court, "summed", move)
