@@ -55,7 +55,7 @@ class _Unfolder:
     def _statement(self, statement: ast.stmt, owner: Kernel) -> list[ast.stmt]:
         if isinstance(statement, ast.If | ast.For):
             body, orelse = self.block(statement.body, owner), self.block(statement.orelse, owner)
-            statement = changed(statement, body=body or [ast.Pass()], orelse=orelse)
+            statement = changed(statement, body=body or [ast.Pass(lineno=0)], orelse=orelse)
         field = _EVALUATED.get(type(statement), "")
         if not (old := getattr(statement, field, None)) or not any(self._helper(each, owner) for each in calls(old)):
             return [statement]

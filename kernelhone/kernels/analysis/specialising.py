@@ -86,7 +86,7 @@ def specialised(host: Host, launch: Launch) -> tuple[Kernel, list[str]]:
             if isinstance(each, ast.If) and (outcome := decide(each.test)) is not None:
                 kept += prune(each.body if outcome else each.orelse)
             elif isinstance(each, ast.If | ast.For):
-                kept.append(changed(each, body=prune(each.body) or [ast.Pass()], orelse=prune(each.orelse)))
+                kept.append(changed(each, body=prune(each.body) or [ast.Pass(lineno=0)], orelse=prune(each.orelse)))
             else:
                 kept += _plain(rebuilt(each, choose))
         return kept

@@ -92,5 +92,6 @@ class SeveralRows(Fork):
 
 
 def find(subject: Subject) -> list[Move]:
-    axes = [(place, axis) for place in subject.places for axis in range(len(getattr(place.host.grid, "elts", [])))]
+    counts = [(place, len(getattr(place.host.grid, "elts", []))) for place in subject.places]
+    axes = [(place, axis) for place, count in counts for axis in range(min(count, len(PROGRAMS)))]
     return viable(*(functools.partial(SeveralRows, subject, *each) for each in axes))

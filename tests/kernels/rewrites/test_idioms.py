@@ -85,3 +85,10 @@ def test_warps_are_set_over_a_dictionary_that_is_built_elsewhere(court, fewest_r
 def test_every_rewrite_writes_code_that_launches_with_a_dictionary_that_is_built_elsewhere(court):
     moves = [move for find in rewrites().values() for move in find(subject_of(court, "configured", generation=9))]
     assert moves and all(court.launches("configured", move.edit(move.guesses[0], Guard())) for move in moves)
+
+
+def test_fourth_axis_of_a_grid_is_ignored_as_triton_ignores_it(court):
+    source = court.code.content("ops.py").replace(b"[x.shape[0],]", b"[x.shape[0], 1, 1, 1]")
+    ((capture, (launch,)),) = subject_of(court, "bare_grid").launches.items()
+    launches = {capture: [launch.model_copy(update={"grid": [5, 1, 1, 1]})]}
+    assert len(rewrites()["several-rows"](subject_of(court, "bare_grid", "", {"ops.py": source}, launches))) == 1

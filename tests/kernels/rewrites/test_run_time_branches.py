@@ -53,6 +53,9 @@ def summed_kernel(x_ptr, y_ptr, n, SCALES: tl.constexpr):
             total *= scale
         if at % 2 == 0:
             total += tl.load(x_ptr + row * n + at)
+    if row == 0:
+        if SCALES:
+            total *= scale
     tl.store(y_ptr + row, total)
 
 
@@ -85,7 +88,7 @@ def test_variable_that_the_branch_reads_in_its_old_shape_is_left_alone(court):
     assert rewrites()["several-rows"](subject_of(court, "recentred")) == []
 
 
-def test_flag_that_decides_a_test_leaves_its_branch_out_wherever_it_stands(court):
+def test_flag_leaves_out_a_branch_that_it_decides_or_empties(court):
     (move,) = rewrites()["branches-to-masks"](subject_of(court, "summed"))
     assert move.conditions == ["not scales"] and not move.flow.kernel.uses_of("scale")
     assert compiles_and_is_correct(court, "summed", move)
