@@ -159,7 +159,9 @@ def flashnn_linear_a8w8() -> Operation:
     from flashnn import GemmA8W8
 
     def twin(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
-        return (torch._int_mm(x, weight.T).float() * x_scale * weight_scale).to(x_scale.dtype)
+        # On a CPU, `_int_mm` gives wrong sums where oneDNN is held to AVX2 and the processor has more.
+        product = torch._int_mm(x, weight.T) if HAS_GPU else x.int() @ weight.T.int()
+        return (product.float() * x_scale * weight_scale).to(x_scale.dtype)
 
     rows, depth, width = size(2048, 128), size(4096, 256), size(14336, 128)
     return Operation(
