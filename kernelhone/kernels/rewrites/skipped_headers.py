@@ -24,12 +24,12 @@ class SkippedHeaders(Fork):
         super().__init__(subject, place)
         flow = self.flow
         outer = [each for each in flow.loops if each.node in self.body and each.start.formula == 0 and not each.carried]
-        require(
-            len(outer) == len(flow.lanes) == 1 and not self.host.kernel.crosses_lanes, "it walks no row lane by lane"
-        )
-        self._loop, (lane,) = outer[0], flow.lanes
-        self._block, stop = flow.lanes[lane], self._loop.stop.formula
-        require(self._loop.step.formula == sympy.Symbol(self._block), "its loop does not advance by its block")
+        require(len(outer) == 1 and not self.host.kernel.crosses_lanes, "it walks no row lane by lane")
+        self._loop = outer[0]
+        walking = [each for each, block in flow.lanes.items() if self._loop.step.formula == sympy.Symbol(block)]
+        require(len(walking) == 1, "its loop does not advance by one block")
+        lane, stop = walking[0], self._loop.stop.formula
+        self._block = flow.lanes[lane]
         inside, targets = flow.inside(self._loop), written(flow) or set()
         require(
             not any(each.is_atomic or (not each.writes and each.base in targets | {""}) for each in inside),

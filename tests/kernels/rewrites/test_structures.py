@@ -99,6 +99,7 @@ CHAINS = {
     "ragged_sum": ["tight-loops", "several-rows"],
     "doubled": ["loop-to-grid", "launch-options"],
     "norm": ["split-reduction", "launch-options"],
+    "payload": ["several-rows", "skipped-headers"],
 }
 
 
