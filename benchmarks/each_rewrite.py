@@ -62,6 +62,7 @@ def main() -> None:
     ):
         device = court.profile.device
         for site in court.profile.sites:
+            print(f"{site.id}, {len(site.captures)} captured calls. {site.caveat}".strip())
             subject = Subject(court.code, site, device, court.lab.baseline.launches(site, device))
             for move in (each for name in given.only for each in rewrites()[name](subject)):
                 if (choice := tuned(court, move)) is None:
