@@ -87,7 +87,7 @@ class Knobs:
     """A draft's markers, as the tuner's axes. `subject` is the draft with each marker at its first number."""
 
     # A marker may steer tensor operations alone.
-    edits_only_the_host = True
+    edits_only_the_host, replaces_the_site = True, False
 
     def __init__(self, subject: Subject, draft: Sources) -> None:
         self.subject, self._draft = subject, draft

@@ -49,6 +49,7 @@ class Tunable(Protocol):
     guesses: list[Choice]
     current: Choice
     edits_only_the_host: bool
+    replaces_the_site: bool
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None: ...
 

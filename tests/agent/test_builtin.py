@@ -9,6 +9,7 @@ from kernelhone.agent.memory import keep_times
 from kernelhone.agent.proposer import Proposal
 from kernelhone.errors import WorkerLostError
 from kernelhone.evidence import Probe
+from kernelhone.kernels.rewrites import launch_options
 from kernelhone.kernels.tuning.guarding import worth_judging
 from kernelhone.kernels.tuning.screen import Trial
 from kernelhone.records import Candidate, Interval, Ruling, ShapeTiming
@@ -203,10 +204,11 @@ def test_guard_leaves_out_a_short_call_that_loses_a_fraction_of_a_microsecond(co
     )
 
 
-def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged():
-    sliver = Trial(None, {}, times_us={"small": (10, 5)})
-    assert worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (100, 100)})]) is sliver
-    assert not worth_judging([sliver, Trial(None, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])
+def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged(court):
+    (move,) = launch_options.find(court.subject("centre"))
+    sliver = Trial(move, {}, times_us={"small": (10, 5)})
+    assert worth_judging([sliver, Trial(move, {}, times_us={"small": (10, 10), "large": (100, 100)})]) is sliver
+    assert not worth_judging([sliver, Trial(move, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])
 
 
 @pytest.mark.parametrize(

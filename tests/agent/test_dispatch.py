@@ -69,6 +69,17 @@ def test_shapes_on_which_another_algorithm_wins_go_to_it_and_the_rest_keep_the_d
     assert by_channels == {2: "_direct_kernel", 5: "_bias_relu_kernel"}
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("direct_us", "is_proposed"), [(50, True), (90, False)])
+def test_light_call_gets_its_own_algorithm_if_that_is_far_ahead(court, direct_us, is_proposed):
+    def time_us(launch):
+        if launch.kernel.name == "_direct_kernel":
+            return direct_us if launch.scalars["C"] <= 3 else 200_000
+        return 100_000 if launch.programs == 2 * 6 else 100
+
+    assert isinstance(BuiltinProposer().propose(brief_for(court, time_us, "dispatch")), Proposal) is is_proposed
+
+
 def dispatched(court, rival, bounds):
     move = next(each for each in dispatch.find(court.subject("convolution")) if rival in each.key)
     return move.edit({}, Guard(bounds)), record_of(move, Tuned({}, Guard(bounds), None, 0))

@@ -1,6 +1,7 @@
 """Gate 4. The sites alone, interleaved with the incumbent on fresh samples: on the captured shapes, then on others."""
 
 import statistics
+from collections.abc import Collection
 
 from kernelhone.evals.judge.case import Case
 from kernelhone.evals.judge.checker import Checker
@@ -17,6 +18,7 @@ from kernelhone.records import Interval, Ruling, ShapeTiming, Verdict
 TURNS = 8
 _FEWEST_TURNS = 3
 MIN_GAIN = 1.01
+_MIN_PARTIAL_GAIN = 1.1
 MAX_STOLEN_SHARE = 0.05
 # Two processes may differ on the same short call. A larger loss points to an operation that has grown.
 _MAX_UNCHANGED_LOSS = 1.15
@@ -54,7 +56,7 @@ def _time(case: Case, site: Site, probe: Probe) -> _Pair:
     return old, new
 
 
-def _overall(timed: list[tuple[int, _Pair]], with_host: bool) -> Interval:
+def _overall(timed: Collection[tuple[int, _Pair]], with_host: bool) -> Interval:
     """Each capture counts as often as it is called. With the host, a call costs the slower of its two sides."""
 
     def total_us(side: int, turn: int) -> float:
@@ -83,27 +85,27 @@ def _implausible(case: Case, site: Site, probe: Probe, pair: _Pair) -> str:
 def rule(case: Case) -> Ruling | None:
     if not case.profile.device.can_time:
         return None
-    candidate, timed = case.candidate, []
+    candidate, timed = case.candidate, {}
     candidate.timings = []
     for site in case.sites:
         for capture in site.captures:
             probe = Probe(capture=capture.id)
-            timed.append((capture.calls, _time(case, site, probe)))
+            timed[capture.id] = (capture.calls, pair := _time(case, site, probe))
             # Fresh values first: on the timed ones, memory that nothing writes would still hold the right results.
             for checked in (Probe(capture=capture.id, values="fresh", seed=-2), probe):
                 if failure := Checker(case).check(site, checked, case.challenger.runner.run_as_timed):
                     candidate.correct = False
                     return _ruling("rejected", f"after being timed, {failure}")
-            if doubt := _implausible(case, site, probe, timed[-1][1]):
+            if doubt := _implausible(case, site, probe, pair):
                 return _ruling("inconclusive", doubt)
     if (stolen := case.lab.baseline.runner.stolen_share()) > MAX_STOLEN_SHARE:
         candidate.warnings.append(f"another process takes {stolen:.0%} of this GPU's time, which blurs every timing")
-    alone = candidate.alone = _overall(timed, with_host=False)
-    if not _wins(alone) and case.profile.host_bound and _wins(with_host := _overall(timed, with_host=True)):
+    alone = candidate.alone = _overall(timed.values(), with_host=False)
+    if not _wins(alone) and case.profile.host_bound and _wins(with_host := _overall(timed.values(), with_host=True)):
         alone = candidate.alone = with_host
     if alone.high < 1 / MIN_GAIN:
         return _ruling("rejected", f"it is slower alone: {alone}")
-    if not _wins(alone):
+    if not (_wins(alone) or wins_where_it_differs(case, timed)):
         candidate.reopen_when = "the workload's shapes or the device change"
         return _ruling("inconclusive", f"alone, it is within the noise: {alone}")
     return _other_shapes(case)
@@ -111,6 +113,14 @@ def rule(case: Case) -> Ruling | None:
 
 def _wins(speedup: Interval) -> bool:
     return speedup.low > 1 and speedup.ratio >= MIN_GAIN
+
+
+def wins_where_it_differs(case: Case, timed: dict[str, tuple[int, _Pair]]) -> bool:
+    """Heavy calls that it leaves as they were may hide a large gain on light ones. `timed` is by capture."""
+    if not any(_overall([each], with_host=False).low > _MIN_PARTIAL_GAIN for each in timed.values()):
+        return False
+    changed = [each for name, each in timed.items() if not runs_the_same(case, Probe(capture=name))]
+    return bool(changed) and _overall(changed, with_host=False).low > _MIN_PARTIAL_GAIN
 
 
 def _choices(case: Case, side: Version, site: Site, probe: Probe) -> list[list[Launch]] | None:

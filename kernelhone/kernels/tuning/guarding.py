@@ -65,7 +65,11 @@ def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: li
 def worth_judging(trials: list[Trial[M]]) -> Trial[M] | None:
     """The first that gains on the calls that it reaches, and enough to show in the time of all the site's calls."""
     site_us = sum({name: old for each in trials for name, (old, _) in each.times_us.items()}.values())
-    return next((each for each in trials if each.speedup >= MIN_GAIN and each.saved_us >= site_us * _MIN_SHARE), None)
+
+    def shows(trial: Trial[M]) -> bool:
+        return trial.wins_a_shape or (trial.speedup >= MIN_GAIN and trial.saved_us >= site_us * _MIN_SHARE)
+
+    return next(filter(shows, trials), None)
 
 
 def finalists(trials: list[Trial[M]]) -> list[Trial[M]]:
@@ -77,7 +81,8 @@ def finalists(trials: list[Trial[M]]) -> list[Trial[M]]:
         near = trial.speedup * SAME_SPEED >= best
         return near, -changes if near else 0, trial.speedup
 
-    return sorted((each for each in trials if each.speedup >= MIN_GAIN), key=merit, reverse=True)[:_ATTEMPTS]
+    gaining = [each for each in trials if each.speedup >= MIN_GAIN or each.wins_a_shape]
+    return sorted(gaining, key=merit, reverse=True)[:_ATTEMPTS]
 
 
 @dataclass
@@ -110,7 +115,7 @@ class Guarding:
             old, new = pairs[capture.id] = self._race(trial, Probe(capture=capture.id))
             # The best of many was in part lucky.
             trial.times_us[capture.id] = (old.median_us * capture.calls, new.median_us * capture.calls)
-        if trial.speedup < MIN_GAIN / SAME_SPEED:
+        if trial.speedup < MIN_GAIN / SAME_SPEED and not trial.wins_a_shape:
             return "its gain did not show a second time"
         captured = [Probe(capture=name) for name in pairs]
         gaining = [each for each in captures if operator.gt(*trial.times_us[each.id])]

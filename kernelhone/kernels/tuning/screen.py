@@ -21,6 +21,7 @@ M = TypeVar("M", bound=Tunable)
 SAME_SPEED = 1.01
 _TURNS = 2
 _HOPELESS = 1.1
+_FAR_AHEAD = 1.25
 
 
 @dataclass(eq=False)
@@ -43,6 +44,11 @@ class Trial(Generic[M]):
         """Over the captures that the move reaches."""
         old_us = sum(old for old, _ in self.times_us.values())
         return old_us / (old_us - self.saved_us)
+
+    @property
+    def wins_a_shape(self) -> bool:
+        """Another algorithm earns a dispatch where it is far ahead, however light those calls are."""
+        return self.move.replaces_the_site and any(old > new * _FAR_AHEAD for old, new in self.times_us.values())
 
     @property
     def unguarded_speedup(self) -> float:
