@@ -60,6 +60,7 @@ def test_shapes_on_which_another_algorithm_wins_go_to_it_and_the_rest_keep_the_d
     guard = proposal.record.guard_and_fallback
     assert proposal.title == "use directly where it is faster"
     assert "weight.shape[2] % 2 == 1" in guard and "<=" in guard
+    assert "x.shape[3] <= 14" in guard, "no wider image was timed"
     judged = court.judge(proposal.sources, record=proposal.record)
     assert judged.correct, judged.ruling
     capture = court.site("convolution").captures

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelhone.kernels.guards import Guard, Point, narrow
-from kernelhone.kernels.tuning.widths import Timed, within_widths
+from kernelhone.kernels.tuning.widths import Timed, within_sizes, within_widths
 
 SIZES = st.sampled_from([1, 64, 512, 4096, 32768])
 POINTS = st.lists(
@@ -76,3 +76,12 @@ def test_ending_a_guard_near_its_widths_keeps_every_timed_shape_on_its_side(poin
 def test_guard_keeps_a_flat_call_that_is_longer_than_any_row():
     shapes = [Timed(width, {"n": n}, {n}) for width, n in ((256, 256), (1024, 1024), (None, 3000))]
     assert str(within_widths(Guard(), shapes)) == "256 <= n <= 4096"
+
+
+def test_dispatch_ends_near_each_size_that_no_gain_varied():
+    def terms(batch, channels, side):
+        return {"x.shape[0]": batch, "x.shape[1]": channels, "x.shape[2]": side, "x.element_size()": 2}
+
+    guard = Guard({"x.shape[0]": (None, 1), "x.shape[1]": (32, None)})
+    gains = [terms(1, 512, 8), terms(1, 2048, 8), terms(1, 4, 224)]
+    assert str(within_sizes(guard, gains)) == "x.shape[0] <= 1 and x.shape[1] >= 32 and x.shape[2] <= 16"

@@ -14,7 +14,7 @@ from kernelhone.kernels.moves import Choice
 from kernelhone.kernels.probes import Sizes, distinct_captures, spread
 from kernelhone.kernels.stopwatch import MAX_LOSS, RESOLUTION_US, Contender, clearly_gains, race
 from kernelhone.kernels.tuning.screen import SAME_SPEED, M, Trial, code_of, reached
-from kernelhone.kernels.tuning.widths import Timed, within_widths
+from kernelhone.kernels.tuning.widths import Timed, within_sizes, within_widths
 from kernelhone.sandbox.messages import Compilation
 from kernelhone.sandbox.workers import Worker
 
@@ -131,12 +131,14 @@ class Guarding:
             for each in builds
             if not _does_not_fit(each.after) and (is_host or code_of(each.before) != code_of(each.after))
         ]
+        gains = []
         for probe, terms, _, _ in timed:
             old, new = pairs[probe.capture] if probe in captured else self._race(trial, probe)
             # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
             loss_us, allowed_us = new.median_us - old.median_us, old.median_us * (MAX_LOSS - 1)
             loses = loss_us > (max(allowed_us / 2, _TICKS_US) if terms else allowed_us + RESOLUTION_US)
             is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
+            gains += [terms] * (is_needed or clearly_gains([old, new]))
             is_unclear = allowed_us < RESOLUTION_US and not clearly_gains([old, new])
             points.append(Point(terms, loses or probe in self.lost_on, is_needed, is_unclear))
         guard = narrow(points)
@@ -145,6 +147,8 @@ class Guarding:
             guard = narrow([dataclasses.replace(each, needed=each is first) for each in points])
         if guard is None:
             return "it loses on nearby shapes that no guard can tell from the workload's"
+        if trial.move.replaces_the_site:
+            return within_sizes(guard, gains)
         return guard if is_host else within_widths(guard, [_timed(site, each) for each in timed])
 
     def _build(self, trial: Trial[M], probes: list[Probe]) -> list[_Build]:

@@ -41,3 +41,13 @@ def within_widths(guard: Guard, shapes: list[Timed]) -> Guard:
     if not any(highs) and max(values) <= _WIDE:
         high = 1 << (max(values) - 1).bit_length()
     return guard if low == high else Guard(guard.bounds | {term: (low, high)}, guard.conditions)
+
+
+def within_sizes(guard: Guard, gains: list[dict[str, int]]) -> Guard:
+    """Algorithms grow at rates of their own, so a size that is the same in all the gains may double at most."""
+    inside, bounds = [each for each in gains if guard.admits(each)], dict(guard.bounds)
+    for term, size in inside[0].items():
+        low, high = bounds.get(term, (None, None))
+        if ".shape[" in term and high is None and all(each.get(term) == size for each in inside):
+            bounds[term] = (low, 2 * size)
+    return Guard(bounds, guard.conditions)
