@@ -8,4 +8,4 @@ liger=$(python -c 'import importlib.util as u; print(u.find_spec("liger_kernel")
 mkdir -p "$work"
 cp -r "$liger" "$(dirname "$0")/scaled_loss.py" "$work"
 git -C "$work" init --quiet
-kernelhone optimize --repo "$work" --budget 3m -- python scaled_loss.py
+kernelhone optimize --repo "$work" --budget 5m -- python scaled_loss.py
