@@ -1,5 +1,5 @@
+from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.alone import TURNS, runs_the_same, wins_where_it_differs
-from kernelhone.evals.judge.case import Case
 from kernelhone.evidence import Probe
 from kernelhone.kernels.stopwatch import Contender
 from tests.court import court_for
@@ -15,9 +15,9 @@ GUARDED = """    if n >= 512:
 
 
 def case_of(court, launch):
-    edited = court.edited("ops.py", LAUNCH, launch)
-    candidate = court.judge(edited, until="scope")
-    return Case(candidate, edited, {}, court.workspaces.base, court.profile, court.run.settings, court.lab)
+    case = court.case(court.edited("ops.py", LAUNCH, launch))
+    gates.hear("scope", case)
+    return case
 
 
 def test_only_a_call_that_the_guard_leaves_alone_runs_the_same(tmp_path):
