@@ -23,6 +23,7 @@ from kernelhone.settings import Settings
 
 FORMAT_VERSION = 1
 FOLDER = ".kernelhone"
+OUT_OF_TIME = "the budget ran out"
 Sources = dict[str, bytes]
 _FOUND = {"spent_s", "profile", "skills", "passes", "screening", "pairs", "end_to_end", "base", "footprint"}
 _FOUND |= {"isolation", "verdict", "reason"}

@@ -5,6 +5,7 @@ from kernelhone.agent.memory import Memory, keep
 from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.agent.recording import record_of
 from kernelhone.errors import SandboxError
+from kernelhone.kernels.fusion.fused import Fusion
 from kernelhone.kernels.guards import Guard
 from kernelhone.kernels.moves import Choice, Move
 from kernelhone.kernels.rewrites import rewrites
@@ -12,7 +13,7 @@ from kernelhone.kernels.subject import Subject
 from kernelhone.kernels.tuning.guarding import Guarding, Tuned, worth_judging
 from kernelhone.kernels.tuning.screen import Screen, Trial
 from kernelhone.kernels.tuning.search import Search
-from kernelhone.ledger import Pass
+from kernelhone.ledger import OUT_OF_TIME, Pass
 from kernelhone.records import Origin
 
 NAME = "built-in"
@@ -51,11 +52,9 @@ class BuiltinProposer:
             untimed = [
                 move for move, tried in search.tried.items() if tried and not any(each.times_us for each in tried)
             ]
-            if spilled := _guess(history, [each for each in untimed if each.is_judged_if_it_spills]):
+            if spilled := _first_guess(history, [each for each in untimed if each.is_judged_if_it_spills]):
                 return spilled
-            why = (
-                "the budget ran out" if brief.out_of_time() else _summary(trials, sum(map(len, search.tried.values())))
-            )
+            why = OUT_OF_TIME if brief.out_of_time() else _summary(trials, sum(map(len, search.tried.values())))
             return Pass(site=site.id, move=history.label(_SEARCH), why=why)
         guarding = Guarding(brief.lab, worker, brief.settings.shapes, history.lost_on(best.move))
         tuned = guarding.settle([each for each in trials if each.move is best.move])
@@ -85,22 +84,34 @@ def _why_none_fits(subject: Subject) -> str:
 def _guess(history: History, moves: list[Move]) -> Proposal | None:
     """With nothing to time, a second change in one function would be a guess built on a guess."""
     won = [each.origin.move for each in history.wins]
+    evident = [
+        each
+        for each in moves
+        if each.is_evident and not any(key.endswith(f" in {each.host.function.name}") for key in won)
+    ]
     # Structure first, since the best options move with it.
-    for move in sorted(
-        (each for each in moves if each.is_evident),
-        key=lambda each: (bool(each.current), not each.is_judged_if_it_spills),
-    ):
-        guesses = [each for each in move.guesses if not history.rules_out(move, each)]
-        if guesses and not any(key.endswith(f" in {move.host.function.name}") for key in won):
+    evident.sort(key=lambda each: (bool(each.current), not each.is_judged_if_it_spills))
+    return _first_guess(history, evident)
+
+
+def _first_guess(history: History, moves: list[Move]) -> Proposal | None:
+    for move in moves:
+        if guesses := [each for each in move.guesses if not history.rules_out(move, each)]:
             return _proposal(move, Tuned(guesses[0], Guard(), speedup=None, screened=0))
     return None
 
 
 def _summary(trials: list[Trial[Move]], count: int) -> str:
+    """A reader expects a fusion to win, so each one's best figure is given too."""
     if not trials:
         return f"none of {count} variants compiled and ran without new spills"
-    best = max(trials, key=lambda each: each.speedup)
-    return f"the best of {count} variants gives {best.speedup:.3f}×: {_title(best.move, best.choice)}"
+    leaders: dict[Move, Trial[Move]] = {}
+    for trial in sorted(trials, key=lambda each: -each.speedup):
+        leaders.setdefault(trial.move, trial)
+    best, *others = leaders.values()
+    told = [(f"the best of {count} variants", best)]
+    told += [("a fusion", each) for each in others if isinstance(each.move, Fusion)]
+    return "; ".join(f"{what} gives {each.speedup:.3f}×: {_title(each.move, each.choice)}" for what, each in told)
 
 
 def _proposal(move: Move, tuned: Tuned) -> Proposal:
