@@ -8,12 +8,20 @@ from pathlib import Path
 
 from kernelhone.conversations import Usage
 from kernelhone.evidence import Profile
-from kernelhone.ledger import Ledger, Run
+from kernelhone.ledger import OUT_OF_TIME, Ledger, Pass, Run
 from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, EndToEnd
 from kernelhone.settings import Settings
+
+
+def _why_unchanged(passes: list[Pass]) -> str:
+    if not passes:
+        return "not reached"
+    if any(each.why.startswith(OUT_OF_TIME) for each in passes):
+        return OUT_OF_TIME
+    return "nothing faster was found" if any(each.move for each in passes) else passes[-1].why
 
 
 def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[str]]:
@@ -29,11 +37,7 @@ def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[
             if site.id == each.site or (each.site is None and site.id in each.checked_sites)
         ]
         if not changes and run.kind == "optimize":
-            reasons = [each.why for each in run.passes if each.site == site.id]
-            tuned = any(each.move for each in run.passes if each.site == site.id)
-            changes = [
-                [f"none: {'nothing faster was found' if tuned else reasons[-1] if reasons else 'not reached'}", "", ""]
-            ]
+            changes = [[f"none: {_why_unchanged([each for each in run.passes if each.site == site.id])}", "", ""]]
         head = [site.root.name, percent(site.share), limit(site.limit, site.roof_fraction)]
         rows += [(head if number == 0 else ["", "", ""]) + change for number, change in enumerate(changes)]
     return rows

@@ -12,7 +12,7 @@ from kernelhone.agent.prompts import render
 from kernelhone.agent.proposer import Brief, Proposal
 from kernelhone.conversations import Conversation, Message
 from kernelhone.errors import DraftError
-from kernelhone.ledger import Ledger, Pass
+from kernelhone.ledger import OUT_OF_TIME, Ledger, Pass
 from kernelhone.records import Candidate, Origin
 from kernelhone.settings import Settings
 
@@ -60,7 +60,7 @@ class ModelProposer:
                 return Pass(site=brief.subject.site.id, why="; ".join(dict.fromkeys(each.closed for each in lines)))
             if not ready:
                 self._drafting.wait()
-        return Pass(site=brief.subject.site.id, why="the budget ran out before the model had finished")
+        return Pass(site=brief.subject.site.id, why=f"{OUT_OF_TIME} before the model had finished")
 
     def _lines(self, brief: Brief) -> list[Conversation]:
         site = brief.subject.site
