@@ -10,7 +10,9 @@ from kernelhone.kernels.analysis.dependence import written
 from kernelhone.kernels.analysis.facts import Loop, Value
 from kernelhone.kernels.change import Change
 from kernelhone.kernels.forks import Fork
+from kernelhone.kernels.free_blocks import is_free
 from kernelhone.kernels.moves import Choice, Move, Reasoning, at_each_place, require
+from kernelhone.kernels.overrides import grid_mentions
 from kernelhone.kernels.subject import Place, Subject
 from kernelhone.kernels.trees import assignment, changed, expression, operand, rebuilt, replaced
 
@@ -40,13 +42,24 @@ class SkippedHeaders(Fork):
         if not headers or not (shared := set.intersection(*headers)):
             raise DeclinedError("its first lanes store something")
         self._header = max(shared)
-        require(
-            0 < (flow.number(stop) or 0) % self.launch.scalars[self._block] <= self._header, "no pass would be saved"
-        )
-        self.conditions.append(
-            f"0 < {operand(self.on_host(stop))} % {operand(self.given(self._block))} <= {self._header}"
-        )
-        self.vary_warps(self.launch.scalars[self._block])
+        size = self._saving_block(flow.number(stop) or 0)
+        block = operand(self.given(self._block))
+        if size != self.launch.scalars[self._block]:
+            block, self.axes, self.guesses = str(size), {self._block: [size]}, [{self._block: size}]
+        self.conditions.append(f"0 < {operand(self.on_host(stop))} % {block} <= {self._header}")
+        self.vary_warps(size)
+
+    def _saving_block(self, length: int) -> int:
+        """The widest that the header costs a pass. One that was widened to take in the header hides that cost."""
+        size = self.launch.scalars[self._block]
+        given = self.host.arguments.get(self._block)
+        may_narrow = given and is_free(self.host, self._block) and not grid_mentions(self.host, given)
+        least = min(size, self.subject.device.warp_size) if may_narrow else size
+        while size >= least:
+            if 0 < length % size <= self._header:
+                return size
+            size //= 2
+        raise DeclinedError("no pass would be saved")
 
     def _least_places(self, mask: Value | None) -> set[int]:
         """Each number that the mask requires a lane's place in the row to reach."""
@@ -58,6 +71,8 @@ class SkippedHeaders(Fork):
 
     def rewritten(self, choice: Choice, change: Change) -> list[ast.stmt]:
         loop, first = self._loop, change.name("first")
+        if self._block in choice:
+            change.give(self._block, str(choice[self._block]))
         return replaced(self.body, {loop.node: self._shifted(loop, first)})
 
     def _shifted(self, loop: Loop, first: str) -> ast.For:
@@ -81,7 +96,8 @@ class SkippedHeaders(Fork):
         return changed(loop.node, target=ast.Name(first, ast.Store()), iter=bounds, body=[shift, *body])
 
     def title(self, choice: Choice) -> str:
-        return f"start the loop after the header{self.warps_title(choice)}"
+        block = f", {self._block}={choice[self._block]}" if self._block in choice else ""
+        return f"start the loop after the header{block}{self.warps_title(choice)}"
 
     def reasoning(self, choice: Choice) -> Reasoning:
         return Reasoning(

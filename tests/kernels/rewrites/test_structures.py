@@ -115,6 +115,37 @@ def test_rewrites_compose(court, site):
     assert (candidate.correct, candidate.ruling) == (True, None)
 
 
+def payload_subject(court, *replacements):
+    sources = {"loops.py": replaced(FILES["loops.py"], *replacements).encode()}
+    with contextlib.closing(court.lab.fresh(sources)) as version:
+        launches = version.launches(court.site("payload"), court.profile.device)
+    return subject_of(court, "payload", sources=sources, launches=launches)
+
+
+@pytest.mark.parametrize("block", ["128", "512 if x.shape[1] > 64 else 32"])
+def test_block_that_was_widened_to_take_in_a_header_narrows_to_the_payload(court, block):
+    subject = payload_subject(court, "(x, y, x.shape[1], BLOCK=32)", f"(x, y, x.shape[1], BLOCK={block})")
+    (move,) = rewrites()["skipped-headers"](subject)
+    sources = move.edit(move.guesses[0], Guard())
+    (launch,) = court.launches("payload", sources)
+    assert (launch.kernel.name, launch.scalars["BLOCK"]) == ("payload_kernel_skipping", 64)
+    assert "BLOCK=64" in move.title(move.guesses[0])
+    candidate = court.judge(sources, policy="exact")
+    assert (candidate.correct, candidate.ruling) == (True, None)
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        pytest.param("[(x.shape[0],)](x, y, x.shape[1] - 16, BLOCK=128)", id="no block of a warp or more saves a pass"),
+        pytest.param("[(x.shape[0], triton.cdiv(66, 128))](x, y, x.shape[1], BLOCK=128)", id="the grid follows it"),
+    ],
+)
+def test_wide_block_is_not_narrowed_where_that_is_useless_or_reaches_beyond_the_loop(court, launch):
+    subject = payload_subject(court, "[(x.shape[0],)](x, y, x.shape[1], BLOCK=32)", launch)
+    assert rewrites()["skipped-headers"](subject) == []
+
+
 def test_code_for_one_generation_is_checked_even_where_there_is_no_such_gpu(court):
     move = only_move(court, "norm", "deferred-sums", generation=court.profile.device.generation or 9)
     sources = move.edit(move.guesses[0], Guard())
