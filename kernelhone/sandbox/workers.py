@@ -125,8 +125,8 @@ class Worker:
     def compare(self, results: Results, policy: str, budget: float) -> Comparison:
         return self._ask(Comparison, "compare", results=results, policy=policy, budget=budget)
 
-    def repeat(self, call: Call) -> Repeated:
-        return self._ask(Repeated, "repeat", call=call)
+    def repeat(self, call: Call, patient: bool = False) -> Repeated:
+        return self._ask(Repeated, "repeat", call=call, patient=patient)
 
     def warm_up(self, call: Call, variant: str | None = None) -> Times:
         return self._ask(Times, "warm_up", call=call, variant=variant)

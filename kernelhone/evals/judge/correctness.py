@@ -63,7 +63,7 @@ def _check_repeats(case: Case, site: Site) -> Failure | None:
         theirs = case.challenger.runner.repeat(call_of(site, probe))
         if not (theirs.overwritten or theirs.unsteady or theirs.idle):
             continue
-        ours, fault = case.lab.baseline.runner.repeat(call_of(site, probe)), ""
+        ours, fault = case.lab.baseline.runner.repeat(call_of(site, probe), patient=bool(theirs.unsteady)), ""
         if names := theirs.overwritten - ours.overwritten:
             fault = f"its next call overwrites {min(names)}"
         elif theirs.unsteady and not ours.unsteady:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from .memory import same_bits
 from .replay import Observation, Replay
 
 _RUNS = 3
+_PATIENT_RUNS = 1000
+_PATIENT_S = 3
 
 
 def overwritten_results(request: dict[str, Any]) -> list[str]:
@@ -23,9 +26,13 @@ def overwritten_results(request: dict[str, Any]) -> list[str]:
     return [name for name, (tensor, before) in held.items() if not same_bits(tensor, before)]
 
 
-def unsteady_results(request: dict[str, Any]) -> list[str]:
-    first, unsteady = Replay(request).observe().tensors, set()
-    for _ in range(_RUNS - 1):
+def unsteady_results(request: dict[str, Any], patient: bool) -> list[str]:
+    """A few programs' atomics can land in one order many times over, so a `patient` look goes on until they do not."""
+    first, unsteady = Replay(request).observe().tensors, set[str]()
+    deadline = time.monotonic() + _PATIENT_S
+    for runs in range(1, _PATIENT_RUNS if patient else _RUNS):
+        if runs >= _RUNS and (unsteady or time.monotonic() > deadline):
+            break
         again = Replay(request).observe().tensors
         unsteady |= {name for name in first if name not in again or not same_bits(first[name], again[name])}
     return sorted(unsteady)

@@ -143,11 +143,11 @@ class Service:
         except UndefinedProbeError as error:
             return {"undefined": str(error)}
 
-    def repeat(self, call: Document) -> Document:
+    def repeat(self, call: Document, patient: bool) -> Document:
         self._expected = self._kept = None
         return {
             "overwritten": repeats.overwritten_results(call),
-            "unsteady": repeats.unsteady_results(call),
+            "unsteady": repeats.unsteady_results(call, patient),
             "idle": repeats.is_idle_again(call),
         }
 

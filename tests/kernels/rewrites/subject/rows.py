@@ -146,7 +146,7 @@ def waves(x):
 def entropy_kernel(p_ptr, y_ptr, n, BLOCK: tl.constexpr):
     cols = tl.arange(0, BLOCK)
     p = tl.abs(tl.load(p_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0).to(tl.float32)) + 1e-6
-    scaled = p / tl.sqrt(tl.sum(p * p))
+    scaled = 0.5 * p / tl.sqrt(tl.sum(p * p))
     tl.store(y_ptr + tl.program_id(0) * n + cols, scaled * tl.log(scaled), mask=cols < n)
 
 
