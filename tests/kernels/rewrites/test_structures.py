@@ -28,6 +28,11 @@ def court(tmp_path_factory):
         yield opened
 
 
+def replayed_launches(court, site, sources):
+    with contextlib.closing(court.lab.fresh(sources)) as version:
+        return version.launches(court.site(site), court.profile.device)
+
+
 def only_move(court, site, rewrite, **more):
     (move,) = rewrites()[rewrite](subject_of(court, site, rewrite, **more))
     return move
@@ -109,16 +114,14 @@ def test_rewrites_compose(court, site):
     for rewrite in CHAINS[site]:
         move = rewrites()[rewrite](subject_of(court, site, rewrite, sources, launches))[0]
         sources |= move.edit(move.guesses[0], Guard())
-        with contextlib.closing(court.lab.fresh(sources)) as version:
-            launches = version.launches(court.site(site), court.profile.device)
+        launches = replayed_launches(court, site, sources)
     candidate = court.judge(sources)
     assert (candidate.correct, candidate.ruling) == (True, None)
 
 
 def payload_subject(court, *replacements):
-    sources = {"loops.py": replaced(FILES["loops.py"], *replacements).encode()}
-    with contextlib.closing(court.lab.fresh(sources)) as version:
-        launches = version.launches(court.site("payload"), court.profile.device)
+    sources = court.edited("loops.py", *replacements)
+    launches = replayed_launches(court, "payload", sources)
     return subject_of(court, "payload", sources=sources, launches=launches)
 
 
@@ -163,8 +166,7 @@ def test_generation_that_only_a_kernels_flag_tests_is_checked_too(court):
 def test_launch_whose_block_stands_under_a_generation_guard_can_still_be_forked(court):
     move = only_move(court, "doubled", "launch-options", generation=10)
     sources = move.edit(move.current | {"BLOCK": 256}, Guard())
-    with contextlib.closing(court.lab.fresh(sources)) as version:
-        launches = version.launches(court.site("doubled"), court.profile.device)
+    launches = replayed_launches(court, "doubled", sources)
     assert b"_is_sm10x()" in sources["loops.py"]
     assert only_move(court, "doubled", "loop-to-grid", sources=sources, launches=launches)
 
