@@ -191,6 +191,9 @@ class Candidate(Model):
     ruling: GateResult | None = None
     correct: bool | None = None
     correctness: Correctness | None = None
+    # Set if it differs from the baseline only by rounding, but by more than the policy allows. Policy `fast` accepts
+    # it with this `max_error`. Until then `correct` stays None.
+    needed_max_error: float | None = None
     counterexample: Counterexample | None = None
     source_sha256: dict[str, str] = {}
     timings: list[ShapeTiming] = []

@@ -1,7 +1,8 @@
 """Everything that a gate may know about one candidate."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelhone.evidence import Profile, Site
@@ -32,6 +33,9 @@ class GateInput:
     # These two are copied from the run. See `Run.vouched` and `Run.timed`.
     covered_elsewhere: bool = False
     timed: bool = True
+    log: Callable[[str], None] = lambda _: None
+    # The parts of the gate in progress that have not finished. If time runs out, the verdict names them.
+    left_to_check: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def before(self) -> Codebase:
