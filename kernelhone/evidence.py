@@ -1,14 +1,20 @@
 """What was observed about a workload: its device, sites, captures and launches."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from kernelhone.domain import GivenTensor, Option, Pattern, TensorDomain
 
 Limit = Literal["memory", "compute", "latency", "launch", "unknown"]
-Values = Literal["captured", "fresh", "shifted", "negative", "distant", "large", "tiny", "sparse", "infinite"]
+Values = Literal[
+    "captured", "fresh", "shifted", "negative", "distant", "large", "huge", "tiny", "sparse", "masked", "infinite", "nan"
+]
 Layout = Literal["captured", "padded", "offset", "transposed", "strided", "expanded", "dense", "wide"]
 Scalar = bool | int | float
+# As a probe's `only`, this stands for the gradients that a backward pass receives.
+INCOMING_GRADIENTS = -1
 
 
 class Model(BaseModel):
@@ -180,17 +186,16 @@ class Capture(Model):
     stale_outputs: list[int] = []
     scalars: dict[str, Scalar] = {}
     launches: list[Launch] = []
+    # The domain of each of `tensors`.
+    domains: list[TensorDomain] = []
+    # Every other argument by the expression that reaches it, with the defaults and what objects hold.
+    options: dict[str, Option] = {}
+    # The members of each option that is an enum's.
+    members: dict[str, list[str]] = {}
 
     @property
     def stored_bytes(self) -> int:
         return sum(tensor.stored_bytes for tensor in self.tensors)
-
-    @property
-    def integers_are_data(self) -> bool:
-        """Whether integer tensors may take any values, because no kernel addresses or branches by what it loads."""
-        return bool(self.launches) and all(
-            launch.compiled and not launch.compiled.follows_indices for launch in self.launches
-        )
 
     def __str__(self) -> str:
         return str(max(self.tensors, key=lambda tensor: tensor.stored_bytes))
@@ -204,41 +209,92 @@ class Probe(Model):
     seed: int = 0
     sizes: dict[int, int] = {}
     axes: Literal["all", "outer", "inner"] = "all"
+    # Single axes, such as `k.shape[1]`, and integer arguments that get a size of their own.
+    dimensions: dict[str, int] = {}
     layout: Layout = "captured"
-    lengths: Literal["captured", "shorter", "longer"] = "captured"
-    # The one tensor that gets the layout, the lengths or the extreme values.
+    # The one tensor that gets the layout or the extreme values.
     only: int | None = None
     # A tensor that held other values, in the same object and memory, during a call just before.
     stale: int | None = None
-    arguments: dict[str, Scalar] = {}
+    # These three are keyed by a tensor's index. `unread` holds ranges of elements, which are filled with NaN.
+    patterns: dict[int, Pattern] = {}
+    dtypes: dict[int, str] = {}
+    unread: dict[int, list[tuple[int, int]]] = {}
+    arguments: dict[str, Option] = {}
+    given: list[GivenTensor] = []
+    # The tensors that require a gradient, if they are not the captured ones.
+    trainable: list[int] | None = None
+    backward: Literal["once", "twice", "after another call", "from every output"] = "once"
     widened: bool = False
     autotune_config: int | None = None
     # The repository's code is told that the GPU is of this generation.
     generation: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_probe(cls, stored: Any) -> Any:
+        """Probes that were stored before `patterns` existed give the pattern of the tensor `only` as `lengths`."""
+        if not isinstance(stored, dict) or "lengths" not in stored:
+            return stored
+        fields = dict(stored)
+        if (pattern := fields.pop("lengths")) != "captured":
+            fields["patterns"] = {fields.pop("only"): pattern}
+        return fields
+
+    def changed(self, **changes: Any) -> "Probe":
+        """A copy with those fields replaced. Dictionaries are merged, and `given` is added to."""
+        for name, value in changes.items():
+            if isinstance(value, dict):
+                changes[name] = getattr(self, name) | value
+            elif name == "given":
+                changes[name] = self.given + value
+        return self.model_copy(update=changes)
 
     @property
     def is_captured_shape(self) -> bool:
         return not self.sizes and self.layout == "captured" and not self.widened
 
     def __str__(self) -> str:
-        return ", ".join([f"{self.values} values", *self.changes])
+        return self.describe([])
+
+    def describe(self, domains: list[TensorDomain]) -> str:
+        """The probe in words, with tensors named as in `domains`."""
+        return ", ".join([f"{self.values} values", *self._changes([domain.name for domain in domains])])
 
     @property
     def changes(self) -> list[str]:
         """How the probe differs from its capture, apart from its values."""
+        return self._changes([])
+
+    def _changes(self, names: list[str]) -> list[str]:
+        def name(index: int) -> str:
+            if index == INCOMING_GRADIENTS:
+                return "incoming gradients"
+            return names[index] if index < len(names) else f"tensor {index}"
+
         where = "" if self.axes == "all" else f"{self.axes} "
         parts = [f"{where}size {old} as {new}" for old, new in self.sizes.items()]
+        parts += [f"{dimension}={size}" for dimension, size in self.dimensions.items()]
         if self.layout != "captured":
             parts.append(f"{self.layout} layout")
         if self.widened:
             parts.append("widened dtypes")
-        if self.lengths != "captured":
-            parts.append(f"{self.lengths} lengths")
         if self.only is not None:
-            parts.append(f"tensor {self.only} only")
+            parts.append(f"{name(self.only)} only")
         if self.stale is not None:
-            parts.append(f"tensor {self.stale} refilled since the last call")
-        parts += [f"{name}={value}" for name, value in self.arguments.items()]
+            parts.append(f"{name(self.stale)} refilled since the last call")
+        parts += [
+            f"{name(index)} {pattern if isinstance(pattern, str) else f'holding {pattern}'}"
+            for index, pattern in self.patterns.items()
+        ]
+        parts += [f"{name(index)} as {dtype}" for index, dtype in self.dtypes.items()]
+        parts += [f"NaN where the baseline never reads {name(index)}" for index in self.unread]
+        parts += [f"{argument}={value}" for argument, value in self.arguments.items()]
+        parts += map(str, self.given)
+        if self.trainable is not None:
+            parts.append(f"gradients for {' and '.join(map(name, self.trainable)) or 'no tensor'}")
+        if self.backward != "once":
+            parts.append(f"backward {self.backward}")
         if self.autotune_config is not None:
             parts.append(f"autotune config {self.autotune_config}")
         if self.generation is not None:
@@ -265,6 +321,8 @@ class Site(Model):
     # The bytes that PyTorch's own operations move in all the site's calls. They are counted only if the site's kernels
     # are at the roofline.
     bytes_beside: int = 0
+    # Its input domain in words, by argument. It is filled in when a candidate is first checked.
+    domain: dict[str, str] = {}
 
     @property
     def id(self) -> str:

@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from kernelhone import limits
+from kernelhone.domain import Kind, Option
 from kernelhone.errors import InputError
 
 MAX_WORKLOADS = 1000
@@ -109,6 +110,8 @@ class Settings(BaseModel):
     test: CommandLine | None = None
     reference: list[Annotated[str, Field(pattern=r"^[^:]+\.py:[\w.]+$")]] = []
     probe: str | None = None
+    # By site and then by argument: a kind of tensor, a tensor's special values, or an option's values.
+    domain: dict[str, dict[str, Kind | list[Option]]] = {}
     shapes: Shapes = []
     skills: Path | None = None
     target: Literal["sm_90", "gfx942"] = "sm_90"

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kernelhone.evidence import Interpreter, Launch, Line, Probe, Symbol
+from kernelhone.domain import Option, TensorDomain
+from kernelhone.evidence import Interpreter, Launch, Line, Probe, Scalar, Symbol
 
 
 class TracedLaunch(BaseModel):
@@ -105,7 +106,7 @@ class Call(BaseModel):
     kind: str
     parameters: list[str]
     restored_globals: list[str]
-    integers_are_data: bool
+    domains: list[TensorDomain]
     probe: Probe
     reference: Symbol | None = None
     stale_outputs: list[int] = []
@@ -141,6 +142,8 @@ class Artifact(BaseModel):
 
 class CompiledLaunch(Launch):
     artifact: Artifact | None = None
+    # The index of the call's tensor that each argument is, or is a view of.
+    inputs: dict[str, int] = {}
 
 
 class Compilation(BaseModel):
@@ -152,7 +155,7 @@ class Compilation(BaseModel):
 class DryRunResult(BaseModel):
     """A call's host code, run without its kernels. `variants` name what Triton would compile or tune for it."""
 
-    launches: list[Launch]
+    launches: list[CompiledLaunch]
     variants: list[str]
     reached: set[int]
     terms: dict[int, int]
@@ -178,12 +181,46 @@ class PlannedBuild(BaseModel):
     key: str
 
 
+class ObservedTensor(BaseModel):
+    """The values of one captured tensor. Masks, such as -inf, are left out of `lowest` and `highest`."""
+
+    name: str
+    requires_grad: bool
+    lowest: float = 0
+    highest: float = 0
+    is_sorted: bool = False
+    # Of floats, what every row adds up to one in.
+    normalised: Literal["", "probabilities", "log_probabilities", "unit_norm"] = ""
+    # Of integers, the first rows, with a bounded number of elements in all.
+    rows: list[list[int]] = []
+
+
+class ObservedInputs(BaseModel):
+    tensors: list[ObservedTensor]
+    options: dict[str, Option]
+    scalars: dict[str, Scalar]
+    members: dict[str, list[str]]
+
+
 class Expectation(BaseModel):
     """The baseline's run of a probe. `undefined` says why the probe is no valid input, if it is not."""
 
     undefined: str
-    kernels: list[Symbol]
+    kernels: list[Symbol] = []
     written_bytes: int = 0
+    # Whether it strayed outside a tensor or left results unwritten, as opposed to running well or raising.
+    strays: bool = False
+    changes_inputs: bool = False
+    does_not_compile: bool = False
+    # Whether its results hold a NaN, which the workload's own do not, or more infinities than its inputs.
+    has_nan: bool = False
+    spreads_infinity: bool = False
+    result_shapes: list[list[int]] = []
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the probe is an input that the baseline was written for, as far as its run can show."""
+        return not (self.undefined or self.strays or self.has_nan)
 
 
 class Results(BaseModel):
@@ -191,6 +228,7 @@ class Results(BaseModel):
 
     byte_ranges: dict[str, tuple[int, int]]
     facts: dict[str, str]
+    strides: dict[str, list[int]]
     in_bounds: bool
     reads_in_bounds: bool
     race_free: bool
@@ -208,6 +246,9 @@ class Comparison(BaseModel):
     fault: str = ""
     oracles: list[str] = []
     worst_error: float = 0
+    # Whether a lower precision would explain the fault, and how many times the limit its error is.
+    is_rounding: bool = False
+    excess: float = 0
 
 
 class Repeated(BaseModel):
@@ -221,7 +262,7 @@ class Repeated(BaseModel):
 class Times(BaseModel):
     device_us: list[float]
     host_us: list[float]
-    launches: list[Launch] = []
+    launches: list[CompiledLaunch] = []
     elapsed_s: float = 0
 
 

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 
 from kernelhone import cancel, storage
 from kernelhone.errors import CodeError, CompileError, SandboxError, UncheckableError, WorkerLostError
-from kernelhone.evidence import Device, Scalar
+from kernelhone.evidence import Device
 from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.process.output import Output
 from kernelhone.sandbox.process.processes import POLL_S, Limits, signal_group
@@ -27,6 +27,7 @@ from kernelhone.sandbox.protocol import (
     Fault,
     Gpu,
     LibraryUse,
+    ObservedInputs,
     PlannedBuild,
     Repeated,
     Replayed,
@@ -85,8 +86,12 @@ class Worker:
         """The indices of the captured tensors that already hold what the call writes to them."""
         return self._request(list[int], "stale_outputs", call=call)
 
-    def scalars(self, call: Call) -> dict[str, Scalar]:
-        return self._request(dict[str, Scalar], "scalars", call=call)
+    def observed_inputs(self, call: Call) -> ObservedInputs:
+        return self._request(ObservedInputs, "observed_inputs", call=call)
+
+    def unread(self, call: Call) -> dict[int, list[tuple[int, int]]]:
+        """The ranges of each partly read float tensor that no kernel loads. Only the interpreter can tell."""
+        return self._request(dict[int, list[tuple[int, int]]], "unread", call=call)
 
     def disagreement(self, call: Call) -> str:
         """Why the call's reference cannot be its oracle, if it cannot."""
@@ -144,9 +149,12 @@ class Worker:
         """Why `torch.compile(fullgraph=True)` cannot trace the call, if it cannot."""
         return self._request(str, "graph_break", call=call, dynamic=dynamic)
 
-    def expect(self, call: Call) -> Expectation:
-        """Runs the baseline's call, and keeps its results for `compare`."""
-        return self._request(Expectation, "expect", call=call)
+    def expect(self, call: Call, strictly: bool = False) -> Expectation:
+        """Runs the baseline's call, and keeps its results for `compare`.
+
+        `strictly` runs it on both poisons at once. Otherwise the second run waits until a candidate differs.
+        """
+        return self._request(Expectation, "expect", call=call, strictly=strictly)
 
     def run(self, call: Call, watched: Sequence[SourceSpan] = (), variant: str | None = None) -> Replayed:
         """Runs the call and puts its results in shared memory. The reply says which of the `watched` stretches ran."""

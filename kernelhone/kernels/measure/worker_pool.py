@@ -5,11 +5,11 @@ import functools
 from dataclasses import dataclass, field
 
 from kernelhone import cancel
-from kernelhone.errors import SandboxError
+from kernelhone.errors import CompileError, SandboxError, WorkerLostError
 from kernelhone.evidence import Capture, Device, Interpreter, Launch, Probe, Site, Symbol
 from kernelhone.kernels.ir.resources import describe
 from kernelhone.ledger import Sources
-from kernelhone.sandbox.protocol import Call, Fault, Gpu, Outcome
+from kernelhone.sandbox.protocol import Call, DryRunResult, Expectation, Fault, Gpu, Outcome
 from kernelhone.sandbox.requests import Executor, Inspection
 from kernelhone.sandbox.worker_client import Worker, error_for
 
@@ -21,11 +21,15 @@ def call_of(site: Site, probe: Probe) -> Call:
         kind=site.kind,
         parameters=site.parameters,
         restored_globals=capture.restored_globals,
-        integers_are_data=capture.integers_are_data,
+        domains=capture.domains,
         probe=probe,
         reference=site.reference,
         stale_outputs=capture.stale_outputs,
     )
+
+
+def _key(site: Site, probe: Probe) -> str:
+    return probe.model_dump_json() + "".join(domain.kind for domain in site.capture(probe.capture).domains)
 
 
 @dataclass
@@ -76,39 +80,87 @@ class WorkerPool:
         self.executor, self._interpreter, self._roots = executor, interpreter, roots
         self.baseline = self.fresh({})
         self._kept: dict[str, Version] = {}
-        self._defined: dict[str, bool] = {}
+        # Each expectation is kept with whether it was strict.
+        self._expectations: dict[str, tuple[Expectation, bool]] = {}
+        self._sketches: dict[str, DryRunResult] = {}
         self._faults_elsewhere: dict[tuple[object, ...], list[Fault | None]] = {}
 
-    def is_known_undefined(self, probe: Probe) -> bool:
-        return self._defined.get(probe.model_dump_json()) is False
+    def is_known_undefined(self, site: Site, probe: Probe) -> bool:
+        known = self._expectations.get(_key(site, probe))
+        return bool(known and known[0].undefined)
 
-    def note_undefined(self, probe: Probe) -> None:
-        self._defined[probe.model_dump_json()] = False
+    def expect(self, site: Site, probe: Probe, strictly: bool = False) -> Expectation:
+        """Runs the baseline on the probe, and leaves its results in its worker."""
+        try:
+            expectation = self.baseline.runner.expect(call_of(site, probe), strictly)
+        except SandboxError as error:
+            # A kernel that runs far outside its tensors takes its process with it.
+            strays, does_not_compile = isinstance(error, WorkerLostError), isinstance(error, CompileError)
+            why = f"the baseline fails: {error}"
+            expectation = Expectation(undefined=why, strays=strays, does_not_compile=does_not_compile)
+        # The workload's own call is tried afresh each time, since much depends on it.
+        if not (expectation.undefined and probe == Probe(capture=probe.capture)):
+            self._expectations[_key(site, probe)] = expectation, strictly
+        return expectation
+
+    def expectations(self, site: Site, probes: list[Probe], strictly: bool = False) -> list[Expectation]:
+        """How the baseline fares on each probe. Each is run once for the whole run."""
+
+        def expectation(probe: Probe) -> Expectation:
+            known, was_strict = self._expectations.get(_key(site, probe), (None, False))
+            is_enough = known and (known.undefined or was_strict or not strictly)
+            return known if known and is_enough else self.expect(site, probe, strictly)
+
+        self.compile_for_baseline(site, probes if len(probes) > 1 else [])
+        return [expectation(probe) for probe in probes]
 
     def well_defined(self, site: Site, probes: list[Probe]) -> list[Probe]:
         """The probes that are valid inputs of the baseline."""
-        unknown = [probe for probe in probes if probe.model_dump_json() not in self._defined]
-        self.precompile(site, (self.baseline, unknown))
-        for probe in unknown:
-            try:
-                defined = not self.baseline.runner.expect(call_of(site, probe)).undefined
-            except SandboxError:
-                defined = False
-            self._defined[probe.model_dump_json()] = defined
-        return [probe for probe in probes if self._defined[probe.model_dump_json()]]
+        results = self.expectations(site, probes)
+        return [probe for probe, result in zip(probes, results, strict=True) if not result.undefined]
 
-    def precompile(self, site: Site, *requests: tuple[Version, list[Probe]], to_time: bool = False) -> None:
+    def sketches(self, site: Site, probes: list[Probe]) -> list[DryRunResult]:
+        """What the baseline's host code does on each probe."""
+        if unknown := [probe for probe in probes if _key(site, probe) not in self._sketches]:
+            try:
+                found = self.baseline.compiler.sketch([call_of(site, probe) for probe in unknown])
+            except SandboxError as error:
+                fault = Fault(kind="lost", message=str(error))
+                found = [DryRunResult(launches=[], variants=[], reached=set(), terms={}, fault=fault)] * len(unknown)
+            self._sketches |= {_key(site, probe): sketch for probe, sketch in zip(unknown, found, strict=True)}
+        return [self._sketches[_key(site, probe)] for probe in probes]
+
+    def unread(self, site: Site, probe: Probe) -> dict[int, list[tuple[int, int]]]:
+        """The elements of partly read tensors that the baseline leaves unread. A GPU does not show them."""
+        with contextlib.suppress(SandboxError):
+            if self._interpreter.interpreted:
+                return self.baseline.runner.unread(call_of(site, probe))
+        return {}
+
+    def compile_for_baseline(self, site: Site, probes: list[Probe]) -> None:
+        self.precompile(site, (self.baseline, [probe for probe in probes if _key(site, probe) not in self._expectations]))
+
+    def precompile(self, site: Site, *requests: tuple[Version, list[Probe]], to_time: bool = False) -> list[Probe]:
         """Compiles on all cores now what would otherwise be compiled one launch at a time. Faults show only later.
 
-        Autotuners choose anew for a timing, and so need all their configurations.
+        Autotuners choose anew for a timing, and so need all their configurations. Returns the probes that were given
+        up because a kernel of theirs takes too long to compile. For the baseline, they then count as undefined.
         """
+        too_slow: list[Probe] = []
 
-        def compile_all(runner: Worker, probes: list[Probe]) -> None:
+        def compile_all(version: Version, probes: list[Probe]) -> None:
             with contextlib.suppress(SandboxError):
-                runner.compile([(call_of(site, probe), None) for probe in probes], settled=not to_time)
+                jobs: list[tuple[Call, str | None]] = [(call_of(site, probe), None) for probe in probes]
+                results = version.runner.compile(jobs, settled=not to_time, optional=not to_time)
+                for probe, result in zip(probes, results, strict=True):
+                    is_own_call = probe == Probe(capture=probe.capture, values=probe.values)
+                    if result.fault and result.fault.exception == "TimeoutError" and not is_own_call:
+                        too_slow.append(probe)
+                        if version is self.baseline:
+                            self._expectations[_key(site, probe)] = Expectation(undefined=result.fault.message), True
 
         if self._interpreter.interpreted:
-            return
+            return []
         steps = []
         for version, probes in requests:
             if not probes:
@@ -116,8 +168,9 @@ class WorkerPool:
             with contextlib.suppress(SandboxError):
                 # Processes are started one at a time.
                 version.runner.sources()
-                steps.append(functools.partial(compile_all, version.runner, probes))
+                steps.append(functools.partial(compile_all, version, probes))
         cancel.together(steps)
+        return too_slow
 
     def bytes_beside(self, site: Site) -> int:
         """The bytes that PyTorch's own operations move in all the site's calls, as far as they run without kernels."""

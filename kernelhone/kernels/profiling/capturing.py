@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernelhone import storage
 from kernelhone.errors import CompileError, InputError, SandboxError
 from kernelhone.evidence import Capture, Clock, Device, Probe, Site
+from kernelhone.kernels.domain.tensors import observe
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.kernels.profiling import references
 from kernelhone.kernels.profiling.instrumentation import instrumented_sources
@@ -97,7 +98,6 @@ class Capturing:
             for capture in site.captures:
                 probe = Probe(capture=capture.id)
                 capture.restored_globals = runner.differing_globals(call_of(site, probe))
-                capture.scalars = runner.scalars(call_of(site, probe))
                 expected = runner.expect(call_of(site, probe))
                 # A graph's calls are captured at a late replay, which finds the results of the one before.
                 if expected.undefined or any(trace.replays for trace in self.tracing.eager):
@@ -114,6 +114,7 @@ class Capturing:
         site.captures = usable
         try:
             launches = workers.baseline.launches(site, device)
+            observe(site, workers)
         except CompileError as error:
             raise InputError(f"the baseline's `{site.root.name}` does not compile: {error}") from None
         except SandboxError as error:

@@ -13,14 +13,15 @@ import torch
 
 from . import loader
 from .compare import determinism
-from .compare.oracle import Expected
+from .compare.comparison import Comparer
+from .compare.expected import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
-from .replay import dry_run, dynamo, hot_swap, launches, parallel_compile, timing
+from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, timing
 from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
 from .replay.other_gpus import OtherGpus
-from .replay.perturb import UndefinedProbeError
+from .replay.perturb import StrayProbeError, UndefinedProbeError
 from .runtime.guarded_memory import Arena, trim
 from .triton_compat import autotuner, compiler
 
@@ -51,8 +52,11 @@ class Service:
         self._expected = self._cached_replay = None
         return determinism.stale_outputs(call)
 
-    def scalars(self, call: Document) -> Document:
-        return self._replay(call).scalars()
+    def observed_inputs(self, call: Document) -> Document:
+        return observe.observed_inputs(self._replay(call))
+
+    def unread(self, call: Document) -> dict[int, list[list[int]]]:
+        return observe.unread(call)
 
     def disagreement(self, call: Document) -> str:
         self._expected = self._cached_replay = None
@@ -121,15 +125,27 @@ class Service:
     def graph_break(self, call: Document, dynamic: bool) -> str:
         return dynamo.graph_break(self._replay(call), dynamic)
 
-    def expect(self, call: Document) -> Document:
+    def expect(self, call: Document, strictly: bool) -> Document:
         self._expected = self._cached_replay = None
         hot_swap.activate(None)
         try:
             with launches.noting() as noted:
-                self._expected = Expected(call)
+                self._expected = expected = Expected(call)
+            if strictly:
+                expected.confirm()
         except UndefinedProbeError as error:
-            return {"undefined": str(error), "kernels": [], "written_bytes": 0}
-        return {"undefined": "", "kernels": _kernels(noted), "written_bytes": self._expected.written_bytes()}
+            return {"undefined": str(error), "strays": isinstance(error, StrayProbeError)}
+        results = expected.first
+        return {
+            "undefined": "",
+            "kernels": _kernels(noted),
+            "written_bytes": expected.written_bytes(),
+            "strays": expected.strays,
+            "changes_inputs": any(name.startswith("input ") for name in results.tensors),
+            "has_nan": expected.has_nan,
+            "spreads_infinity": expected.spreads_infinity,
+            "result_shapes": [list(tensor.shape) for name, tensor in results.tensors.items() if name in results.facts],
+        }
 
     def run(self, call: Document, watched: list[Document], variant: str | None) -> Document:
         self._cached_replay = None
@@ -159,7 +175,7 @@ class Service:
     def compare(self, results: Document, policy: str, budget: float) -> Document:
         assert self._expected is not None
         try:
-            return self._expected.compare(results, self._exchange, policy, budget)
+            return Comparer(self._expected, policy, budget).compare(results, self._exchange)
         except UndefinedProbeError as error:
             return {"undefined": str(error)}
 

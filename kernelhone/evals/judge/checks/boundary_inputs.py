@@ -4,6 +4,7 @@ The host code is dry-run on many sizes, which is cheap, and only the sizes that 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.branches import Additions, Threshold
 from kernelhone.evidence import Capture, Probe, Site
-from kernelhone.kernels.measure.input_generation import Sizes, fitted, resized_bytes, with_related_sizes
+from kernelhone.kernels.domain.dimensions import Dimension, with_others_cut
+from kernelhone.kernels.measure.input_generation import probe_bytes
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.sandbox.protocol import DryRunResult
 
 _MAX_WIDTH = 1 << 17
 _MAX_PROBES = 32
+_MAX_SKETCHES = 400
 # These limits are keyed by whether there is a GPU. The interpreter takes milliseconds for each program.
 _MAX_BYTES = {True: 1 << 30, False: 8 << 20}
 _CHEAP_PROGRAMS = {True: math.inf, False: 300}
@@ -32,21 +35,20 @@ class _Feature(NamedTuple):
     distance: int
 
 
-def _sizes_around(capture: Capture, threshold: Threshold) -> Iterator[dict[int, int]]:
-    """Yields changes of one size that put the call on either side of the threshold.
+def _sizes_around(capture: Capture, base: Probe, dimension: Dimension, threshold: Threshold) -> Iterator[int]:
+    """Yields sizes of the dimension that put the call on either side of the threshold.
 
     The threshold may apply to the size itself, to the rows of a flattened tensor, or to a tensor's elements or bytes.
     """
-    sizes, largest = Sizes(capture), max(capture.tensors, key=lambda tensor: tensor.stored_bytes)
-    totals = (math.prod(largest.shape[:-1]), largest.elements, largest.stored_bytes)
-    for size in dict.fromkeys(sizes.outer + sizes.inner):
-        for factor in {1, *(total // size for total in totals if size in largest.shape and total > size)}:
-            edge = -(-threshold.number // factor)
-            # The compared term may also be half of the size, or its next power of two.
-            below = [edge // 2, edge - 1, edge] if threshold.is_new else []
-            for new_size in [*below, edge + 1, 2 * edge + 2]:
-                if new_size > 0 and (size in sizes.outer or new_size <= _MAX_WIDTH):
-                    yield {size: new_size}
+    largest = max(capture.tensors, key=lambda tensor: tensor.stored_bytes)
+    shape, size = [base.sizes.get(size, size) for size in largest.shape], dimension.size_in(base)
+    totals = (math.prod(shape[:-1]), math.prod(shape), math.prod(shape) * largest.item_bytes)
+    for factor in {1, *(total // size for total in totals if dimension.size in largest.shape and total > size)}:
+        edge = -(-threshold.number // factor)
+        # The compared term may also be half of the size, or its next power of two.
+        below = [edge // 2, edge - 1, edge] if threshold.is_new else []
+        sizes = [*below, edge + 1, 2 * edge + 2]
+        yield from (new for new in sizes if new > 0 and (new <= _MAX_WIDTH or not dimension.is_innermost))
 
 
 def _features(branch_count: int, thresholds: list[Threshold], sketch: DryRunResult) -> set[_Feature]:
@@ -70,24 +72,28 @@ def _features(branch_count: int, thresholds: list[Threshold], sketch: DryRunResu
     return features
 
 
-def _resized_probes(capture: Capture, thresholds: list[Threshold], max_bytes: int) -> list[Probe]:
+def _resized_probes(
+    capture: Capture, base: Probe, dimensions: list[Dimension], thresholds: list[Threshold], max_bytes: int
+) -> list[Probe]:
     """Probes with sizes around each threshold, the smallest first."""
-    resizings: list[dict[int, int]] = []
-    for threshold in thresholds:
-        for change in _sizes_around(capture, threshold):
-            fits = (fitted(capture, change, max_bytes >> shift) for shift in (8, 4, 0))
-            if (sizes := next(filter(None, fits), None)) and sizes not in resizings:
-                resizings.append(sizes)
-    resized = [Probe(capture=capture.id, values="shifted", sizes=sizes) for sizes in resizings]
-    resized += [related for probe in resized if (related := with_related_sizes(capture, probe))]
-    resized = [probe for probe in resized if resized_bytes(capture, probe.sizes) <= max_bytes]
-    return sorted(resized, key=lambda probe: resized_bytes(capture, probe.sizes))
+    resized: dict[str, Probe] = {}
+    for threshold, dimension in itertools.product(thresholds, dimensions):
+        for size in _sizes_around(capture, base, dimension, threshold):
+            options = list(with_others_cut(dimension.resized(base, size), dimension, dimensions))
+            limits = (max_bytes >> shift for shift in (8, 4, 0))
+            fitting = (probe for limit in limits for probe in options if probe_bytes(capture, probe) <= limit)
+            # The host code may refuse the other sizes once they are cut, so the uncut call is kept too.
+            for probe in [*itertools.islice(fitting, 1), *options[:1]]:
+                if probe_bytes(capture, probe) <= max_bytes:
+                    resized[str(probe)] = probe
+    return sorted(resized.values(), key=lambda probe: probe_bytes(capture, probe))[:_MAX_SKETCHES]
 
 
-def probes(case: GateInput, additions: Additions, site: Site, plain: Probe) -> list[Probe]:
+def probes(case: GateInput, additions: Additions, site: Site, plain: Probe, dimensions: list[Dimension]) -> list[Probe]:
     """The well-defined probes of `plain`'s capture that exercise the site's thresholds and the new branches."""
     can_time, workers, thresholds = case.profile.device.can_time, case.workers, additions.thresholds_of(site)
-    if not (resized := _resized_probes(site.capture(plain.capture), thresholds, _MAX_BYTES[can_time])):
+    capture = site.capture(plain.capture)
+    if not (resized := _resized_probes(capture, plain, dimensions, thresholds, _MAX_BYTES[can_time])):
         return []
     tried = [plain, *resized]
     watched = additions.stretches + [threshold.stretch for threshold in thresholds]
@@ -97,7 +103,7 @@ def probes(case: GateInput, additions: Additions, site: Site, plain: Probe) -> l
         return []
     choose = functools.partial(_choose, list(zip(tried, sketches, strict=True)), additions, thresholds, can_time)
     # Most probes are well defined, so the likely choice is compiled together before any of it is tried.
-    workers.precompile(site, (workers.baseline, choose(lambda probe: not workers.is_known_undefined(probe))))
+    workers.compile_for_baseline(site, choose(lambda probe: not workers.is_known_undefined(site, probe)))
     return choose(lambda probe: bool(workers.well_defined(site, [probe])))[-_MAX_PROBES:]
 
 

@@ -19,8 +19,8 @@ def _compiled_branches(checker: Checker, additions: Additions, call: Call, repla
     return sketch.reached | {number for number, branch in enumerate(additions.branches) if branch.symbol in missed}
 
 
-def unreached(checker: Checker, additions: Additions) -> tuple[list[str], list[str]]:
-    """Describes the branches that no counted probe ran, in two lists: gaps and notes.
+def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[int]]:
+    """The numbers of the branches that no counted probe ran, in two lists: gaps and notes.
 
     A gap leaves the verdict open, and a note is only reported. A replay can rule a branch out only by the launch's own
     arguments. For a test of a dtype, and for any branch in a helper, the compiler is asked.
@@ -44,12 +44,12 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[str], list[s
         if in_kernels := {number for number in found if remaining[number].kernel}:
             found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
-    gaps: list[str] = []
-    notes: list[str] = []
-    for branch in remaining.values():
+    gaps: list[int] = []
+    notes: list[int] = []
+    for number, branch in remaining.items():
         needs_a_gpu = branch.is_about_the_device and not can_time
         if branch.fallback or needs_a_gpu:
-            notes.append(str(branch))
+            notes.append(number)
         else:
-            gaps.append(str(branch))
+            gaps.append(number)
     return gaps, notes

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelhone.evals.judge.case import GateInput
+from kernelhone.evals.judge.probing.affected_arms import ArgumentFlow, changed_names
 from kernelhone.evidence import Site, Symbol
-from kernelhone.kernels.source.module import Function, SourceFile, calls, is_kernel, is_launch, last_name, loads
+from kernelhone.kernels.source.module import Function, SourceFile, calls, is_kernel, is_launch, last_name, loads, stores
 from kernelhone.sandbox.protocol import SourceSpan
 
 _FOLDED: dict[type, Callable[[int, int], int]] = {
@@ -40,6 +41,8 @@ class Branch:
     symbol: Symbol
     # The Triton function that contains the branch, which may lie inside the symbol.
     kernel: str | None
+    # Whether its code and its test are the baseline's, and only the values that it works on may have changed.
+    is_unedited: bool = False
 
     @property
     def is_about_the_device(self) -> bool:
@@ -94,21 +97,23 @@ def _stretch(file: str, first: Any, last: Any, term: str = "") -> SourceSpan:
     )
 
 
-def _branches(symbol: Symbol, function: Function, known: set[str]) -> Iterator[Branch]:
-    """Yields the function's arms whose code or test is not among the `known` syntax of the old code."""
+def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[str]) -> Iterator[Branch]:
+    """Yields the arms whose code or test is not among the `known` syntax, or that use a `changed` variable."""
     kernels = (node for node in ast.walk(function) if isinstance(node, Function) and is_kernel(node))
     owners = {node: kernel.name for kernel in kernels for statement in kernel.body for node in ast.walk(statement)}
     for test, arm in _arms(function):
         is_new = any(ast.dump(statement) not in known for statement in arm)
         has_new_test = test is not None and ast.dump(test) not in known
-        if (is_new or has_new_test) and not isinstance(arm[-1], ast.Raise | ast.Pass):
+        is_affected = test is not None and any(changed & (loads(part) | stores(part)) for part in arm)
+        if (is_new or has_new_test or is_affected) and not isinstance(arm[-1], ast.Raise | ast.Pass):
             does_work = isinstance(arm[0], ast.expr) or any(is_launch(node) for part in arm for node in ast.walk(part))
             yield Branch(
                 _stretch(symbol.file, arm[0], arm[-1]),
                 condition=ast.unparse(test) if test else _EXCEPT,
-                fallback=not is_new and does_work,
+                fallback=has_new_test and not is_new and does_work,
                 symbol=symbol,
                 kernel=owners.get(arm[0]),
+                is_unedited=not (is_new or has_new_test),
             )
 
 
@@ -121,6 +126,8 @@ def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | 
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             parts = [node.left, node.right]
         elif isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum"):
+            parts = node.args
+        elif isinstance(node, ast.Call) and last_name(node) == "cdiv" and known is not None:
             parts = node.args
         if not parts or ast.dump(node) in (known or ()):
             continue
@@ -147,19 +154,29 @@ class Additions:
             for node in (
                 definition for definition in after.symbols.get(symbol.name, []) if isinstance(definition, Function)
             ):
-                self.branches += _branches(symbol, node, known)
+                earlier = before.symbols.get(symbol.name, [])
+                self.branches += _branches(symbol, node, known, changed_names(earlier, node) if earlier else set())
                 self.thresholds += _thresholds(symbol.file, after, node, known)
                 self._calls += [call for call in calls(node) if ast.dump(call) not in known]
         self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
+        if any(branch.is_unedited for branch in self.branches):
+            flow = ArgumentFlow(case.after, case.sites)
+            self.branches = [
+                branch
+                for branch in self.branches
+                if not branch.is_unedited
+                or (flow.depends_on_arguments(branch.condition) and not branch.is_about_the_device)
+            ]
 
     def thresholds_of(self, site: Site) -> list[Threshold]:
-        """The new thresholds, then the old ones in the site's host code.
+        """The new thresholds, then the old ones in the site's host code and in the kernels that are edited.
 
         The old ones matter because a fault may lie on a path that the baseline already chooses by size.
         """
         code, old = self._case.after, list[Threshold]()
         for symbol in sorted(code.reach(site.entries), key=str):
-            if isinstance(node := code[symbol.file].definition(symbol.name), Function) and not is_kernel(node):
+            node = code[symbol.file].definition(symbol.name)
+            if isinstance(node, Function) and (symbol in self._case.candidate.symbols or not is_kernel(node)):
                 old += _thresholds(symbol.file, code[symbol.file], node, None)
         return (
             self.thresholds
@@ -171,8 +188,9 @@ class Additions:
         """The GPU generations to pretend to have, so that both arms of a new test of the generation run."""
         code, own = self._case.after, self._case.profile.device.generation
         # The test may also be a launch's argument, on which the kernel branches.
-        texts = [branch.condition for branch in self.branches if branch.condition != _EXCEPT]
-        texts += map(ast.unparse, self._calls if self.branches else [])
+        edited = [branch for branch in self.branches if not branch.is_unedited]
+        texts = [branch.condition for branch in edited if branch.condition != _EXCEPT]
+        texts += map(ast.unparse, self._calls if edited else [])
         named = set().union(*(loads(ast.parse(text)) for text in texts))
         called = {symbol for symbol in code.reach(self._case.candidate.symbols) if symbol.name in named}
         texts += [ast.unparse(node) for symbol in called for node in code[symbol.file].symbols.get(symbol.name, [])]

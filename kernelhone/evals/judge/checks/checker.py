@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from kernelhone.errors import SandboxError, UncheckableError, WorkerLostError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Capture, Probe, Site, Symbol
-from kernelhone.kernels.measure.input_generation import with_related_sizes
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.sandbox.protocol import Call, Comparison, Replayed
 
 Runner = Callable[[Call], Replayed]
+# An error within this many times its limit may be one unlucky draw.
+_NEAR_THE_LIMIT = 3
+_RETRY_SEEDS = (1001, 1002)
+# Once a candidate is known to be this imprecise, smaller errors need not be told from bugs one by one.
+_MAX_UNEXAMINED_ERROR = 0.03
 
 
 @dataclass
@@ -30,7 +34,7 @@ class ProbeFailure:
         return self.site.capture(self.probe.capture)
 
     def __str__(self) -> str:
-        return f"{self.fault} [`{self.site.root.name}` on {self.capture}: {self.probe}]"
+        return f"{self.fault} [`{self.site.root.name}` on {self.capture}: {self.probe.describe(self.capture.domains)}]"
 
 
 @dataclass
@@ -38,10 +42,12 @@ class Checker:
     """Checks one candidate on one probe at a time, and keeps the totals."""
 
     case: GateInput
-    counted: int = 0
+    counted: list[Probe] = field(default_factory=list)
     undefined: int = 0
     # Only the workload's own calls count here. Where a probe's result cancels to nothing, any version's error is huge.
     worst_error: float = 0
+    # The largest error that is beyond the policy, and that a lower precision explains.
+    rounding_error: float = 0
     saw_other_bits: bool = False
     oracles: set[str] = field(default_factory=set)
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
@@ -53,16 +59,18 @@ class Checker:
         """The kernels that the candidate launched in the probes that counted."""
         return {kernel for _, replayed in self.replays for kernel in replayed.kernels}
 
-    def check(self, site: Site, probe: Probe, run: Runner) -> ProbeFailure | None:
+    def check(self, site: Site, probe: Probe, run: Runner, judges_precision: bool = True) -> ProbeFailure | None:
         """Returns the candidate's failure on the probe, if any. `run` runs the candidate.
 
-        A probe on which the baseline is not well defined does not count. If that probe is the workload's own call,
-        nothing can be checked, and `UncheckableError` is raised.
+        A lack of precision is no failure, and is noted in `rounding_error`. A probe on which the baseline is not well
+        defined does not count. If that probe is the workload's own call, `UncheckableError` is raised.
         """
         comparison = self._attempt(site, probe, run)
-        if comparison.undefined and (related := with_related_sizes(site.capture(probe.capture), probe)):
-            probe, comparison = related, self._attempt(site, related, run)
         is_real, error = probe == Probe(capture=probe.capture), self._error
+        if comparison.is_rounding:
+            if judges_precision and self._is_repeatable(site, probe, run, comparison):
+                self.rounding_error = max(self.rounding_error, comparison.worst_error)
+            comparison.fault = ""
         crashed_on_real = is_real and error is not None
         if comparison.fault and not crashed_on_real and (fault := self._second_baseline_fault(site, probe)):
             comparison = Comparison(undefined=f"the baseline disagrees with itself in another process ({fault})")
@@ -70,8 +78,8 @@ class Checker:
             raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
         if comparison.undefined:
             self.undefined += 1
-        else:
-            self.counted += 1
+        elif not comparison.fault:
+            self.counted.append(probe)
         self.oracles.update(comparison.oracles)
         if is_real:
             self.worst_error = max(self.worst_error, comparison.worst_error)
@@ -81,20 +89,32 @@ class Checker:
             return None
         return ProbeFailure(site, probe, comparison.fault, cost_a_worker=isinstance(error, WorkerLostError))
 
+    def _is_repeatable(self, site: Site, probe: Probe, run: Runner, comparison: Comparison) -> bool:
+        """Whether new draws show the lack of precision too. Near the limit, every one must."""
+        is_near = comparison.excess <= _NEAR_THE_LIMIT
+        if self.rounding_error or (probe == Probe(capture=probe.capture) and not is_near):
+            return True
+        values = "fresh" if probe.values == "captured" else probe.values
+        failures = (
+            bool(self._attempt(site, probe.changed(values=values, seed=seed), run).fault) for seed in _RETRY_SEEDS
+        )
+        return all(failures) if is_near else any(failures)
+
     def _attempt(self, site: Site, probe: Probe, run: Runner) -> Comparison:
-        workers, call = self.case.workers, call_of(site, probe)
-        if workers.is_known_undefined(probe):
+        workers = self.case.workers
+        if workers.is_known_undefined(site, expected := self.for_baseline(probe)):
             return Comparison(undefined="the baseline is not well defined")
-        try:
-            why_not = workers.baseline.runner.expect(call).undefined
-        except SandboxError as error:
-            why_not = f"the baseline fails: {error}"
-        if why_not:
-            # The workload's own call is tried afresh each time, since much depends on it.
-            if probe != Probe(capture=probe.capture):
-                workers.note_undefined(probe)
-            return Comparison(undefined=why_not)
-        return self._compare(call, run)
+        expectation = workers.expect(site, expected)
+        if expectation.undefined:
+            return Comparison(undefined=expectation.undefined)
+        changes_structure = probe.patterns or probe.arguments or probe.given or probe.dimensions
+        if changes_structure and not expectation.is_sound:
+            return Comparison(undefined="the baseline strays or gives NaN")
+        return self._compare(call_of(site, probe), run)
+
+    def for_baseline(self, probe: Probe) -> Probe:
+        """The probe as the baseline runs it. Only for equal bits need its autotuners be steered too."""
+        return probe if self.case.policy == "exact" else probe.changed(autotune_config=None)
 
     def _compare(self, call: Call, run: Runner, counts: bool = True) -> Comparison:
         self._error = None
@@ -107,10 +127,9 @@ class Checker:
             # An autotuner skips a configuration that does not fit the device.
             skipped = call.probe.autotune_config is not None and error.exception == "OutOfResources"
             return Comparison(undefined=str(error)) if skipped else Comparison(fault=f"it fails: {error}")
+        budget = max(self.case.settings.max_error or 0, min(self.rounding_error, _MAX_UNEXAMINED_ERROR))
         try:
-            comparison = self.case.workers.baseline.runner.compare(
-                replayed.results, self.case.policy, self.case.settings.max_error or 0
-            )
+            comparison = self.case.workers.baseline.runner.compare(replayed.results, self.case.policy, budget)
         except SandboxError as error:
             raise UncheckableError(f"the comparison itself failed: {error}") from None
         if counts and not comparison.undefined:
@@ -120,4 +139,4 @@ class Checker:
     def _second_baseline_fault(self, site: Site, probe: Probe) -> str:
         """How a second process of the baseline fails the same check. If it does, the candidate is not to blame."""
         comparison = self._compare(call_of(site, probe), self.case.workers.second_baseline().runner.run, counts=False)
-        return comparison.fault or comparison.undefined
+        return "" if comparison.is_rounding else comparison.fault or comparison.undefined

@@ -4,6 +4,7 @@ The host code runs on meta tensors, which have sizes and no memory, and the IR o
 """
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,7 +87,7 @@ def compiling_ahead(case: GateInput, site: Site) -> Iterator[None]:
         version for version in (case.workers.baseline, case.candidate_version) if version.compiler is not version.runner
     ]
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(compile_all)
+        pool.submit(contextvars.copy_context().run, compile_all)
         yield
 
 

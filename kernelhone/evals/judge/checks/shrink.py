@@ -15,12 +15,21 @@ from kernelhone.records import Counterexample
 _MAX_TRIES = 24
 
 
+def _without(table: dict[Any, Any], key: Any) -> dict[Any, Any]:
+    return {other: value for other, value in table.items() if other != key}
+
+
 def _simpler(failure: ProbeFailure) -> Iterator[Probe]:
     """Yields simpler probes: first with one departure from the capture undone, then with one size made smaller."""
     probe, plain = failure.probe, Probe(capture=failure.probe.capture)
-    for name in ("layout", "lengths", "widened", "arguments", "stale", "autotune_config"):
-        if getattr(probe, name) != getattr(plain, name):
+    for name, value in probe:
+        if isinstance(value, dict) and name != "dtypes":
+            yield from (probe.model_copy(update={name: _without(value, key)}) for key in value if name != "sizes")
+        elif name not in ("values", "seed", "only") and value != getattr(plain, name):
             yield probe.model_copy(update={name: getattr(plain, name)})
+    for size, now in probe.sizes.items():
+        if now > size:
+            yield probe.model_copy(update={"sizes": _without(probe.sizes, size)})
     sizes = Sizes(failure.capture)
     for size in dict.fromkeys(sizes.outer + sizes.inner):
         now = probe.sizes.get(size, size)
@@ -58,7 +67,7 @@ def describe(failure: ProbeFailure) -> Counterexample:
     fields = {"site": site.id, "call": site.captures.index(failure.capture)}
     fields |= probe.model_dump(mode="json", exclude_defaults=True, exclude={"capture"})
     return Counterexample(
-        inputs=f"{site.root.name}({', '.join(tensors)}) with {probe.model_copy(update={'sizes': {}})}",
+        inputs=f"{site.root.name}({', '.join(tensors)}) with {probe.model_copy(update={'sizes': {}}).describe(failure.capture.domains)}",
         fault=failure.fault,
         probe=json.dumps(fields, separators=(",", ":")),
     )

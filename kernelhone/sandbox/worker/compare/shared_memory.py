@@ -38,6 +38,7 @@ class SharedResults:
         return {
             "byte_ranges": byte_ranges,
             "facts": observation.facts,
+            "strides": observation.strides,
             "in_bounds": observation.in_bounds,
             "reads_in_bounds": observation.reads_in_bounds,
             "race_free": observation.race_free,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -18,23 +19,64 @@ RMS_FACTOR = 2.0
 UNDEFINED_ERROR = 0.05
 # The share of a quantized output that may move, by one step.
 QUANTIZED_SHARE = 1e-3
+# The relative step of bf16, which is the coarsest rounding that still counts as a choice of precision.
+COARSE_EPS = 2.0**-7
+# Rounding to nearest leaves a result's scale alone, and truncating to TF32 changes it by less than this.
+_MAX_BIAS = 2e-3
+_MIN_ELEMENTS_FOR_BIAS = 16
 _PIECE_ELEMENTS = 1 << 22
+# Where the baseline's own NaNs and infinities must be matched: everywhere, only at its infinities, or nowhere.
+Specials = Literal["all", "infinities", "none"]
 
 
 @dataclass
 class Errors:
+    """The relative errors of one tensor. `along` adds up their parts in the direction of the reference."""
+
     worst: float = 0.0
     squares: float = 0.0
     count: int = 0
+    along: float = 0.0
+    reference_squares: float = 0.0
 
-    def add(self, errors: torch.Tensor, count: int) -> None:
-        self.worst = max(self.worst, float(errors.max()))
-        self.squares += float(errors.square().sum())
+    def add(self, errors: torch.Tensor, reference: torch.Tensor, count: int) -> None:
+        sums = [errors.abs().max(), errors.square().sum(), (errors * reference).sum(), reference.square().sum()]
+        worst, squares, along, reference_squares = torch.stack(sums).tolist()
+        self.worst = max(self.worst, worst)
+        self.squares += squares
+        self.along += along
+        self.reference_squares += reference_squares
         self.count += count
 
     @property
     def rms(self) -> float:
         return math.sqrt(self.squares / max(1, self.count))
+
+    @property
+    def is_a_wrong_scale(self) -> bool:
+        """Whether the error is nearly all one factor on the whole tensor, which rounding does not produce."""
+        if self.count < _MIN_ELEMENTS_FOR_BIAS or not self.reference_squares:
+            return False
+        bias = self.along / self.reference_squares
+        return abs(bias) > _MAX_BIAS and bias * self.along > 0.95 * self.squares
+
+
+@dataclass
+class Limits:
+    """The largest errors that are allowed."""
+
+    worst: float
+    rms: float
+
+    def excess(self, errors: Errors) -> float:
+        """How many times its limit the larger error is."""
+        pairs = ((errors.worst, self.worst), (errors.rms, self.rms))
+        return max(error / limit if limit else math.inf if error else 0 for error, limit in pairs)
+
+    def complaint(self, errors: Errors, policy: str) -> str:
+        is_worst = errors.worst > self.worst
+        kind, error, limit = ("a worst", errors.worst, self.worst) if is_worst else ("an RMS", errors.rms, self.rms)
+        return f"has {kind} relative error of {error:.2g}, where policy `{policy}` allows {limit:.2g}"
 
 
 def pieces(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
@@ -66,16 +108,20 @@ def _equal(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return (left == right) | (left.isnan() & right.isnan())
 
 
-def defined(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """A mask of the elements on which two runs of the baseline, on different poison, agree."""
+def defined(first: torch.Tensor, second: torch.Tensor, is_noisy: bool = False) -> torch.Tensor:
+    """A mask of the elements on which two runs of the baseline, on different poison, agree.
+
+    The runs of a noisy baseline, such as one that adds under locks, may differ by any finite amount.
+    """
     if not first.is_floating_point():
         return first == second
     left, right = _widened(first), _widened(second)
-    return _equal(left, right) | ((left - right).abs() / _scale(left, first.dtype) < UNDEFINED_ERROR)
+    is_near = (left - right).abs() / _scale(left, first.dtype) < (math.inf if is_noisy else UNDEFINED_ERROR)
+    return _equal(left, right) | is_near
 
 
-def undefined_count(first: torch.Tensor, second: torch.Tensor) -> int:
-    return sum(int((~defined(*piece)).sum()) for piece in pieces(first, second))
+def undefined_count(first: torch.Tensor, second: torch.Tensor, is_noisy: bool) -> int:
+    return sum(int((~defined(left, right, is_noisy)).sum()) for left, right in pieces(first, second))
 
 
 def _floors(dtype: torch.dtype, count: int, has_oracle: bool) -> tuple[float, float]:
@@ -87,68 +133,101 @@ def _floors(dtype: torch.dtype, count: int, has_oracle: bool) -> tuple[float, fl
     return (eps, eps / math.sqrt(max(1, count))) if has_oracle else (4 * eps, eps / 2)
 
 
-def compare_floats(
-    runs: tuple[torch.Tensor, torch.Tensor],
-    oracle: torch.Tensor | None,
-    got: torch.Tensor,
-    policy: str,
-    budget: float,
-    nan_is_free: bool = False,
-    cancels: bool = False,
-) -> tuple[str, float]:
-    """Returns what is wrong with the candidate's tensor, or "", and its worst error.
+class FloatResult:
+    """One float result of the baseline, from two runs, against which other versions of it are measured.
 
     A result that `cancels` to about nothing has no size of its own, so the baseline's largest error stands in.
     """
-    dtype = runs[0].dtype
-    # The errors of the baseline, of the candidate, and between the baseline's two runs.
-    baseline_errors, candidate_errors, spread = Errors(), Errors(), Errors()
-    for first, second, wide, candidate in pieces(*runs, runs[0] if oracle is None else oracle, got):
-        mask = defined(first, second)
-        baseline, second, candidate = _widened(first), _widened(second), _widened(candidate)
-        if nan_is_free:
-            mask &= ~baseline.isnan()
-        wide = wide.to(baseline.dtype)
-        # Where only the narrow run overflowed, a finite result is no worse.
-        excused = ~baseline.isfinite() & wide.isfinite() & candidate.isfinite()
-        special = mask & ~(baseline.isfinite() & candidate.isfinite()) & ~_equal(baseline, candidate) & ~excused
-        if special.any():
-            return f"holds {float(candidate[special][0])} where the baseline holds {float(baseline[special][0]):g}", 1.0
-        mask &= baseline.isfinite()
-        reference = torch.where(wide.isfinite(), wide, baseline)
-        scale, count = _scale(torch.where(mask, reference, 0), dtype), int(mask.sum())
-        if cancels:
-            scale = scale + torch.where(mask, baseline - reference, 0).abs().max()
-        for errors, difference in (
-            (baseline_errors, baseline - reference),
-            (candidate_errors, candidate - reference),
-            (spread, baseline - second),
+
+    def __init__(
+        self,
+        runs: tuple[torch.Tensor, torch.Tensor],
+        oracle: torch.Tensor | None,
+        specials: Specials = "all",
+        cancels: bool = False,
+        is_noisy: bool = False,
+    ) -> None:
+        self._runs, self._oracle, self._specials = runs, oracle, specials
+        self._cancels, self._is_noisy = cancels, is_noisy
+        # The largest errors that the baseline itself has shown.
+        self._worst = self._rms = 0.0
+        for run in runs:
+            self.allow(run)
+
+    def allow(self, own: torch.Tensor, weight: float = 1) -> None:
+        """Counts another result of the baseline as its own error."""
+        errors = self.errors(own)
+        self._worst, self._rms = max(self._worst, weight * errors.worst), max(self._rms, weight * errors.rms)
+        self._count = errors.count
+
+    def limits(self, policy: str, budget: float = 0) -> Limits:
+        floors = (0.0, 0.0)
+        if policy != "exact":
+            floors = _floors(self._runs[0].dtype, self._count, self._oracle is not None)
+        worst, rms = floors[0] + WORST_FACTOR * self._worst, floors[1] + RMS_FACTOR * self._rms
+        return Limits(max(budget, worst), max(budget, rms))
+
+    def _pieces(self, other: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """Yields where the baseline is defined, and the baseline, the oracle and `other` in one wide dtype."""
+        for first, second, wide, theirs in pieces(
+            *self._runs, self._runs[0] if self._oracle is None else self._oracle, other
         ):
-            errors.add(torch.where(mask, difference.abs() / scale, 0), count)
-    if policy == "exact":
-        limits = (WORST_FACTOR * spread.worst, RMS_FACTOR * spread.rms)
-    else:
-        worst_floor, rms_floor = _floors(dtype, baseline_errors.count, oracle is not None)
-        limits = (
-            max(budget, worst_floor + WORST_FACTOR * max(baseline_errors.worst, spread.worst)),
-            max(budget, rms_floor + RMS_FACTOR * max(baseline_errors.rms, spread.rms)),
-        )
-    for kind, error, limit in zip(
-        ("worst", "RMS"), (candidate_errors.worst, candidate_errors.rms), limits, strict=True
-    ):
-        if error > limit:
-            return f"has a {kind} relative error of {error:.2g}, where policy `{policy}` allows {limit:.2g}", error
-    return "", candidate_errors.worst
+            baseline = _widened(first)
+            yield [defined(first, second, self._is_noisy), baseline, wide.to(baseline.dtype), _widened(theirs)]
+
+    def special_fault(self, got: torch.Tensor) -> str:
+        """Names a NaN or an infinity that only one side has."""
+        for mask, baseline, wide, candidate in self._pieces(got):
+            overflows = baseline.isnan() | baseline.isposinf()
+            # Next to an overflow of the baseline, a candidate may overflow too.
+            if self._specials == "none" and overflows.any():
+                continue
+            if self._specials != "all":
+                mask &= baseline.isfinite() if self._specials == "none" else ~baseline.isnan()
+            # Where only the narrow run overflowed, a finite result is no worse.
+            excused = ~baseline.isfinite() & wide.isfinite() & candidate.isfinite()
+            special = mask & ~(baseline.isfinite() & candidate.isfinite()) & ~_equal(baseline, candidate) & ~excused
+            if special.any():
+                return f"holds {float(candidate[special][0])} where the baseline holds {float(baseline[special][0]):g}"
+        return ""
+
+    def errors(self, other: torch.Tensor) -> Errors:
+        """The errors of another version, where both it and the baseline are finite."""
+        errors = Errors()
+        for mask, baseline, wide, theirs in self._pieces(other):
+            mask &= baseline.isfinite()
+            reference = torch.where(mask, torch.where(wide.isfinite(), wide, baseline), 0)
+            scale = _scale(reference, self._runs[0].dtype)
+            if self._cancels:
+                scale = scale + torch.where(mask, baseline - reference, 0).abs().max()
+            mask &= theirs.isfinite()
+            errors.add(torch.where(mask, (theirs - reference) / scale, 0), reference / scale, int(mask.sum()))
+        return errors
 
 
-def compare_integers(runs: tuple[torch.Tensor, torch.Tensor], got: torch.Tensor, quantized: bool) -> str:
-    changed = far = 0
-    for first, second, candidate in pieces(*runs, got):
-        wrong = defined(first, second) & (first != candidate)
-        changed += int(wrong.sum())
-        if quantized:
-            far += int((wrong & ((first.short() - candidate.short()).abs() > 1)).sum())
-    is_rounding_noise = quantized and not far and changed <= QUANTIZED_SHARE * got.numel()
-    if changed and not is_rounding_noise:
-        return f"differs in {changed} of {got.numel()} places"
-    return ""
+class IntegerResult:
+    """One integer result of the baseline. Computed from floats, some of its elements may hang on rounding."""
+
+    def __init__(self, runs: tuple[torch.Tensor, torch.Tensor], quantized: bool) -> None:
+        self._first, self._quantized = runs[0], quantized
+        self._is_defined = runs[0] == runs[1]
+        self._is_unstable = torch.zeros_like(self._is_defined)
+        self._most_changed = 0
+
+    def allow(self, own: torch.Tensor) -> None:
+        """Counts the elements that differ in another result of the baseline as unstable."""
+        self._is_unstable |= (changed := own != self._first)
+        self._most_changed = max(self._most_changed, int(changed.sum()))
+
+    def fault(self, got: torch.Tensor) -> str:
+        got = got.to(self._first.device)
+        wrong = self._is_defined & (self._first != got)
+        if not (changed := int(wrong.sum())):
+            return ""
+        is_rare = self._quantized and changed <= QUANTIZED_SHARE * got.numel()
+        if is_rare and int((self._first[wrong].short() - got[wrong].short()).abs().max()) == 1:
+            return ""
+        # A few draws cannot show every unstable element.
+        on_stable = int((wrong & ~self._is_unstable).sum())
+        is_noise = changed <= 2 * self._most_changed and on_stable <= changed // 10
+        return "" if is_noise else f"differs in {changed} of {got.numel()} places"

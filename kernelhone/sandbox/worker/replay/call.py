@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,12 +16,13 @@ from ..runtime.guarded_memory import PLAIN_TENSORS, Arena, same_bits
 from ..runtime.pytree import SCALARS, leaves
 from ..triton_compat import autotuner, launch_hook
 from . import fake_arch
-from .deserialize import Deserialized, has_dtype
-from .perturb import LENGTH_FACTOR, UndefinedProbeError, redraw
-from .scalars import adapt, adapt_grid, dropping_extra_arguments
-from .scalars import scalars as scalars_of
+from .backward import Backward
+from .deserialize import Deserialized, Precision, narrowest_floats
+from .perturb import UndefinedProbeError, redraw
+from .scalars import adapt, adapt_grid, by_name, defaults_of, dropping_extra_arguments
 
-_HALVES = (torch.float16, torch.bfloat16)
+# A probe with any of these has sizes, dtypes or options that the workload's call does not.
+_SYNTHETIC = ("sizes", "dimensions", "arguments", "given", "dtypes")
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Observation:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     facts: dict[str, str] = field(default_factory=dict)
     unchanged: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The strides of each result that is not contiguous.
+    strides: dict[str, list[int]] = field(default_factory=dict)
     # The results that share memory with an input or with an earlier result.
     aliases: set[str] = field(default_factory=set)
     in_bounds: bool = True
@@ -55,22 +57,21 @@ class Replay:
         arena: Arena | None = None,
         oracle: Literal["", "baseline", "reference"] = "",
         kind: type[Deserialized] = Deserialized,
+        jitter: tuple[int, float] | None = None,
     ) -> None:
-        self.request, self.probe = request, request["probe"] | {"integers_are_data": request["integers_are_data"]}
+        self.request, self.probe = request, request["probe"]
         self.arena, self._oracle = arena or Arena(0), oracle
         call, gradients = capture_folders(request)
-        widen: tuple[torch.dtype, ...] = ()
         self.widened = bool(oracle) or self.probe["widened"]
-        if self.widened:
-            widen = _HALVES if has_dtype(call, ("float16", "bfloat16")) else (torch.float32,)
+        precision = Precision(narrowest_floats(call, self.probe) if self.widened else (), jitter)
         # Tuning would compile every configuration for each call that the workload never made.
-        self.is_synthetic = self.widened or bool(self.probe["sizes"] or self.probe["arguments"])
-        self._call = kind(call, self.probe, self.arena, widen)
-        self._gradients = kind(gradients, self.probe, self.arena, widen) if os.path.isdir(gradients) else None
+        self.is_synthetic = self.widened or any(self.probe[field] for field in _SYNTHETIC)
+        self._call = kind(call, request, self.arena, precision)
+        self._gradients = kind(gradients, request, self.arena, precision) if os.path.isdir(gradients) else None
+        self._backward = Backward(self.probe["backward"])
+        self._kept: tuple[dict[str, Any], list[torch.Tensor]] | None = None
         if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
             raise UndefinedProbeError("the call has no incoming gradient")
-        if self.probe["lengths"] == "longer":
-            self._refuse_stated_maximum()
         if self.probe["values"] == "captured":
             for index in self._call.regions.keys() & request["stale_outputs"]:
                 self._call.regions[index].zero_()
@@ -78,17 +79,36 @@ class Replay:
         self._pristine = {name: region.clone() for name, region in self._regions.items()}
         self.inputs = self.mutated = list(self._regions)
 
-    def _refuse_stated_maximum(self) -> None:
-        call, tensors = self._call.load()
-        captured = (int(tensors[self.probe["only"]].max()) + 1) // LENGTH_FACTOR
-        if any(type(value) is int and value >= captured for _, value in self._named_leaves(call)):
-            raise UndefinedProbeError("an argument may state the longest length")
+    def _root(self) -> Any:
+        return loader.find(loader.module_for(self.request["root"]["file"]), self.request["root"]["name"])
+
+    def defaults(self) -> dict[str, Any]:
+        """The default arguments of the site's function."""
+        if self.request["kind"] == "launch":
+            return {}
+        root = self._root()
+        function = root.forward if self.request["kind"] == "autograd" else getattr(root, "__func__", root)
+        return defaults_of(getattr(function, "_init_fn", function))
+
+    def load(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
+        """The probe's call as new objects, and its tensors."""
+        if self._kept:
+            return self._kept
+        (call, tensors), probe = self._call.load(), self.probe
+        ties = {old: new for old, new in self._call.ties().items() if old != new}
+        given = zip(reversed(probe["given"]), reversed(tensors), strict=False)
+        chosen = probe["dimensions"] | probe["arguments"] | {spec["name"]: tensor for spec, tensor in given}
+        if "grid" in call:
+            call["grid"] = adapt_grid(call, ties)
+        if chosen or ties:
+            adapt(call, self.request["parameters"], self.defaults() if chosen else {}, chosen, ties)
+        return call, tensors
 
     def _target(self, dispatched: bool = False) -> Any:
         if self._oracle == "reference":
             named = self.request["reference"]
             return dropping_extra_arguments(loader.find(loader.module_for(named["file"]), named["name"]))
-        root = loader.find(loader.module_for(self.request["root"]["file"]), self.request["root"]["name"])
+        root = self._root()
         if self.request["kind"] == "autograd":
             return root.apply
         if self.request["kind"] == "launch":
@@ -96,17 +116,14 @@ class Replay:
         # A method was captured with its `self` or `cls`, and a custom operator below its dispatcher.
         return getattr(root, "__func__", None) or (root if dispatched else getattr(root, "_init_fn", root))
 
-    def _named_leaves(self, call: dict[str, Any]) -> list[tuple[str, Any]]:
-        names: list[str] = self.request["parameters"]
-        given = {
-            names[index] if index < len(names) else f"args[{index}]": value for index, value in enumerate(call["args"])
-        }
-        given |= call["kwargs"] | {name: call["globals"][name] for name in self.request["restored_globals"]}
+    def named_leaves(self, call: dict[str, Any]) -> list[tuple[str, Any]]:
+        given = by_name(call, self.request["parameters"])
+        given |= {name: call["globals"][name] for name in self.request["restored_globals"]}
         return [leaf for name, value in given.items() for leaf in leaves(value, name)]
 
     def _name_regions(self) -> dict[str, torch.Tensor]:
-        call, tensors = self._call.load()
-        names = {id(value): name for name, value in reversed(self._named_leaves(call))}
+        call, tensors = self.load()
+        names = {id(value): name for name, value in reversed(self.named_leaves(call))}
         regions = {
             f"input {names.get(id(tensors[index]), index)}": region for index, region in self._call.regions.items()
         }
@@ -125,8 +142,11 @@ class Replay:
         captured = self._call.load()[0]["globals"]
         return [name for name, value in captured.items() if not _is_same_scalar(module.get(name, ...), value)]
 
-    def scalars(self) -> dict[str, Any]:
-        return scalars_of(self._call.load()[0], self.request["parameters"], self._target())
+    def index_of(self, tensor: torch.Tensor) -> int | None:
+        """The index of the call's tensor in whose memory this one lies."""
+        address = tensor.untyped_storage().data_ptr()
+        regions = self._call.regions.items()
+        return next((index for index, region in regions if region.untyped_storage().data_ptr() == address), None)
 
     def refill(self, other: Replay) -> None:
         """Makes the next call run on the other replay's values, in this replay's memory."""
@@ -141,36 +161,36 @@ class Replay:
         """
         for name in self.mutated:
             self._regions[name].copy_(self._pristine[name])
-        call, tensors = self._call.load()
+        call, tensors = self.load()
         incoming = self._gradients.load()[0] if self._gradients else None
         restored = {name: call["globals"][name] for name in self.request["restored_globals"]}
         vars(loader.module_for(self.request["root"]["file"])).update(restored)
         target = through(self._target(dispatched=True)) if through else self._target()
-        ties = self._call.ties()
-        target = target[adapt_grid(call, self.probe, ties)] if "grid" in call else target
-        args, kwargs = adapt(call, self.request["parameters"], self.probe, ties)
-        named = self._named_leaves(call)
+        target = target[call["grid"]] if "grid" in call else target
+        named = self.named_leaves(call)
         names = {id(value): name for name, value in reversed(named)}
         differentiable = {
             names.get(id(tensor), str(index)): tensor for index, tensor in enumerate(tensors) if tensor.requires_grad
         }
         edges = {name: torch.autograd.graph.get_gradient_edge(tensor) for name, tensor in differentiable.items()}
-        global_state = call[torch_state.CAPTURE_KEY]
+        global_state = call[torch_state.CAPTURE_KEY] | ({"grad": True} if self.probe["trainable"] else {})
         torch_state.restore(global_state)
 
         def invoke() -> Any:
             with torch_state.modes(global_state, autocast=not self.widened):
-                result = target(*args, **kwargs)
+                result = target(*call["args"], **call["kwargs"])
             result = None if "grid" in call else result
             if observation is not None:
                 before = dict(named)
                 state = [
-                    (name, value) for name, value in self._named_leaves(call) if _replaced(before.get(name, ...), value)
+                    (name, value) for name, value in self.named_leaves(call) if _replaced(before.get(name, ...), value)
                 ]
                 self._note_results(
                     observation, [*leaves(result, "output"), *((f"state {name}", value) for name, value in state)]
                 )
-            gradients = self._backward(result, edges, incoming, synthesize=observation is not None)
+            if self.probe["backward"] == "after another call":
+                self._call_forward_on_other_values()
+            gradients = self._backward.run(result, edges, incoming, invents=observation is not None)
             if observation is not None:
                 self._note_results(
                     observation, [(f"gradient of {name}", gradient) for name, gradient in gradients.items()]
@@ -180,34 +200,12 @@ class Replay:
         generation = self.probe["generation"]
         return invoke if generation is None else fake_arch.pretending(generation)(invoke)
 
-    def _backward(self, result: Any, edges: dict[str, Any], incoming: Any, synthesize: bool) -> dict[str, Any]:
-        if incoming is None:
-            outputs = [value for _, value in leaves(result, "") if isinstance(value, torch.Tensor) and value.grad_fn]
-            if not (synthesize and outputs and edges):
-                return {}
-            # The workload never went backward from here, but another caller may, if the baseline allows it.
-            synthetic = [redraw(torch.ones_like(output), "fresh", index) for index, output in enumerate(outputs)]
-            with contextlib.suppress(RuntimeError, NotImplementedError):
-                found = torch.autograd.grad(outputs, list(edges.values()), synthetic, allow_unused=True)
-                return dict(zip(edges, found, strict=True))
-            return {}
-        results = result if isinstance(result, tuple) else (result,)
-        pairs = [
-            (output, gradient)
-            for output, gradient in zip(results, incoming, strict=True)
-            if gradient is not None and output.requires_grad
-        ]
-        if any(output.shape != gradient.shape for output, gradient in pairs):
-            raise UndefinedProbeError("an output does not have the shape of its incoming gradient")
-        if not pairs:
-            return {}
-        found = torch.autograd.grad(
-            [output for output, _ in pairs],
-            list(edges.values()),
-            [gradient for _, gradient in pairs],
-            allow_unused=True,
-        )
-        return dict(zip(edges, found, strict=True))
+    def _call_forward_on_other_values(self) -> None:
+        """Calls the site as a second layer or micro-batch would, between this call's forward and its backward."""
+        probe = self.probe | {"backward": "once", "seed": self.probe["seed"] + 1}
+        call, _ = (other := Replay(self.request | {"probe": probe}, oracle=self._oracle)).load()
+        with torch_state.modes(call[torch_state.CAPTURE_KEY], autocast=not self.widened):
+            other._target()(*call["args"], **call["kwargs"])
 
     def _note_results(self, observation: Observation, values: list[tuple[str, Any]]) -> None:
         owners = {region.untyped_storage().data_ptr(): name for name, region in reversed(self._regions.items())}
@@ -221,8 +219,10 @@ class Replay:
                 observation.facts[name] = f"a {type(value).__name__}, not a plain tensor"
                 continue
             owner = owners.setdefault(value.untyped_storage().data_ptr(), name) if value.numel() else name
-            strides = [step for size, step in zip(value.shape, value.stride(), strict=True) if size > 1]
-            fact = f"{value.dtype} {list(value.shape)} on {value.device.type}, strides {strides}"
+            if not value.is_contiguous():
+                steps = zip(value.shape, value.stride(), strict=True)
+                observation.strides[name] = [step for size, step in steps if size > 1]
+            fact = f"{value.dtype} {list(value.shape)} on {value.device.type}"
             if value.requires_grad:
                 fact += ", differentiable"
             if owner != name:
@@ -247,10 +247,10 @@ class Replay:
         """Calls with other values in one tensor, so that any cache keyed by object, address or other input is stale."""
         if (region := self._call.regions.get(index)) is None:
             raise UndefinedProbeError("the tensor shares its memory")
-        tensors, self.mutated = self._call.keep_objects(), []
+        self._kept, self.mutated = self.load(), []
         region.copy_(redraw(region, "shifted", index))
         self.prepare(Observation())()
-        torch.autograd.graph.increment_version(tensors[index])
+        torch.autograd.graph.increment_version(self._kept[1][index])
         self.mutated = self.inputs
         # The true values now arrive late, so work on a stream that does not wait for them reads the others.
         hold_stream()

@@ -9,15 +9,19 @@ import math
 import os
 import pickle
 import zlib
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import loader
-from ..runtime.guarded_memory import Arena, span, view_of
-from . import perturb
+from ..record.serialize import describe
+from ..runtime.guarded_memory import Arena, raw_bytes, span, view_of
+from . import integers, perturb
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+_HALVES = (torch.float16, torch.bfloat16)
+_FREE: dict[str, Any] = {"name": "", "kind": "any", "bound": [], "longest": None}
 
 
 @functools.lru_cache(maxsize=4)
@@ -35,8 +39,18 @@ def read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
     return table, objects, pieces
 
 
-def has_dtype(folder: str, dtypes: tuple[str, ...]) -> bool:
-    return any(spec["dtype"] in dtypes for spec in read(folder)[0]["tensors"])
+@dataclass(frozen=True)
+class Precision:
+    """How a replay's floats differ from the probe's: the dtypes to widen, and the seed and least size of a jitter."""
+
+    widen: tuple[torch.dtype, ...] = ()
+    jitter: tuple[int, float] | None = None
+
+
+def narrowest_floats(folder: str, probe: dict[str, Any]) -> tuple[torch.dtype, ...]:
+    """The 16-bit dtypes if the probe has a tensor of one, and otherwise fp32."""
+    dtypes = [probe["dtypes"].get(str(index), spec["dtype"]) for index, spec in enumerate(read(folder)[0]["tensors"])]
+    return _HALVES if {"float16", "bfloat16"} & {*dtypes} else (torch.float32,)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -66,32 +80,59 @@ class _Attach(torch.autograd.Function):
 
 
 class Deserialized:
-    """One part of a capture (the call, or its incoming gradients) in guarded memory."""
+    """One part of a capture (the call, or its incoming gradients) in guarded memory. `request` is a `protocol.Call`."""
 
-    def __init__(self, folder: str, probe: dict[str, Any], arena: Arena, widen: tuple[torch.dtype, ...]) -> None:
+    def __init__(self, folder: str, request: dict[str, Any], arena: Arena, precision: Precision) -> None:
         table, self._objects, pieces = read(folder)
-        self._specs = table["tensors"]
-        self._probe, self._arena, self._widen = probe, arena, widen
-        self._is_call = os.path.basename(folder) == "call"
+        self._probe, self._arena, self._precision = request["probe"], arena, precision
+        self._is_call, probe = os.path.basename(folder) == "call", request["probe"]
+        self._specs, sizes = list(table["tensors"]), [storage["bytes"] for storage in table["storages"]]
+        self._domains = list((self._is_call and request["domains"]) or [_FREE] * len(self._specs))
         self._seed = zlib.crc32(f"{self._is_call} {probe['values']} {probe['sizes']} {probe['seed']}".encode())
+        for given in probe["given"] if self._is_call else []:
+            pieces = [*pieces, self._invent(given, len(pieces))]
+            sizes.append(pieces[-1].numel())
+        self._shapes = [self._shape(index) for index in range(len(self._specs))]
         self._views: dict[int, torch.Tensor] = {}
         # The memory that is watched for changes: each view or else its whole storage, by its first tensor's index.
         self.regions: dict[int, torch.Tensor] = {}
-        self._loaded: tuple[Any, list[torch.Tensor]] | None = None
-        self._build([storage["bytes"] for storage in table["storages"]], pieces)
+        # For each captured length that was the longest of a tensor, the longest that it has now.
+        self._longest: dict[int, int] = {}
+        self._build(sizes, pieces)
+
+    def _invent(self, given: dict[str, Any], storage: int) -> torch.Tensor:
+        """Adds a tensor that the workload never passed as if it had been captured, and returns its bytes."""
+        device = max(self._specs, key=lambda spec: math.prod(spec["shape"]))["device"]
+        tensor = integers.invent(given).to(device, getattr(torch, given["dtype"])).contiguous()
+        placement = {"storage": storage, "offset": 0, "device": device, "leaf": True, "parameter": False}
+        self._specs.append(describe(tensor) | placement | {"requires_grad": given["requires_grad"]})
+        self._domains.append(given)
+        return raw_bytes(tensor)
+
+    def _shape(self, index: int) -> list[int]:
+        shape = perturb.resized_shape(self._specs[index]["shape"], self._probe, self._domains[index])
+        is_table = self._domains[index]["kind"] in ("indices", "permutation") and len(shape) == 2
+        is_longer = is_table and "longer" in self._probe["patterns"].values()
+        return [shape[0], shape[1] * integers.LENGTH_FACTOR] if is_longer else shape
+
+    def _own(self, field: str, index: int) -> Any:
+        """The probe's entry for one of the call's tensors."""
+        return self._probe[field].get(str(index)) if self._is_call else None
 
     def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
         probe = self._probe
         floats = sorted({spec["storage"] for spec in self._specs if "float" in spec["dtype"]})
         largest = max(floats, key=sizes.__getitem__, default=None)
+        changes_layout = probe["layout"] != "captured" or any(
+            probe[field] for field in ("sizes", "dimensions", "patterns", "dtypes", "unread")
+        )
         for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
             raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
             specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
             values = probe["values"]
-            if values in perturb.EXTREME:
+            if values in perturb.EXTREME and number in floats:
                 chosen = number == largest if probe["only"] is None else probe["only"] in specs
                 values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
-            changes_layout = probe["sizes"] or probe["layout"] != "captured" or probe["lengths"] != "captured"
             if changes_layout:
                 self._build_views(raw, specs, values)
             else:
@@ -102,36 +143,72 @@ class Deserialized:
         if layout in ("expanded", "dense"):
             # Autograd hands over an expanded gradient after a sum, and a dense one elsewhere.
             return "captured" if self._is_call else layout
-        chosen = self._probe["only"] is None or (self._is_call and self._probe["only"] == index)
-        return layout if chosen and "float" in self._specs[index]["dtype"] else "captured"
+        if self._probe["only"] is None:
+            return layout if "float" in self._specs[index]["dtype"] else "captured"
+        # The number -1 stands for the incoming gradients.
+        return layout if self._probe["only"] == (index if self._is_call else -1) else "captured"
 
     def ties(self) -> dict[int, int]:
-        """Maps each captured stride, and each count of elements or rows, to its new value. Sizes are left out."""
+        """Maps each captured size, stride, longest length, and count of elements or rows to its new value."""
         found: dict[int, int] = {}
         for index, spec in enumerate(self._specs):
             view, shape = self._views[index], spec["shape"]
             old = [math.prod(shape), math.prod(shape[:-1]), *spec["strides"]]
             found = dict(zip(old, [view.numel(), math.prod(view.shape[:-1]), *view.stride()], strict=True)) | found
         sizes = {size for spec in self._specs for size in spec["shape"]}
-        return {old: new for old, new in found.items() if old > 1 and old not in sizes}
+        derived = {old: new for old, new in (found | self._longest).items() if old > 1 and old not in sizes}
+        return derived | {int(old): new for old, new in self._probe["sizes"].items()}
 
-    def _contents(self, tensor: torch.Tensor, values: str, index: int) -> torch.Tensor:
-        if not tensor.is_floating_point() and not tensor.is_complex():
-            return perturb.redraw_integers(tensor, values, self._seed + index, self._probe["integers_are_data"])
-        drawn = perturb.redraw(tensor, values, self._seed + index)
-        return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._widen else drawn
+    def _bound(self, index: int) -> int | None:
+        """The tensor's bound under the probe's sizes. Of axes that have been set apart, the smallest is safe."""
+        if not (bound := self._domains[index]["bound"]):
+            return None
+        now = {size: self._probe["sizes"].get(str(size), size) for size in bound}
+        for size in bound:
+            axes = (zip(spec["shape"], shape, strict=True) for spec, shape in zip(self._specs, self._shapes, strict=True))
+            now[size] = min((new for pairs in axes for old, new in pairs if old == size), default=now[size])
+        return math.prod(now[size] for size in bound)
+
+    def _integers(self, tensor: torch.Tensor, shape: list[int], values: str, index: int) -> torch.Tensor:
+        domain, pattern = self._domains[index], self._own("patterns", index)
+        if "longer" in self._probe["patterns"].values() and pattern is None:
+            return perturb.resize(tensor, shape)
+        # Tensors that describe the same segments must be changed alike.
+        seed = self._seed if domain["longest"] else self._seed + index
+        bound = None if pattern == "longer" else self._bound(index)
+        built = integers.Integers(tensor, domain, shape, bound, pattern, seed).build(values)
+        if domain["longest"] and (lengths := integers.segment_lengths(built, domain["kind"], bound)).numel():
+            self._longest[domain["longest"]] = max(int(lengths.max()), self._longest.get(domain["longest"], 0))
+        return built
+
+    def _contents(self, tensor: torch.Tensor, shape: list[int], values: str, index: int) -> torch.Tensor:
+        is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+        if is_integer:
+            drawn = self._integers(tensor, shape, values, index)
+        else:
+            resized = perturb.resize(tensor, shape)
+            drawn = perturb.redraw(resized, values, self._seed + index, self._domains[index]["kind"])
+        if dtype := self._own("dtypes", index):
+            drawn = drawn.to(getattr(torch, dtype))
+        if ranges := self._own("unread", index):
+            drawn = drawn.clone(memory_format=torch.contiguous_format)
+            for start, stop in ranges:
+                drawn.view(-1)[start:stop] = float("nan")
+        if self._precision.jitter:
+            drawn = perturb.jitter(drawn, *self._precision.jitter)
+        return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._precision.widen else drawn
 
     def _build_storage(self, raw: torch.Tensor, specs: dict[int, Any], values: str) -> None:
         """Keeps strides, offsets and aliasing as they were captured."""
         first, dtypes = next(iter(specs)), {getattr(torch, spec["dtype"]) for spec in specs.values()}
         has_one_dtype = len(dtypes) == 1
         flat = raw.view(*dtypes) if has_one_dtype else raw
-        if has_one_dtype:
+        if has_one_dtype and (flat.is_floating_point() or self._domains[first]["kind"] == "data"):
             # Some values are drawn by the row.
             width = max(1, (specs[first]["shape"] or [1])[-1])
             has_whole_rows = len(specs[first]["shape"]) > 1 and not flat.numel() % width
             rows = flat.view(-1, width) if has_whole_rows else flat
-            flat = self._contents(rows, values, first).view(-1)
+            flat = self._contents(rows, list(rows.shape), values, first).view(-1)
         buffer = self._arena.allocate_input(flat.numel(), flat).copy_(flat)
         for index, spec in specs.items():
             dtype = flat.dtype if has_one_dtype else getattr(torch, spec["dtype"])
@@ -142,34 +219,30 @@ class Deserialized:
         """Gives each distinct view new sizes or strides, and memory of its own."""
         built: dict[str, torch.Tensor] = {}
         for index, spec in specs.items():
-            key = str([spec[name] for name in ("dtype", "offset", "shape", "strides")])
+            shape = self._shapes[index]
+            key = str([shape, *(spec[name] for name in ("dtype", "offset", "shape", "strides"))])
             if key not in built:
                 view = view_of(raw, getattr(torch, spec["dtype"]), spec["offset"], spec["shape"], spec["strides"])
-                resized = perturb.resize(view, self._probe["sizes"], self._probe["axes"])
-                if not self._probe["integers_are_data"]:
-                    resized = perturb.fold_indices(view, resized, self._probe["sizes"])
-                resized = perturb.vary_lengths(resized, self._probe["lengths"], index == self._probe["only"])
-                strides, offset = perturb.lay_out(resized.shape, spec["strides"], self._layout(index))
-                distinct = [size if step else min(size, 1) for size, step in zip(resized.shape, strides, strict=True)]
-                contents = self._contents(resized[tuple(slice(size) for size in distinct)], values, index)
+                strides, offset = perturb.lay_out(shape, spec["strides"], self._layout(index))
+                distinct = [size if step else min(size, 1) for size, step in zip(shape, strides, strict=True)]
+                contents = self._contents(view, distinct, values, index)
                 buffer = self._arena.allocate_input(offset + span(distinct, strides), contents)
                 self.regions[index] = view_of(buffer, contents.dtype, offset, distinct, strides).copy_(contents)
-                built[key] = view_of(buffer, contents.dtype, offset, resized.shape, strides)
+                built[key] = view_of(buffer, contents.dtype, offset, shape, strides)
             self._views[index] = built[key]
 
     def load(self) -> tuple[Any, list[torch.Tensor]]:
         """Makes new objects over the same memory, so that no replay sees what an earlier one did to them."""
-        if self._loaded:
-            return self._loaded
-        tensors = []
+        tensors, trainable = [], self._probe["trainable"] if self._is_call else None
         for index, spec in enumerate(self._specs):
             tensor = self._unlinked(self._views[index])
+            requires_grad = spec["requires_grad"] if trainable is None else index in trainable
             if spec["parameter"]:
-                tensor = torch.nn.Parameter(tensor, spec["requires_grad"])
-            elif spec["requires_grad"] and not spec["leaf"]:
+                tensor = torch.nn.Parameter(tensor, requires_grad)
+            elif requires_grad and not spec["leaf"]:
                 with torch.enable_grad():
                     tensor = _Attach.apply(tensor, torch.ones((), device="cpu", requires_grad=True))
-            elif spec["requires_grad"]:
+            elif requires_grad:
                 tensor.requires_grad_()
             tensors.append(tensor)
         return _Unpickler(self._objects, tensors).load(), tensors
@@ -177,21 +250,15 @@ class Deserialized:
     def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
         return view_of(view, view.dtype, 0, view.shape, view.stride())
 
-    def keep_objects(self) -> list[torch.Tensor]:
-        """Makes every later replay get the same objects, and returns their tensors."""
-        self._loaded = self.load()
-        return self._loaded[1]
-
 
 class MetaDeserialized(Deserialized):
     """A capture as meta tensors, which have any size and no memory. Make it under torch's fake tensor mode."""
 
     def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
         for index, spec in enumerate(self._specs):
-            shape = perturb.resized_shape(spec["shape"], self._probe["sizes"], self._probe["axes"])
-            strides, _ = perturb.lay_out(shape, spec["strides"], self._layout(index))
+            strides, _ = perturb.lay_out(self._shapes[index], spec["strides"], self._layout(index))
             dtype = getattr(torch, spec["dtype"])
-            self._views[index] = torch.empty_strided(shape, strides, dtype=dtype, device=spec["device"])
+            self._views[index] = torch.empty_strided(self._shapes[index], strides, dtype=dtype, device=spec["device"])
 
     def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
         return view.detach()

@@ -39,7 +39,7 @@ def run(
         try:
             hot_swap.activate(variant)
             replay = replay_of(call)
-            replay.mutated = replay.inputs
+            replay.mutated, noted.index_of = replay.inputs, replay.index_of
             invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
             with (

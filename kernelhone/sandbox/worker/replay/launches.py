@@ -37,6 +37,8 @@ class Noted:
     # Configurations that an autotuner would try. They may fail to compile.
     alternatives: list[Compiler] = field(default_factory=list)
     is_oversized: bool = False
+    # This gives the index of the call's tensor that a launch's argument lies in, if there is one.
+    index_of: Callable[[torch.Tensor], int | None] | None = None
     # This callback sees each launch first, and may raise to prevent it.
     on_launch: Callable[[launch_hook.PendingLaunch], None] | None = None
 
@@ -85,6 +87,13 @@ def _caller_locals(kernel: str) -> dict[str, Any]:
     return {name: describe(tensor) for name, tensor in plain.items() if not tensor.is_nested} | dict.fromkeys(numbers)
 
 
+def _inputs(arguments: dict[str, Any]) -> dict[str, int]:
+    if not (_noted and _noted.index_of):
+        return {}
+    indices = {name: _noted.index_of(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    return {name: index for name, index in indices.items() if index is not None}
+
+
 def _describe(launch: launch_hook.PendingLaunch) -> dict[str, Any]:
     kernel, path = launch.function.__name__, launch.function.__code__.co_filename
     arguments, stack = launch.arguments(), stacks.lines(kernel)
@@ -97,6 +106,7 @@ def _describe(launch: launch_hook.PendingLaunch) -> dict[str, Any]:
         "sole_config": launch.single_config_names(),
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
+        "inputs": _inputs(arguments),
         "beside": _caller_locals(kernel) if _noted and _noted.dry else {},
         "constants": {
             name: value

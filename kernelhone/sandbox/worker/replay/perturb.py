@@ -1,12 +1,11 @@
-"""The three ways in which a probe departs from its capture: values, sizes and strides."""
+"""The ways in which a probe's float values, sizes and strides depart from its capture."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-
-from ..record.serialize import INDEX_DTYPES
 
 # Shift and scale, in units of the captured values' spread.
 _DRAWS = {
@@ -14,27 +13,45 @@ _DRAWS = {
     "negative": (-4.0, 1.0),
     "distant": (30.0, 1.0),
     "large": (0.0, 48.0),
+    "huge": (0.0, 2048.0),
     "tiny": (0.0, 1 / 1024),
 }
 # These go to one tensor at a time. On every input at once, they would make any matmul of the inputs ill-conditioned.
-EXTREME = ("distant", "large", "tiny", "infinite")
-LENGTH_FACTOR = 16
+EXTREME = ("distant", "large", "huge", "tiny", "masked", "infinite", "nan")
 _SAMPLE_ELEMENTS = 1 << 14
-_DRAWN_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDEX_DTYPES)
+_NAN_COUNT = 5
+_SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class UndefinedProbeError(Exception):
     """The probe is no valid input of the baseline, so it says nothing about a candidate."""
 
 
-def redraw(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
-    if values == "captured" or not tensor.is_floating_point() or not tensor.numel():
+class StrayProbeError(UndefinedProbeError):
+    """The baseline took the probe, and then left its tensors or left results unwritten."""
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements of the tensor, as fp64 on the host."""
+    return tensor.reshape(-1)[:: max(1, tensor.numel() // _SAMPLE_ELEMENTS) | 1].cpu().double()
+
+
+def is_data(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Where the tensor holds data. Infinities and the ends of the dtype's range are a mask."""
+    return tensor.abs() < min(1e30, torch.finfo(dtype).max)
+
+
+def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> torch.Tensor:
+    """Other values for a float tensor, within the domain that `kind` names."""
+    if values == "captured" or kind == "fixed" or not tensor.is_floating_point() or not tensor.numel():
         return tensor
-    sample = tensor.reshape(-1)[:: max(1, tensor.numel() // _SAMPLE_ELEMENTS) | 1].cpu().double()
-    ordinary = sample[sample.abs() < 1e30]
+    sampled = sample(tensor)
+    ordinary = sampled[sampled.abs() < 1e30]
     spread = (float(ordinary.square().mean().sqrt()) if ordinary.numel() else 0.0) or 1.0
+    if kind in ("unit", "probabilities", "log_probabilities"):
+        spread = 1.0
     # Large values must pass 88, where exp overflows fp32, however small the captured ones are.
-    spread = max(spread, 1.0) if values == "large" else spread
+    spread = max(spread, 1.0) if values in ("large", "huge") else spread
     shift, scale = _DRAWS.get(values, (0.0, 1.0))
     generator = torch.Generator(tensor.device).manual_seed(seed)
     dtype = tensor.dtype if tensor.element_size() > 1 else torch.float16
@@ -43,87 +60,82 @@ def redraw(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
     if values == "sparse":
         # Few distinct values, so that there are ties, and many exact zeros.
         drawn.div_(spread).round_().mul_(spread).view(-1)[: _width(tensor)] = 0
+    drawn = _constrained(drawn, kind, 0 if values == "sparse" else scale * spread / 16)
     drawn.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
-    if values == "infinite" and dtype == tensor.dtype:
-        _mask_out(drawn.view(-1, _width(tensor)))
-    if ordinary.numel() < sample.numel() and dtype == tensor.dtype:
-        # Infinities and the like are a mask, not data.
-        drawn = torch.where(tensor.abs() < min(1e30, torch.finfo(dtype).max), drawn, tensor)
+    if dtype == tensor.dtype:
+        _add_special_values(drawn, values)
+        if ordinary.numel() < sampled.numel():
+            drawn = torch.where(is_data(tensor, dtype), drawn, tensor)
     return drawn.to(tensor.dtype)
+
+
+def _constrained(drawn: torch.Tensor, kind: str, margin: float) -> torch.Tensor:
+    """Maps normally distributed values into a domain. Those of one sign stay `margin` away from zero."""
+    if kind in ("positive", "negative"):
+        return drawn.abs_().add_(margin).mul_(1 if kind == "positive" else -1)
+    if kind == "unit":
+        return drawn.sigmoid() if margin else drawn.abs_().div_(2).clamp_(max=1)
+    if kind == "unit_norm":
+        return torch.nn.functional.normalize(drawn.float(), dim=-1).to(drawn.dtype)
+    if kind == "sorted":
+        return drawn.sort().values
+    if kind == "probabilities":
+        return drawn.softmax(-1)
+    return drawn.log_softmax(-1) if kind == "log_probabilities" else drawn
 
 
 def _width(tensor: torch.Tensor) -> int:
     return tensor.shape[-1] if tensor.dim() > 1 else 1
 
 
-def _mask_out(rows: torch.Tensor) -> None:
-    """Writes -inf as an attention mask would: to one element, to the blocks at either end of a row, and to a row."""
-    width = rows.shape[1]
-    parts = [slice(width // 2, width // 2 + 1), slice(width - 1), slice(1, None), slice(None)]
+def _add_special_values(drawn: torch.Tensor, values: str) -> None:
+    """Writes a few NaNs, or -inf as an attention mask would: to one element, and to the blocks at a row's ends."""
+    if values == "nan":
+        drawn.view(-1)[:: drawn.numel() // _NAN_COUNT + 1] = float("nan")
+    if values not in ("masked", "infinite"):
+        return
+    rows = drawn.view(-1, width := _width(drawn))
+    parts = [slice(width // 2, width // 2 + 1), slice(width - 1), slice(1, None)]
+    if values == "infinite":
+        parts.append(slice(None))
     for number, part in enumerate(parts[: max(1, len(rows) - 1)]):
         rows[number, part] = float("-inf")
 
 
-def redraw_integers(tensor: torch.Tensor, values: str, seed: int, are_data: bool) -> torch.Tensor:
-    """Draws integers within the captured range, which is widened if it holds one value. Indices stay as they are."""
-    if values == "captured" or not are_data or not tensor.numel() or tensor.dtype not in _DRAWN_INTEGERS:
+def jitter(tensor: torch.Tensor, seed: int, at_least: float) -> torch.Tensor:
+    """Moves each value up or down by a unit in its last place, or by the fraction `at_least` if that is more.
+
+    The direction depends on the magnitude alone, so that ties stay ties. An 8-bit float is exact data, and stays.
+    """
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor
-    low, high = (0, 1) if tensor.dtype == torch.bool else (int(tensor.min()), int(tensor.max()))
-    if low == high:
-        low, high = (low, low + 100) if low + 100 <= torch.iinfo(tensor.dtype).max else (low - 100, low)
-    generator = torch.Generator(tensor.device).manual_seed(seed)
-    stop = min(high + 1, torch.iinfo(torch.int64).max)
-    return torch.randint(low, stop, tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
+    bits = tensor.abs().contiguous().view(_SAME_SIZE_INTEGERS[tensor.element_size()]).int()
+    for multiplier in (0x2C1B3C6D, 0x297A2D39):
+        bits = (bits ^ (bits >> 13) ^ (seed * 7919)) * multiplier
+    step = max(at_least, 0.75 * torch.finfo(tensor.dtype).eps)
+    moved = torch.where(bits < 0, tensor + tensor * step, tensor - tensor * step)
+    return torch.where(moved.isfinite(), moved, tensor)
 
 
-def resized_shape(shape: Sequence[int], sizes: dict[str, int], axes: str) -> list[int]:
-    """The shape with the probe's sizes. Dimensions of equal size are taken to be tied, and change together."""
-    changing = (axes in ("all", "inner" if axis == len(shape) - 1 else "outer") for axis in range(len(shape)))
-    return [sizes.get(str(size), size) if changes else size for size, changes in zip(shape, changing, strict=True)]
+def resized_shape(shape: Sequence[int], probe: dict[str, Any], domain: dict[str, Any]) -> list[int]:
+    """The tensor's shape under the probe. Axes of equal size change together, unless the probe names one."""
+    # Offsets have one entry more than there are segments.
+    extra = int(domain["kind"] == "offsets")
+    resized = []
+    for axis, size in enumerate(shape):
+        changes = probe["axes"] in ("all", "inner" if axis == len(shape) - 1 else "outer")
+        with_its_equals = probe["sizes"].get(str(size - extra), size - extra) if changes else size - extra
+        resized.append(probe["dimensions"].get(f"{domain['name']}.shape[{axis}]", with_its_equals) + extra)
+    return resized
 
 
-def resize(tensor: torch.Tensor, sizes: dict[str, int], axes: str) -> torch.Tensor:
-    shape = tensor.shape
-    for axis, (size, new) in enumerate(zip(shape, resized_shape(shape, sizes, axes), strict=True)):
+def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The tensor cut or repeated to that shape."""
+    for axis, (size, new) in enumerate(zip(tensor.shape, shape, strict=True)):
         if new != size:
             rows = torch.arange(new, device=tensor.device) % size
             tensor = tensor.narrow(axis, 0, new) if new <= size else tensor.index_select(axis, rows)
     return tensor
-
-
-def fold_indices(original: torch.Tensor, tensor: torch.Tensor, sizes: dict[str, int]) -> torch.Tensor:
-    """Brings a resized tensor's indices into the range of any size that shrank."""
-    if tensor.dtype not in INDEX_DTYPES or not tensor.numel():
-        return tensor
-    for old, new in sizes.items():
-        largest = int(tensor.max())
-        if 0 < new <= largest <= int(old):
-            # A largest value equal to the size is a length or an offset; a smaller one may be an index.
-            tensor = tensor.clamp(max=new) if largest == int(old) else torch.where(tensor > 0, tensor % new, tensor)
-    if _distinct(original) and not _distinct(tensor):
-        raise UndefinedProbeError("distinct indices would repeat")
-    return tensor
-
-
-def vary_lengths(tensor: torch.Tensor, lengths: str, is_chosen: bool) -> torch.Tensor:
-    """Treats the chosen vector as lengths, and changes them. Longer ones need longer tables, whose entries repeat."""
-    if tensor.dtype not in INDEX_DTYPES or lengths == "captured":
-        return tensor
-    if is_chosen and lengths == "longer":
-        return torch.where(tensor > 0, tensor * LENGTH_FACTOR - 1, tensor)
-    if is_chosen:
-        # The first loses one, the second becomes 1, and the others lose up to half.
-        kept = torch.linspace(1, 0.5, len(tensor), device=tensor.device)
-        kept[1:2] = 0
-        shorter = torch.where(tensor > 1, (tensor * kept - 1).clamp(min=1).to(tensor.dtype), tensor)
-        if _distinct(tensor) and not _distinct(shorter):
-            raise UndefinedProbeError("distinct indices would repeat")
-        return shorter
-    return tensor.repeat(1, LENGTH_FACTOR) if lengths == "longer" and tensor.dim() == 2 else tensor
-
-
-def _distinct(indices: torch.Tensor) -> bool:
-    return bool(indices.unique().numel() == indices.numel())
 
 
 def lay_out(shape: Sequence[int], captured: Sequence[int], layout: str) -> tuple[list[int], int]:

@@ -41,9 +41,23 @@ class _Log:
 
 
 _log: _Log | None = None
+_collected_loads: list[Any] | None = None
+
+
+@contextlib.contextmanager
+def collecting_loads() -> Iterator[list[Any]]:
+    """Yields a list that receives the addresses of every load inside the block."""
+    global _collected_loads
+    _collected_loads = []
+    try:
+        yield _collected_loads
+    finally:
+        _collected_loads = None
 
 
 def note(kind: str, program: tuple[int, ...], addresses: Any, bits: Any) -> None:
+    if kind == "load" and _collected_loads is not None:
+        _collected_loads.append(addresses)
     arena = guarded_memory.current_arena()
     if arena is None or _log is None:
         return

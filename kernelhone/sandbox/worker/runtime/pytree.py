@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from ..triton_compat import launch_hook
 
-SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device, enum.Enum)
 _MAX_DEPTH = 6
 
 
@@ -23,18 +24,46 @@ def leaves(value: Any, name: str, seen: set[int] | None = None, depth: int = 0) 
     seen = set() if seen is None else seen
     if id(value) not in seen and depth < _MAX_DEPTH:
         seen.add(id(value))
-        for suffix, child in _children(value):
-            yield from leaves(child, name + suffix, seen, depth + 1)
+        for key, child in _children(value):
+            yield from leaves(child, name + _suffix(value, key), seen, depth + 1)
         seen.discard(id(value))
 
 
-def _children(value: Any) -> list[tuple[str, Any]]:
+def replace_leaves(value: Any, name: str, replace: Callable[[str, Any], Any], seen: set[int] | None = None) -> Any:
+    """The value with `replace(expression, leaf)` in place of each leaf. What can be changed in place is, once."""
+    if isinstance(value, (torch.Tensor, *SCALARS)):
+        return replace(name, value)
+    seen = set() if seen is None else seen
+    if id(value) in seen and not isinstance(value, tuple):
+        return value
+    seen.add(id(value))
+    children = _children(value)
+    replaced = [replace_leaves(child, name + _suffix(value, key), replace, seen) for key, child in children]
+    changes = [(key, new) for (key, old), new in zip(children, replaced, strict=True) if new is not old]
+    if changes and isinstance(value, tuple):
+        return getattr(type(value), "_make", type(value))(replaced)
+    for key, new in changes:
+        if isinstance(value, (list, MutableMapping)):
+            value[key] = new
+        else:
+            object.__setattr__(value, key, new)
+    return value
+
+
+def _suffix(value: Any, key: Any) -> str:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return f".{value._fields[key]}"
+    return f"[{key!r}]" if isinstance(value, (list, tuple, Mapping)) else f".{key}"
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    """Each child with its index, key or attribute name."""
     if isinstance(value, (list, tuple)):
-        return [(f"[{index}]", child) for index, child in enumerate(value)]
+        return list(enumerate(value))
     if isinstance(value, Mapping):
-        return [(f"[{key!r}]", child) for key, child in value.items()]
+        return list(value.items())
     if isinstance(value, (type, types.ModuleType, types.FunctionType)) or launch_hook.is_kernel(value):
         return []
     if dataclasses.is_dataclass(value):
-        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return [(f".{key}", child) for key, child in getattr(value, "__dict__", {}).items()]
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return list(getattr(value, "__dict__", {}).items())

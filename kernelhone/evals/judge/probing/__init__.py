@@ -1,0 +1,1 @@
+"""Plans the probes that a candidate is checked on."""

@@ -1,0 +1,56 @@
+"""Combines changes that are each within the domain. Many faults need two at once, such as a bias and a ragged size."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from kernelhone.evidence import Probe
+
+# The chance that a combination has a change of each kind. Any other kind has an even chance.
+_CHANCES = {"values": 0.2, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3}
+_COMBINED_VALUES = ("fresh", "negative", "sparse")
+
+
+def _difference(probe: Probe, base: Probe) -> dict[str, Any]:
+    """The arguments of `base.changed` that give the probe."""
+    found = {}
+    for name, value in probe:
+        if value != (old := getattr(base, name)):
+            is_table = isinstance(value, dict)
+            found[name] = {key: item for key, item in value.items() if old.get(key) != item} if is_table else value
+    return found
+
+
+def _kind(change: dict[str, Any]) -> str | None:
+    """What a change is to. Two of one kind are never combined, and None stands for one that is not combined at all."""
+    is_extreme = "values" in change and (change["values"] not in _COMBINED_VALUES or len(change) > 1)
+    sizes = {**change.get("sizes", {}), **change.get("dimensions", {})}
+    if not change or is_extreme or 0 in sizes.values() or change.keys() & {"stale", "unread", "autotune_config"}:
+        return None
+    if given := change.get("given"):
+        return str(given[0].name)
+    for name in ("arguments", "patterns"):
+        if name in change:
+            return f"{name} {next(iter(change[name]))}"
+    return str(sorted(map(str, sizes))) if sizes else next(name for name in _CHANCES if name in change)
+
+
+def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
+    """An endless, seeded series of combinations. The first turns on every option that was off."""
+    by_kind = defaultdict[str, list[dict[str, Any]]](list)
+    for change in (_difference(probe, base) for probe in singles):
+        if kind := _kind(change):
+            by_kind[kind].append(change)
+    everything = base
+    for change in (changes[0] for changes in by_kind.values()):
+        if "given" in change or any(value is True for value in change.get("arguments", {}).values()):
+            everything = everything.changed(**change)
+    yield everything.changed(backward="from every output") if "backward" in by_kind else everything
+    generator = random.Random(0)
+    while True:
+        probe = base.changed(seed=generator.randrange(1000))
+        for kind, changes in by_kind.items():
+            if generator.random() < _CHANCES.get(kind, 0.5):
+                probe = probe.changed(**generator.choice(changes))
+        yield probe

@@ -1,0 +1,139 @@
+"""The probes of one captured call, in stages."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+
+from kernelhone.errors import SandboxError
+from kernelhone.evals.judge.case import GateInput
+from kernelhone.evals.judge.checks import boundary_inputs
+from kernelhone.evals.judge.checks.branches import Additions
+from kernelhone.evals.judge.probing.base_probe import PROBE_BYTES, BaseProbes
+from kernelhone.evals.judge.probing.combinations import combinations
+from kernelhone.evals.judge.probing.site_domain import domain_of
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.domain import probes as derive
+from kernelhone.kernels.domain.dimensions import with_others_cut
+from kernelhone.kernels.measure.input_generation import blocks, probe_bytes, ragged
+from kernelhone.kernels.measure.worker_pool import call_of
+
+_MAX_AUTOTUNE_CONFIGS = 64
+_COMBINATIONS = 16
+_COMBINATIONS_TO_SEARCH = 128
+# A probe may be this many times as large as the base.
+_MAX_GROWTH = 4
+# The interpreter takes milliseconds for each program.
+_CHEAP_PROGRAMS = 128
+
+
+class Plan:
+    def __init__(self, case: GateInput, site: Site, capture: Capture, additions: Additions) -> None:
+        self._case, self._site, self._capture, self._additions = case, site, capture, additions
+        self._bases = BaseProbes(case, site, capture, additions.stretches)
+        self.domain = domain_of(case, site, capture, self._bases.smallest)
+        self._on_path = self._bases.on_the_workloads_path()
+        limit_bytes = PROBE_BYTES[case.profile.device.can_time]
+        # The interpreter cannot afford every probe at a size that a guard asks for.
+        is_affordable = case.profile.device.can_time or probe_bytes(capture, self._on_path) <= _MAX_GROWTH * limit_bytes
+        self.base = self._on_path if is_affordable else self.domain.base
+        self._max_bytes = _MAX_GROWTH * max(limit_bytes, probe_bytes(capture, self.base))
+
+    def _moved(self, probe: Probe) -> Probe:
+        """A probe of the domain, which departs from the smallest call, as the same departure from the base."""
+        own = {size: new for size, new in probe.sizes.items() if self.domain.base.sizes.get(size) != new}
+        return probe.model_copy(update={"sizes": self.base.sizes | own})
+
+    def judges_precision(self, probe: Probe) -> bool:
+        """Huge values are there to show overflow, and an unstated dtype to show that it still works."""
+        return probe.values != "huge" and self.domain.unstated_dtypes.isdisjoint(probe.dtypes.values())
+
+    def guesses(self) -> list[list[Probe]]:
+        return [list(map(self._moved, probes)) for probes in self.domain.guesses.values()]
+
+    def one_change_each(self) -> list[Probe]:
+        capture, base, domain = self._capture, self.base, self.domain
+        probes = [
+            base,
+            *derive.other_integers(capture, base),
+            *(self._moved(probe) for probes in domain.options.values() for probe in probes),
+            *derive.other_values(capture, domain, base),
+            *(derive.other_values(capture, domain, self._on_path) if self._on_path != base else ()),
+            *domain.unread,
+            *derive.other_gradients(capture, base, self._site.kind == "autograd"),
+            *self._other_sizes(),
+            *derive.other_layouts(capture, base, has_backward=self._site.kind == "autograd"),
+            *derive.other_dtypes(capture, domain, base),
+        ]
+        return _distinct(probes)
+
+    @functools.cached_property
+    def _block_sizes(self) -> list[int]:
+        launches = self._case.candidate_version.launches(self._site, self._case.profile.device)[self._capture.id]
+        return blocks(launches) or blocks(self._capture.launches)
+
+    def _other_sizes(self) -> Iterator[Probe]:
+        dimensions, new_blocks = self.domain.dimensions, set(self._block_sizes) - set(blocks(self._capture.launches))
+        constants = sorted(new_blocks | {threshold.number for threshold in self._additions.thresholds})
+        for dimension in dimensions:
+            block_sizes = self._block_sizes if not new_blocks else sorted({*new_blocks, *self._block_sizes[-1:]})
+            for probe in derive.other_sizes(dimension, self.base, block_sizes):
+                yield from itertools.islice(filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1)
+        yield from filter(self._is_affordable, derive.other_ratios(dimensions, self.base, constants))
+
+    def _is_affordable(self, probe: Probe) -> bool:
+        if probe_bytes(self._capture, probe) > self._max_bytes:
+            return False
+        if self._case.profile.device.can_time:
+            return True
+        sketches = self._case.workers.sketches(self._site, [self.base, probe])
+        usual, programs = (sum(launch.programs for launch in sketch.launches) for sketch in sketches)
+        return programs <= max(_CHEAP_PROGRAMS, 2 * usual)
+
+    def around_thresholds(self) -> list[Probe]:
+        """Probes on both sides of the new tests of a size or of the GPU's generation."""
+        sizes = boundary_inputs.probes(self._case, self._additions, self._site, self.base, self.domain.dimensions)
+        return [*sizes, *(self.base.changed(generation=number) for number in self._additions.other_generations)]
+
+    def each_autotune_config(self) -> list[Probe]:
+        """Probes that force each autotune configuration, since the others run only the one that is chosen."""
+        case, site, base = self._case, self._site, self._on_path
+        configs = case.candidate_version.compiler.compile([(call_of(site, base), None)])[0].autotune_configs
+        if configs < 2:
+            return []
+        # The newest configuration is usually the last.
+        numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:]
+        if numbers[0]:
+            case.candidate.unchecked.append(f"the first {numbers[0]} autotune configurations of `{site.root.name}`")
+        odd = case.workers.well_defined(site, ragged(self._capture, base))
+        wanted = self._bases.path(base)
+        shape = next((probe for probe in odd if wanted <= self._bases.path(probe)), base)
+        return [shape.changed(autotune_config=number) for number in numbers]
+
+    def _combinations(self, counted: list[Probe], count: int) -> list[Probe]:
+        singles = [probe for probe in counted if probe.capture == self._capture.id and self.judges_precision(probe)]
+        series = itertools.islice(combinations(self.base, singles), count)
+        return [probe for probe in _distinct(series) if self._is_affordable(probe)]
+
+    def combined(self, counted: list[Probe]) -> list[Probe]:
+        """Combinations of the changes in the probes that counted."""
+        return self._combinations(counted, _COMBINATIONS)
+
+    def reaching(self, counted: list[Probe], unreached: set[int]) -> list[Probe]:
+        """Further combinations, picked by dry runs to reach the branches with those numbers."""
+        tried, chosen = self._combinations(counted, _COMBINATIONS_TO_SEARCH), []
+        with contextlib.suppress(SandboxError):
+            calls = [call_of(self._site, probe) for probe in tried]
+            sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches)
+            for probe, sketch in zip(tried, sketches, strict=True):
+                if sketch.reached & unreached and probe not in counted and self._is_sound(probe):
+                    unreached = unreached - sketch.reached
+                    chosen.append(probe)
+        return chosen
+
+    def _is_sound(self, probe: Probe) -> bool:
+        return self._case.workers.expectations(self._site, [probe])[0].is_sound
+
+
+def _distinct(probes: Iterable[Probe]) -> list[Probe]:
+    return list({probe.model_dump_json(): probe for probe in probes}.values())

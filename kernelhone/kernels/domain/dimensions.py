@@ -1,0 +1,221 @@
+"""Finds which of a call's sizes are independent, by changing them and seeing whether the baseline still runs soundly.
+
+Equal sizes may be one dimension, or equal by chance. Different sizes may be one too, as a row and its packed form are.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.sandbox.protocol import DryRunResult
+
+_MAX_SIZES = 8
+_MAX_TRIES = 10
+_MAX_MEMBERS_FOR_ALL_SUBSETS = 6
+
+
+@dataclass(frozen=True)
+class Member:
+    """One axis of a tensor, or an integer argument. `position` counts from both ends, and an argument has none."""
+
+    name: str
+    size: int
+    position: tuple[int, int] | None = None
+    # Whether its tensor has a single element.
+    is_alone: bool = False
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """Members that must change in proportion. If `is_set_apart`, other members have the same size and stay."""
+
+    members: tuple[Member, ...]
+    is_set_apart: bool = False
+
+    @property
+    def size(self) -> int:
+        """The captured size of the largest member."""
+        return max(member.size for member in self.members)
+
+    @property
+    def step(self) -> int:
+        """What that size must be a multiple of, for the smaller members to follow."""
+        return self.size // math.gcd(*(member.size for member in self.members))
+
+    @property
+    def positions(self) -> set[tuple[int, int]]:
+        return {member.position for member in self.members if member.position}
+
+    @property
+    def is_innermost(self) -> bool:
+        """Whether it is the width of some tensor's rows."""
+        return any(first > 0 and last == -1 for first, last in self.positions)
+
+    def size_in(self, probe: Probe) -> int:
+        largest = max(self.members, key=lambda member: member.size)
+        return probe.dimensions.get(largest.name, probe.sizes.get(largest.size, largest.size))
+
+    def resized(self, probe: Probe, size: int) -> Probe:
+        """The probe with this dimension at that size, or at the next one that its members can follow."""
+        size = -(-size // self.step) * self.step
+        new = {member: member.size * size // self.size for member in self.members}
+        if self.is_set_apart:
+            return probe.changed(dimensions={member.name: value for member, value in new.items()})
+        return probe.changed(sizes={member.size: value for member, value in new.items()})
+
+    def __str__(self) -> str:
+        return " and ".join(member.name for member in self.members)
+
+
+def with_others_cut(probe: Probe, kept: Dimension, dimensions: list[Dimension]) -> Iterator[Probe]:
+    """The probe, and then the same with more and more of its other sizes cut, to make room for the kept one."""
+    yield probe
+    others = [other for other in dimensions if not other.is_set_apart and set(other.members).isdisjoint(kept.members)]
+    for other in sorted(others, key=lambda other: (other.is_innermost, -other.size_in(probe))):
+        floor = 16 if other.is_innermost else 2
+        while other.size_in(probe) > max(floor, other.step):
+            probe = other.resized(probe, max(floor, other.size_in(probe) // 8))
+            yield probe
+            if other.size_in(probe) < floor + other.step:
+                break
+
+
+def members_by_size(capture: Capture) -> dict[int, list[Member]]:
+    """The axes and the integer arguments of each size, those of the largest tensors first."""
+    found = defaultdict[int, list[Member]](list)
+    for tensor, domain in zip(capture.tensors, capture.domains, strict=True):
+        for axis, size in enumerate(tensor.shape):
+            size -= domain.kind == "offsets"
+            position = (axis, axis - len(tensor.shape))
+            found[size].append(Member(f"{domain.name}.shape[{axis}]", size, position, tensor.elements == 1))
+    for name, value in capture.options.items():
+        if type(value) is int and value > 1 and value in found:
+            found[value].append(Member(name, value))
+    by_bytes = sorted(capture.tensors, key=lambda tensor: -tensor.stored_bytes)
+    order = dict.fromkeys([*(size for tensor in by_bytes for size in tensor.shape), *found])
+    return {size: found[size] for size in order if size and size in found}
+
+
+class DimensionFinder:
+    """Searches in rounds, so that what each round needs is compiled together."""
+
+    def __init__(self, workers: WorkerPool, site: Site, base: Probe) -> None:
+        self._workers, self._site, self._base = workers, site, base
+        self._members = members_by_size(site.capture(base.capture))
+
+    def find(self) -> list[Dimension]:
+        wholes = [Dimension(tuple(members)) for size, members in self._members.items() if size > 1][:_MAX_SIZES]
+        free = self._free(wholes)
+        tied = [whole for whole in wholes if whole not in free]
+        joined = self._free([option for whole in tied for option in self._with_companions(whole, wholes)])
+        found = list(free)
+        for whole in tied:
+            with_companions = [option for option in joined if set(whole.members) <= set(option.members)]
+            # Some kernels are sound only on multiples of their block, so a size that only grows well is kept too.
+            found += with_companions[:1] or ([whole] if self._is_sound(self._scaled(whole)[0]) else [])
+        parts = self._free([part for whole in wholes for part in self._parts(whole)])
+        found += [part for part in parts if not any(set(other.members) < set(part.members) for other in parts)]
+        found += self._free(self._ones())
+        return list({frozenset(dimension.members): dimension for dimension in found}.values())
+
+    def _scaled(self, dimension: Dimension) -> list[Probe]:
+        """Probes with the dimension doubled, and halved if it can be."""
+        size = dimension.size_in(self._base)
+        smaller = [size // 2] if size // 2 >= dimension.step else []
+        return [dimension.resized(self._base, new) for new in (2 * size, *smaller)]
+
+    def _is_sound(self, probe: Probe) -> bool:
+        return self._workers.expectations(self._site, [probe], strictly=True)[0].is_sound
+
+    def _free(self, options: list[Dimension]) -> list[Dimension]:
+        """The options that can change by themselves. The baseline may refuse one direction, but must never stray.
+
+        A size that another tensor's must equal makes it stray in one direction, and leave a part unread in the other.
+        """
+        scaled = {option: self._scaled(option) for option in options}
+        every = [probe for probes in scaled.values() for probe in probes]
+        self._workers.compile_for_baseline(self._site, every)
+
+        def is_free(probes: list[Probe]) -> bool:
+            results = (self._workers.expectations(self._site, [probe], strictly=True)[0] for probe in probes)
+            calm = list(itertools.takewhile(lambda result: not result.strays, results))
+            return len(calm) == len(probes) and any(result.is_sound for result in calm)
+
+        return [option for option, probes in scaled.items() if is_free(probes)]
+
+    def _sketches(self, probes: list[Probe]) -> list[DryRunResult]:
+        return self._workers.sketches(self._site, probes)
+
+    def _accepted(self, options: list[Dimension], is_wanted: Callable[[Dimension], bool] = bool) -> list[Dimension]:
+        """The first few wanted options that the host code takes in some direction."""
+        taken = (
+            option
+            for option in options
+            if not all(sketch.fault for sketch in self._sketches(self._scaled(option))) and is_wanted(option)
+        )
+        return list(itertools.islice(taken, _MAX_TRIES))
+
+    def _with_companions(self, whole: Dimension, wholes: list[Dimension]) -> list[Dimension]:
+        related = [
+            other
+            for other in wholes
+            if other != whole and max(other.size, whole.size) % min(other.size, whole.size) == 0
+        ]
+        groups = [[whole, *chosen] for count in (1, 2, 3) for chosen in itertools.combinations(related, count)]
+        ordered = (sorted(group, key=wholes.index) for group in groups[: 4 * _MAX_TRIES])
+        return self._accepted([Dimension(tuple(item for part in group for item in part.members)) for group in ordered])
+
+    def _is_passed_on(self, part: Dimension) -> bool:
+        """Whether the host code reads the part's size and launches by it."""
+        base, *scaled = self._sketches([self._base, *self._scaled(part)])
+        return any(not sketch.fault and _launched_sizes(sketch) != _launched_sizes(base) for sketch in scaled)
+
+    def _parts(self, whole: Dimension) -> list[Dimension]:
+        """Subsets of equal sizes which the host code reads, while it also reads one of the others."""
+
+        def rest_of(part: Dimension) -> Dimension:
+            return Dimension(tuple(member for member in whole.members if member not in part.members), True)
+
+        singles = [Dimension((member,), True) for member in whole.members]
+        active = [single for single in singles if self._is_passed_on(single) or not self._accepted([single])]
+        if len(active) < 2:
+            return []
+        options = [Dimension(subset, True) for subset in dict.fromkeys(_subsets(whole.members))]
+        options = [option for option in options if 0 < len(option.members) < len(whole.members)]
+        return self._accepted(options, lambda part: self._is_passed_on(part) and self._is_passed_on(rest_of(part)))
+
+    def _ones(self) -> list[Dimension]:
+        """For each position of an axis, the first set of axes of size one that can grow. Others are for broadcasting."""
+        ones, found = self._members.get(1, []), []
+        for axis in dict.fromkeys(member.position[0] for member in ones if member.position):
+            alike = [member for member in ones if member.position and member.position[0] == axis]
+            # A vector of one length or one slot belongs to a batch of one.
+            sets = [[member for member in alike if not member.is_alone], alike, ones, *([member] for member in alike)]
+            options = [Dimension(members, True) for members in dict.fromkeys(map(tuple, sets)) if members]
+            growing = (option for option in self._accepted(options, self._is_passed_on) if self._free([option]))
+            found += itertools.islice(growing, 1)
+        return found
+
+
+def _launched_sizes(sketch: DryRunResult) -> list[object]:
+    """A call's grids and integer arguments. A stride follows any tensor's size, so it shows nothing."""
+    return [
+        (launch.grid, [value for name, value in launch.scalars.items() if "stride" not in name.lower()])
+        for launch in sketch.launches
+    ]
+
+
+def _subsets(members: tuple[Member, ...]) -> Iterator[tuple[Member, ...]]:
+    """Subsets that may be a dimension of their own, the likeliest first."""
+    for end in (0, 1):
+        for axis in dict.fromkeys(member.position[end] for member in members if member.position):
+            yield tuple(member for member in members if member.position and member.position[end] == axis)
+    for cut in range(1, len(members)):
+        yield from (members[:cut], members[cut:])
+    yield from ((member,) for member in members)
+    for count in range(2, len(members) - 1 if len(members) <= _MAX_MEMBERS_FOR_ALL_SUBSETS else 3):
+        yield from itertools.combinations(members, count)

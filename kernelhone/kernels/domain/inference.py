@@ -1,0 +1,128 @@
+"""Infers the domain of one captured call. Each guess about it is put to the baseline before it counts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kernelhone.domain import Kind, Option
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
+from kernelhone.kernels.domain.options import Guesser, other_values, with_option
+from kernelhone.kernels.domain.source import SourceEvidence
+from kernelhone.kernels.measure.worker_pool import WorkerPool
+
+_MAX_OPTIONS = 24
+_MAX_MAIN_TENSORS = 3
+_FLOATS = ("float16", "bfloat16", "float32")
+Stated = dict[str, Kind | list[Option]]
+
+
+@dataclass
+class Domain:
+    """What a call may differ in. Each probe here is `base` with one change, and the baseline is sound on it."""
+
+    base: Probe
+    dimensions: list[Dimension] = field(default_factory=list)
+    options: dict[str, list[Probe]] = field(default_factory=dict)
+    # For an argument that was None, guesses of which at least one is what it is meant to be.
+    guesses: dict[str, list[Probe]] = field(default_factory=dict)
+    dtypes: dict[str, Probe] = field(default_factory=dict)
+    # A dtype that the site runs on, though nothing says that it is meant to. Its precision is not judged.
+    unstated_dtypes: set[str] = field(default_factory=set)
+    # The tensors in which -inf acts as a mask, and those whose NaNs the baseline passes on or handles.
+    maskable: list[int] = field(default_factory=list)
+    takes_nan: list[int] = field(default_factory=list)
+    # The probes that fill a tensor's unread elements with NaN.
+    unread: list[Probe] = field(default_factory=list)
+
+
+def float_tensors(capture: Capture) -> list[int]:
+    """The indices of the float tensors. By custom the activations come first, and then they are ordered by size."""
+    floats = [index for index, tensor in enumerate(capture.tensors) if tensor.is_float and tensor.elements]
+    return floats[:1] + sorted(floats[1:], key=lambda index: -capture.tensors[index].stored_bytes)
+
+
+class Inference:
+    """`stated` is the user's own word on the site's domain, which replaces what would be inferred."""
+
+    def __init__(self, workers: WorkerPool, site: Site, base: Probe, source: SourceEvidence, stated: Stated) -> None:
+        self._workers, self._site, self._base, self._source, self._stated = workers, site, base, source, stated
+        self._capture = site.capture(base.capture)
+
+    def infer(self) -> Domain:
+        domain = Domain(self._base)
+        options = {name: list(self._option_probes(name)) for name in self._option_names()}
+        dtypes = dict(self._dtype_probes(domain))
+        tries = [*(alternatives for probes in options.values() for alternatives in probes), *dtypes.values()]
+        self._workers.compile_for_baseline(self._site, [alternatives[0] for alternatives in tries])
+        domain.options = {name: found for name, probes in options.items() if (found := self._first_sound(probes))}
+        domain.dtypes = {name: found for name, probes in dtypes.items() for found in self._first_sound([probes])}
+        absent = [name for name, value in self._capture.options.items() if value is None and name not in self._stated]
+        guesser = Guesser(self._workers, self._site, self._base, self._source)
+        domain.guesses = guesser.guess(list(filter(self._source.is_read, absent))[:_MAX_OPTIONS])
+        domain.dimensions = DimensionFinder(self._workers, self._site, self._base).find()
+        self._find_special_values(domain)
+        return domain
+
+    def _first_sound(self, tries: list[list[Probe]]) -> list[Probe]:
+        """The first probe of each list on which the baseline is sound."""
+
+        def is_sound(probe: Probe) -> bool:
+            return self._workers.expectations(self._site, [probe], strictly=True)[0].is_sound
+
+        return list(filter(None, (next(filter(is_sound, alternatives), None) for alternatives in tries)))
+
+    def _option_names(self) -> list[str]:
+        """The options that are free to change. One that states a size, a stride or the longest length follows it."""
+        capture = self._capture
+        tied = {size for tensor in capture.tensors for size in (*tensor.shape, *tensor.strides, tensor.elements)}
+        tied |= {domain.longest for domain in capture.domains if domain.longest}
+        free = [
+            name
+            for name, value in capture.options.items()
+            if value is not None and self._source.is_read(name) and not (type(value) is int and 1 < value in tied)
+        ]
+        optional = [domain.name for domain in capture.domains if self._source.may_be_none(domain.name)]
+        stated = [name for name in self._stated if name in capture.options]
+        return list(dict.fromkeys([*stated, *free[:_MAX_OPTIONS], *optional]))
+
+    def _option_probes(self, name: str) -> Iterator[list[Probe]]:
+        capture, stated = self._capture, self._stated.get(name)
+        values: list[Option] = [None]
+        if name in capture.options:
+            values = other_values(capture, name, self._source) if stated is None else []
+            values += stated if isinstance(stated, list) else []
+        return (with_option(capture, self._base, name, value) for value in values)
+
+    def _dtype_probes(self, domain: Domain) -> Iterator[tuple[str, list[Probe]]]:
+        """Each other dtype: for all tensors of the main one, or else only for those of the most dimensions."""
+        tensors = self._capture.tensors
+        floats = [index for index in float_tensors(self._capture) if tensors[index].dtype in (*_FLOATS, "float64")]
+        for own in {tensors[index].dtype for index in floats[:1]} | {"int32", "int64"}:
+            alike = [index for index, tensor in enumerate(tensors) if tensor.dtype == own]
+            rank = max((len(tensors[index].shape) for index in alike), default=0)
+            sets = [alike, [index for index in alike if len(tensors[index].shape) == rank], alike[:1]]
+            for dtype in self._other_dtypes(own, domain) if alike else ():
+                yield dtype, [self._base.changed(dtypes=dict.fromkeys(chosen, dtype)) for chosen in sets]
+
+    def _other_dtypes(self, own: str, domain: Domain) -> list[str]:
+        is_float = "float" in own
+        if is_float and isinstance(stated := self._stated.get("dtypes"), list):
+            return [str(dtype) for dtype in stated if dtype != own]
+        listed = {dtype for dtype in self._source.dtypes_listed_with(own) if ("float" in dtype) == is_float}
+        if not listed and is_float and (own != "float32" or self._source.converts_its_inputs):
+            listed = set(_FLOATS)
+        if is_float and own != "float32" and "float32" not in self._source.dtypes_listed_with(own):
+            domain.unstated_dtypes.add("float32")
+        return sorted(listed - {own, "float64"})
+
+    def _find_special_values(self, domain: Domain) -> None:
+        base, kinds = self._base, [tensor.kind for tensor in self._capture.domains]
+        for index in float_tensors(self._capture)[:_MAX_MAIN_TENSORS]:
+            masked, nan = (base.changed(values=values, only=index) for values in ("masked", "nan"))
+            with_mask, with_nan = self._workers.expectations(self._site, [masked, nan])
+            if kinds[index] in ("any", "log_probabilities") and with_mask.is_sound and not with_mask.spreads_infinity:
+                domain.maskable.append(index)
+            if not with_nan.undefined and (with_nan.has_nan or self._source.handles_nan):
+                domain.takes_nan.append(index)
+        ranges = self._workers.unread(self._site, base)
+        domain.unread = self._first_sound([[base.changed(unread={index: found})] for index, found in ranges.items()])

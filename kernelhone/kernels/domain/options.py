@@ -1,0 +1,160 @@
+"""Finds the other values that a site's options may take, and tensors to pass where the workload passes None."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+
+from kernelhone.domain import GivenTensor, Kind, Option
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.domain.source import SourceEvidence, key_of
+from kernelhone.kernels.domain.tensors import NAMED_INDICES, NAMED_LENGTHS, NAMED_OFFSETS
+from kernelhone.kernels.measure.worker_pool import WorkerPool
+
+_MAX_VALUES = 6
+_MAX_SHAPES = 24
+_MAX_GUESSES = 3
+_NAMED_FLAGS = re.compile(r"mask|^(has|is)_|reset")
+_NAMED_GATE = re.compile(r"^(g|g[kv]|g_\w+)$|log_|decay")
+_NAMED_FLOAT = re.compile(r"scale|eps|prob|temp|cap|alpha|beta|smooth|limit|clip|thresh|^(top_|min_|dropout_)?p$")
+
+
+def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Option]:
+    """The values to try for an option that is not None. Those that the source names come first."""
+    current = capture.options[name]
+    named = capture.members.get(name) or source.values(name, current)
+    kinds = (int, float) if type(current) is float else (type(current),)
+    found = [float(value) if type(current) is float else value for value in named if type(value) in kinds]  # type: ignore[arg-type]
+    if isinstance(current, bool):
+        found = [not current]
+    elif isinstance(current, int):
+        found = [*found[: _MAX_VALUES // 2], *_other_integers(current)]
+    elif isinstance(current, float):
+        # A probability stays one, and an epsilon grows large enough to show.
+        found = [*found[: _MAX_VALUES // 2], current / 2 + 0.125, current / 2 if current >= 0.25 else 0.5]
+    if source.may_be_none(name):
+        found.insert(0, None)
+    return [value for value in dict.fromkeys(found) if value != current][:_MAX_VALUES]
+
+
+def _other_integers(value: int) -> list[int]:
+    if value <= 0:
+        return [1, 5, 19]
+    is_a_block = value >= 8 and value & (value - 1) == 0
+    return [value // 2, value * 3 // 2, value * 2] if is_a_block else [value + 1, 1, value * 2 + 1]
+
+
+def with_option(capture: Capture, base: Probe, name: str, value: Option) -> list[Probe]:
+    """The probe with that option, and then with each size that may count its groups changed to fit."""
+    probe, current = base.changed(arguments={name: value}), capture.options.get(name)
+    if type(current) is not int or type(value) is not int or min(current, value) < 2:
+        return [probe]
+    sizes = {size for tensor in capture.tensors for size in tensor.shape}
+    counts = [size for size in sorted(sizes) if size * current in sizes and size > 1]
+    return [probe, *(probe.changed(sizes={size: -(-base.sizes.get(size, size) * current // value)}) for size in counts)]
+
+
+class Guesser:
+    """Searches for what can be passed in place of None. The smallest tensor that the baseline runs soundly on fits."""
+
+    def __init__(self, workers: WorkerPool, site: Site, base: Probe, source: SourceEvidence) -> None:
+        self._workers, self._site, self._base, self._source = workers, site, base, source
+        self._capture = site.capture(base.capture)
+        self._result_shapes = workers.expectations(site, [Probe(capture=base.capture)])[0].result_shapes
+
+    def guess(self, names: list[str]) -> dict[str, list[Probe]]:
+        """For each option, a few probes of which at least one passes what is meant."""
+        tries = {name: [self._taken(group) for group in self._groups(name)] for name in names}
+        firsts = [group[0] for groups in tries.values() for group in groups if group]
+        self._workers.compile_for_baseline(self._site, firsts)
+        return {name: found for name, groups in tries.items() if (found := self._sound(name, groups))}
+
+    def _taken(self, probes: list[Probe]) -> list[Probe]:
+        sketches = self._workers.sketches(self._site, probes)
+        return [probe for probe, sketch in zip(probes, sketches, strict=True) if not sketch.fault][:_MAX_SHAPES]
+
+    def _sound(self, name: str, groups: list[list[Probe]]) -> list[Probe]:
+        def sound(probes: list[Probe]) -> Iterator[Probe]:
+            for probe in probes:
+                (result,) = self._workers.expectations(self._site, [probe], strictly=True)
+                if result.is_sound:
+                    yield probe
+                elif result.does_not_compile:
+                    # Then neither would another shape of this dtype.
+                    return
+
+        found: list[Probe] = []
+        for group in groups:
+            has_a_tensor = any(probe.given for probe in found)
+            if group and not (group[0].given and has_a_tensor):
+                found += itertools.islice(sound(group), _MAX_GUESSES - 1)
+                # The host may broadcast a tensor that is too small, so one like a result is kept too.
+                like_results = [probe for probe in group if probe.given and probe.given[0].shape in self._result_shapes]
+                found += itertools.islice(sound(like_results), 1) if found else ()
+        return list({str(probe): probe for probe in found}.values())
+
+    def _groups(self, name: str) -> Iterator[list[Probe]]:
+        """Probes for each type that the option may have, the likeliest type first."""
+        annotation, key = self._source.annotation(name), key_of(name)
+        named = [value for value in self._source.values(name, None) if value is not None]
+        if "Tensor" in annotation or not (annotation or named):
+            for kind, dtype in self._tensor_kinds(key):
+                yield [self._base.changed(given=[tensor]) for tensor in self._tensors(name, kind, dtype)]
+        if "Tensor" in annotation:
+            return
+        is_float = "float" in annotation or ("int" not in annotation and _NAMED_FLOAT.search(key))
+        usual: list[Option] = [0.75] if is_float else [5, 19]
+        if "dtype" in annotation + key:
+            usual = ["torch.float32", "torch.float16"]
+        elif re.search("bool|str", annotation):
+            usual = [True] if "bool" in annotation else []
+        # A number that the option is compared with, such as zero, may be where its range ends.
+        values = [value for value in named if value] or usual
+        yield [self._base.changed(arguments={name: value}) for value in values]
+
+    def _tensor_kinds(self, key: str) -> list[tuple[Kind, str]]:
+        tensors = sorted(self._capture.tensors, key=lambda tensor: -tensor.stored_bytes)
+        floats = next((tensor.dtype for tensor in tensors if tensor.is_float and tensor.item_bytes > 1), "float32")
+        named: list[tuple[re.Pattern[str], Kind, str]] = [
+            (_NAMED_FLAGS, "flags", "bool"),
+            (NAMED_OFFSETS, "offsets", "int32"),
+            (NAMED_LENGTHS, "lengths", "int32"),
+            (NAMED_INDICES, "indices", "int64"),
+            (_NAMED_GATE, "negative", "float32"),
+        ]
+        kinds = [(kind, dtype) for pattern, kind, dtype in named if pattern.search(key)]
+        sign: Kind = "positive" if re.search("scale|weight", key) else "any"
+        usual: list[tuple[Kind, str]] = [(sign, floats), (sign, "float32"), ("indices", "int64")]
+        return list(dict.fromkeys([*kinds, *usual]))
+
+    def _tensors(self, name: str, kind: Kind, dtype: str) -> Iterator[GivenTensor]:
+        shapes = [tensor.shape for tensor in self._capture.tensors if tensor.shape] + self._result_shapes
+        sizes = sorted({size for shape in shapes for size in shape if size > 1})
+        has_gradients = any(domain.requires_grad for domain in self._capture.domains)
+        tensor = GivenTensor(name=name, kind=kind, shape=[], dtype=dtype, requires_grad=has_gradients and kind == "any")
+        if kind == "offsets":
+            # The segments fill a size, and may be as many as another.
+            pairs = [(count, total) for total in sizes[::-1] for count in (*sizes, 3) if count < total]
+            options = [([count + 1], [total]) for count, total in pairs]
+        elif kind in ("lengths", "indices"):
+            outer = sorted({size for shape in shapes for size in shape[:-1] if size > 1}) or sizes
+            bounds = outer[::-1] if kind == "lengths" else None
+            leading = [list(shape) for shape in dict.fromkeys(tuple(shape[:end]) for shape in shapes for end in (1, 2))]
+            options = [(shape, [bound]) for shape in leading if shape for bound in bounds or [shape[0], *outer]]
+            options.sort(key=lambda option: math.prod(option[0]))
+        else:
+            options = [(shape, []) for shape in (self._result_shapes if name.startswith("out") else _shapes(shapes))]
+        for shape, bound in options:
+            yield tensor.model_copy(update={"shape": shape, "bound": bound, "distinct": "everywhere"})
+
+
+def _shapes(known: list[list[int]]) -> list[list[int]]:
+    """Shapes that are made from the known ones, the smallest first. A single element comes last."""
+    lasts = {shape[-1] for shape in known if shape}
+    found = [shape[start:stop] for shape in known for stop in range(len(shape) + 1) for start in range(stop)]
+    without_an_axis = [shape[:axis] + shape[axis + 1 :] for shape in known for axis in range(len(shape))]
+    # A state has a row of one width for each column of another, and a mask has one for each pair of positions.
+    found += without_an_axis + [[*shape, last] for shape in without_an_axis for last in lasts if len(shape) > 1]
+    found += [[*left[:-1], right[-2]] for left in known for right in known if len(left) == len(right) > 1]
+    distinct = [list(shape) for shape in dict.fromkeys(map(tuple, found)) if math.prod(shape) > 1]
+    return [*sorted(distinct, key=math.prod), [1]]

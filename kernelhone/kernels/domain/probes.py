@@ -1,0 +1,155 @@
+"""Derives the probes that cover a call's domain, one change at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from kernelhone.domain import SEGMENTS, Pattern, TensorDomain
+from kernelhone.evidence import INCOMING_GRADIENTS, Capture, Probe
+from kernelhone.kernels.domain.dimensions import Dimension
+from kernelhone.kernels.domain.inference import Domain, float_tensors
+from kernelhone.kernels.measure.input_generation import MAX_WIDTH
+
+_MAX_TENSORS = 3
+_MAX_STRIDED_TENSORS = 8
+_MAX_TRAINABLE_TENSORS = 4
+_MAX_BLOCKS = 2
+_MAX_ROW_BLOCK = 256
+_MAX_RATIO = 64
+_MAX_PAIRS = 4
+_PATTERNS: dict[str, list[Pattern]] = {
+    "flags": ["flipped", "all", "none", "shuffled"],
+    "indices": ["shuffled", "edges"],
+    "permutation": ["shuffled"],
+    "lengths": ["shorter", "empty", "uneven", "full"],
+}
+
+
+def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
+    floats = float_tensors(capture)
+    free = [index for index in floats if capture.domains[index].kind == "any"]
+    yield from (base.changed(values=values) for values in ("shifted", "negative", "sparse"))
+    if any(tensor.kind == "data" for tensor in capture.domains):
+        yield base.changed(values="distant")
+    for rank, index in enumerate(floats[: 2 * _MAX_TENSORS]):
+        extremes = ("large", "tiny", "distant") if rank < 2 else ("large",)
+        yield from (base.changed(values=values, only=index) for values in extremes)
+    yield from (base.changed(values="huge", only=index) for index in free[:2])
+    yield from (base.changed(values=values, only=index) for index in domain.maskable for values in ("masked", "infinite"))
+    yield from (base.changed(values="nan", only=index) for index in domain.takes_nan)
+    # The smallest are the likeliest to be weights.
+    for index in dict.fromkeys(floats[:1] + floats[-_MAX_TENSORS:]):
+        yield base.changed(stale=index, seed=index + 1)
+
+
+def _prime_above(number: int) -> int:
+    return next(
+        n for n in itertools.count(max(2, number + 1)) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1))
+    )
+
+
+def other_sizes(dimension: Dimension, base: Probe, block_sizes: list[int]) -> Iterator[Probe]:
+    """Sizes of one dimension: tiny, odd, prime, other powers of two, and around the blocks that may tile it."""
+    size = dimension.size_in(base)
+    sizes = [size - 1, size * 3 // 4, size // 2, 1, size * 2, _prime_above(size * 2 + 2)]
+    if dimension.is_innermost:
+        sizes[0], sizes[-1] = size - 3, size * 2 + 16
+        sizes.append(_prime_above(size * 5 // 8))
+    elif not dimension.is_set_apart:
+        sizes.append(0)
+    blocks = [block for block in block_sizes if block <= (MAX_WIDTH if dimension.is_innermost else _MAX_ROW_BLOCK)]
+    sizes += [block + step for block in blocks[-_MAX_BLOCKS:] for step in ((-1, 0, 1) if size > 8 else (1,))]
+    # Some faults need a third block, or a second that is not the last.
+    sizes += [2 * block + 3 for block in blocks[-1:] if size <= 2 * block <= _MAX_ROW_BLOCK and size > 8]
+    sizes = [new for new in dict.fromkeys(sizes) if new != size and (new > 0 or not dimension.is_innermost)]
+    yield from (dimension.resized(base, new) for new in sizes if not dimension.is_innermost or new <= MAX_WIDTH)
+    if dimension.is_innermost and size > 3:
+        # What fills a tile's padding may show only beside values of another sign or scale.
+        narrower = dimension.resized(base, size * 3 // 4)
+        yield from (narrower.changed(values=values) for values in ("negative", "tiny", "large"))
+
+
+def other_ratios(dimensions: list[Dimension], base: Probe, constants: list[int]) -> Iterator[Probe]:
+    """Where one size is a multiple of another, as query heads are of key heads: other multiples, and other parts."""
+    pairs = [
+        (larger, smaller)
+        for larger, smaller in itertools.permutations(dimensions, 2)
+        if larger.size_in(base) % smaller.size_in(base) == 0 and larger.is_innermost == smaller.is_innermost
+        if set(larger.members).isdisjoint(smaller.members)
+    ]
+    # Axes in the same position of two tensors are the likeliest to be related.
+    pairs.sort(key=lambda pair: pair[0].positions.isdisjoint(pair[1].positions))
+    for larger, smaller in pairs[:_MAX_PAIRS]:
+        part = max(2, smaller.size_in(base))
+        for ratio in dict.fromkeys([1, 3, *(constant + 1 for constant in constants if constant <= _MAX_RATIO)]):
+            yield larger.resized(smaller.resized(base, part), part * ratio)
+        yield larger.resized(smaller.resized(base, 3), 3 * larger.size_in(base) // smaller.size_in(base))
+
+
+def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
+    patterns = [*tensor.special, *_PATTERNS.get(tensor.kind, [])]
+    if tensor.may_repeat:
+        patterns.append("repeated")
+    return patterns
+
+
+def other_integers(capture: Capture, base: Probe) -> Iterator[Probe]:
+    domains = dict(enumerate(capture.domains))
+    for index, tensor in domains.items():
+        yield from (base.changed(patterns={index: pattern}) for pattern in _patterns_of(tensor))
+    # Tensors that divide a size into segments must agree with each other.
+    segments = [index for index, tensor in domains.items() if tensor.kind in SEGMENTS]
+    for pattern in ("empty", "uneven", "full", "shorter") if segments else ():
+        is_bounded = all(domains[index].bound for index in segments)
+        if pattern == "empty" or (pattern == "shorter") != is_bounded:
+            yield base.changed(patterns=dict.fromkeys(segments, pattern))
+    has_table = any(len(capture.tensors[index].shape) == 2 for index in _indices(capture))
+    for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
+        # An argument that states the longest length may also size a buffer.
+        if not any(type(value) is int and value > (domains[index].longest or 0) for value in capture.options.values()):
+            yield base.changed(patterns={index: "longer"})
+
+
+def _indices(capture: Capture) -> list[int]:
+    return [index for index, tensor in enumerate(capture.domains) if tensor.kind in ("indices", "permutation")]
+
+
+def other_layouts(capture: Capture, base: Probe, has_backward: bool) -> Iterator[Probe]:
+    """A baseline may honour the strides of one tensor and not of another, and a candidate may mix two tensors' up."""
+    if float_tensors(capture):
+        yield from (base.changed(layout=layout) for layout in ("padded", "offset", "transposed", "strided"))
+    tensors = [(index, tensor) for index, tensor in enumerate(capture.tensors) if tensor.elements > 1]
+    for index, tensor in tensors[:_MAX_STRIDED_TENSORS]:
+        if len(tensors) > 1 or not tensor.is_float:
+            layouts = ("strided", "padded", "transposed") if len(tensor.shape) > 1 else ("strided",)
+            yield from (base.changed(layout=layout, only=index) for layout in layouts)
+    if has_backward:
+        yield from (base.changed(layout=layout) for layout in ("expanded", "dense"))
+        yield from (base.changed(layout=layout, only=INCOMING_GRADIENTS) for layout in ("padded", "transposed"))
+
+
+def other_gradients(capture: Capture, base: Probe, is_autograd: bool) -> Iterator[Probe]:
+    """Each tensor frozen, each alone trained, none and all, and other ways to go backward."""
+    trained = [index for index, tensor in enumerate(capture.domains) if tensor.requires_grad]
+    if not (trained or is_autograd):
+        return
+    # Outside an autograd function, a result has a gradient only by the accident of which operations made it.
+    possible = sorted(float_tensors(capture)) if is_autograd else trained
+    subsets = [[], possible]
+    for index in (trained or possible)[:_MAX_TRAINABLE_TENSORS]:
+        subsets += [[index], [other for other in trained if other != index]]
+    for subset in dict.fromkeys(map(tuple, subsets)):
+        if list(subset) != trained:
+            yield base.changed(trainable=list(subset))
+    if trained:
+        yield from (base.changed(backward=mode) for mode in ("twice", "after another call", "from every output"))
+
+
+def other_dtypes(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
+    """Each other dtype, and in a narrow one the values that overflow or underflow it."""
+    first = float_tensors(capture)[:1]
+    for dtype, probe in domain.dtypes.items():
+        yield (cast := base.changed(dtypes=probe.dtypes))
+        if dtype == "float16" or dtype in domain.unstated_dtypes:
+            extremes = ("large", "huge", "tiny") if dtype == "float16" else ("huge",)
+            yield from (cast.changed(values=values, only=index) for values in extremes for index in first)

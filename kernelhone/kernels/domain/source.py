@@ -1,0 +1,163 @@
+"""What the source says about a site's arguments: its own code, its other callers, and the repository's tests."""
+
+import ast
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kernelhone.domain import Option
+from kernelhone.evidence import Site, Symbol
+from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.module import Function, last_name
+
+_DTYPE_WORDS = {
+    "float32": "float32|fp32",
+    "float16": "float16|fp16|half",
+    "bfloat16": "bfloat16|bf16",
+    "float64": "float64|fp64",
+    "int32": "int32",
+    "int64": "int64",
+}
+_ONE_DTYPE = rf"[`'\"]*(?:torch\.)?\b(?:{'|'.join(_DTYPE_WORDS.values())})\b[`'\"]*"
+# A list of dtypes, in code or in prose, as in `(torch.float16, torch.float32)` or "fp16, bf16 or fp32".
+_DTYPE_LIST = re.compile(rf"{_ONE_DTYPE}(?:(?:\s*[,/]\s*|,?\s+(?:and|or)\s+){_ONE_DTYPE})+", re.IGNORECASE)
+_CONVERTS = re.compile(r"\.to\((?:tl|torch)\.float32\)|\.float\(\)|element_ty")
+_HANDLES_NAN = re.compile(r"isnan|nan_to_num|isfinite|propagate_nan|\bNaNs?\b|\b(\w+) [!=]= \1\b")
+_QUOTED = re.compile(r"[\"'`]+(\w+)[\"'`]+")
+_CALLER_DEPTH = 2
+
+
+def key_of(expression: str) -> str:
+    """The word by which code refers to an argument, whatever its case: `softcap` for `params.softcap`."""
+    return re.findall(r"\w+", expression)[-1].lower()
+
+
+class SourceEvidence:
+    def __init__(self, code: Codebase, site: Site) -> None:
+        self._site = site
+        self._own = _definitions(code, code.reach(site.entries))
+        callers = {site.root}
+        for _ in range(_CALLER_DEPTH):
+            callers |= {user for symbol in callers for user in code.users(symbol)}
+        self._callers = _definitions(code, callers - {site.root})
+        self._values = defaultdict[str, list[Option]](list)
+        self._groups: list[list[Option]] = []
+        self._annotations: dict[str, str] = {}
+        for definition in [*self._own, *self._callers]:
+            for node in ast.walk(definition):
+                self._read(node)
+
+    def values(self, expression: str, current: Option) -> list[Option]:
+        """The constants that the argument is compared with, declared with or given somewhere."""
+        found = list(self._values[key_of(expression)])
+        if isinstance(current, str):
+            # Code may test it under another name. The strings that it is tested for then stand beside this one.
+            groups = [*self._groups, *self._values.values(), *self._quoted_in_docstrings()]
+            found += [value for group in groups if current in group for value in group if isinstance(value, str)]
+        return list({repr(value): value for value in found}.values())
+
+    def may_be_none(self, expression: str) -> bool:
+        return None in self._values[key_of(expression)] or bool(re.search("None|Optional", self.annotation(expression)))
+
+    def annotation(self, expression: str) -> str:
+        return self._annotations.get(key_of(expression), "")
+
+    def is_read(self, expression: str) -> bool:
+        """Whether the site's code could read it. An object holds much that a site never looks at."""
+        return expression.isidentifier() or expression.endswith("]") or key_of(expression) in self._words
+
+    @functools.cached_property
+    def _text(self) -> str:
+        return "\n".join(map(ast.unparse, self._own))
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self._text.lower()))
+
+    def dtypes_listed_with(self, dtype: str) -> set[str]:
+        """The dtypes that an assert, a docstring or a test names in one list with this one."""
+        text = "\n".join([self._text, *map(ast.unparse, self._callers)])
+        lists = [
+            {name for name, words in _DTYPE_WORDS.items() if re.search(rf"\b(?:{words})\b", found, re.IGNORECASE)}
+            for found in _DTYPE_LIST.findall(text)
+        ]
+        return {name for listed in lists if dtype in listed for name in listed}
+
+    @property
+    def converts_its_inputs(self) -> bool:
+        """Whether the code converts dtypes, which it would not need to if it took only one."""
+        return bool(_CONVERTS.search(self._text))
+
+    @property
+    def handles_nan(self) -> bool:
+        return bool(_HANDLES_NAN.search(self._text))
+
+    def _quoted_in_docstrings(self) -> list[list[Option]]:
+        texts = (ast.get_docstring(node) or "" for node in self._own if isinstance(node, Function | ast.ClassDef))
+        return [_QUOTED.findall(paragraph) for text in texts for paragraph in re.split(r"\n\s*\n", text)]
+
+    def _read(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Compare):
+            parts = [node.left, *node.comparators]
+            for part in parts:
+                self._note(last_name(part), *(other for other in parts if other is not part))
+        elif isinstance(node, ast.keyword) and node.arg:
+            self._note(node.arg, node.value)
+        elif isinstance(node, ast.arguments):
+            positional = [*node.posonlyargs, *node.args]
+            pairs = [*zip(positional[::-1], node.defaults[::-1], strict=False)]
+            for argument, default in [*pairs, *zip(node.kwonlyargs, node.kw_defaults, strict=True)]:
+                self._note(argument.arg, *filter(None, [default]))
+        elif isinstance(node, ast.arg | ast.AnnAssign) and node.annotation:
+            name = node.arg if isinstance(node, ast.arg) else last_name(node.target)
+            if "constexpr" not in (annotation := ast.unparse(node.annotation)):
+                self._annotations.setdefault(name.lower(), annotation)
+        elif isinstance(node, ast.Match):
+            self._note(last_name(node.subject), *(getattr(case.pattern, "value", node) for case in node.cases))
+        elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):
+            self._groups.append(list(self._constants(node)))
+        elif isinstance(node, ast.Call):
+            self._read_call(node)
+
+    def _read_call(self, call: ast.Call) -> None:
+        root = self._site.root.name.rpartition(".")[2]
+        if root in (last_name(call), last_name(getattr(call.func, "value", call))):
+            for name, argument in zip(self._site.parameters, call.args, strict=False):
+                self._note(name, argument)
+        elif last_name(call) == "parametrize" and len(call.args) > 1:
+            names = [name for text in self._constants(call.args[0]) for name in re.findall(r"\w+", str(text))]
+            for row in getattr(call.args[1], "elts", []):
+                for name, value in zip(names, getattr(row, "elts", []) if names[1:] else [row], strict=False):
+                    self._note(name, value)
+
+    def _note(self, name: str, *values: ast.AST) -> None:
+        if name:
+            self._values[name.lower()] += [constant for value in values for constant in self._constants(value)]
+
+    def _constants(self, node: ast.AST | None, depth: int = 0) -> Iterator[Option]:
+        """The constants that an expression is or lists, through the names of module-level constants too."""
+        if isinstance(node, ast.Constant) and isinstance(node.value, bool | int | float | str | None):
+            yield node.value
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            yield from (-value for value in self._constants(node.operand) if isinstance(value, int | float))
+        elif isinstance(node, ast.Attribute) and last_name(node.value) == "torch" and node.attr in _DTYPE_WORDS:
+            yield f"torch.{node.attr}"
+        elif isinstance(node, ast.Name) and depth < 2:
+            for value in self._module_constants.get(node.id, []):
+                yield from self._constants(value, depth + 1)
+        else:
+            is_wrapper = isinstance(node, ast.Call) and last_name(node) == "constexpr"
+            for part in getattr(node, "args" if is_wrapper else "keys" if isinstance(node, ast.Dict) else "elts", []):
+                yield from self._constants(part, depth)
+
+    @functools.cached_property
+    def _module_constants(self) -> dict[str, list[ast.AST | None]]:
+        found = defaultdict[str, list[ast.AST | None]](list)
+        for node in (node for node in self._own if isinstance(node, ast.Assign | ast.AnnAssign)):
+            found[last_name(node.targets[0] if isinstance(node, ast.Assign) else node.target)].append(node.value)
+        return found
+
+
+def _definitions(code: Codebase, symbols: set[Symbol]) -> list[ast.AST]:
+    return [node for symbol in sorted(symbols, key=str) for node in code[symbol.file].symbols.get(symbol.name, [])]

@@ -1,0 +1,172 @@
+"""Infers each tensor's domain from its captured values, and from what the kernels do with its integers."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+
+from kernelhone.domain import SEGMENTS, FloatKind, IntegerKind, TensorDomain
+from kernelhone.evidence import Capture, Probe, Site, TensorSpec
+from kernelhone.kernels.ir.integer_uses import IntegerUse, integer_uses
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.sandbox.protocol import CompiledLaunch, ObservedTensor
+
+# Values and uses cannot always tell these apart, so a name that says which it is counts too.
+NAMED_OFFSETS = re.compile(r"cu_|cum|offs|indptr|start|bound", re.IGNORECASE)
+NAMED_LENGTHS = re.compile(r"len|count|size|num_", re.IGNORECASE)
+NAMED_INDICES = re.compile(r"idx|ind(ex|ices)|ids?\b|slot|table|map|order|target|label|pos", re.IGNORECASE)
+_WIDE_INTEGERS = ("int16", "int32", "int64")
+# Among fewer values than this, one sign or one order may be chance.
+_MIN_EVIDENCE = 8
+
+
+def observe(site: Site, workers: WorkerPool) -> None:
+    """Fills in the domains and the options of each of the site's captures."""
+    baseline = workers.baseline
+    for capture in site.captures:
+        call = call_of(site, Probe(capture=capture.id))
+        observed = baseline.runner.observed_inputs(call)
+        has_integers = not all(tensor.is_float for tensor in capture.tensors)
+        launches = baseline.compiler.compile([(call, None)], describe=True)[0].launches if has_integers else []
+        capture.domains = infer(capture.tensors, observed.tensors, _uses_by_input(capture, launches))
+        capture.options, capture.scalars, capture.members = observed.options, observed.scalars, observed.members
+        _free_chance_signs(site, capture, workers)
+
+
+def _free_chance_signs(site: Site, capture: Capture, workers: WorkerPool) -> None:
+    """Activations are positive only by chance, as those of `torch.rand` are, if the baseline is sound on either sign.
+
+    Then so may be the other tensors of their kind.
+    """
+    floats = [domain for domain, tensor in zip(capture.domains, capture.tensors, strict=True) if tensor.is_float]
+    if not floats or (kind := floats[0].kind) not in ("positive", "unit"):
+        return
+    largest = max(tensor.elements for tensor in capture.tensors)
+    for domain, tensor in zip(capture.domains, capture.tensors, strict=True):
+        if domain.kind == kind and (tensor.elements == largest or (kind == "unit" and floats[0].kind == "any")):
+            domain.kind = "any"
+            if not workers.expectations(site, [Probe(capture=capture.id, values="fresh")])[0].is_sound:
+                domain.kind = kind
+
+
+def _uses_by_input(capture: Capture, launches: list[CompiledLaunch]) -> dict[int, IntegerUse]:
+    found = defaultdict[int, IntegerUse](IntegerUse)
+    passed = {index for launch in launches for index in launch.inputs.values()}
+    for launch in launches:
+        for name, use in integer_uses(launch.artifact.ttir, launch).items() if launch.artifact else ():
+            # The host may have converted or copied an input, which keeps its number of elements.
+            alike = [
+                index
+                for index, tensor in enumerate(capture.tensors)
+                if index not in passed and not tensor.is_float and tensor.elements == launch.tensors[name].elements
+            ]
+            for index in [launch.inputs[name]] if name in launch.inputs else alike:
+                found[index].add(use)
+    return dict(found)
+
+
+def infer(specs: list[TensorSpec], observed: list[ObservedTensor], uses: dict[int, IntegerUse]) -> list[TensorDomain]:
+    domains = []
+    for index, (spec, seen) in enumerate(zip(specs, observed, strict=True)):
+        domain = TensorDomain(name=seen.name, requires_grad=seen.requires_grad)
+        if spec.is_float:
+            domain.kind = _float_kind(spec, seen)
+        elif seen.rows:
+            others = [other for number, other in enumerate(specs) if number != index]
+            _describe_integers(domain, spec, seen, uses.get(index), others)
+        domains.append(domain)
+    _find_starts(domains, observed)
+    return domains
+
+
+def _float_kind(spec: TensorSpec, seen: ObservedTensor) -> FloatKind:
+    if seen.lowest == seen.highest and spec.elements > 1:
+        # A weight of ones or a buffer of zeros says nothing about the values that it may come to hold.
+        return "any"
+    if seen.normalised:
+        return seen.normalised
+    if seen.highest <= 0 and seen.lowest < 0 and spec.elements >= _MIN_EVIDENCE // 2:
+        return "negative"
+    if seen.is_sorted and spec.shape and spec.shape[-1] >= _MIN_EVIDENCE and seen.lowest < 0:
+        return "sorted"
+    if seen.lowest >= 0 and seen.highest > 0:
+        return "unit" if 0.5 < seen.highest <= 1 and spec.elements >= _MIN_EVIDENCE // 2 else "positive"
+    return "any"
+
+
+def _integer_kind(spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None, sizes: set[int]) -> IntegerKind:
+    is_binary = seen.lowest >= 0 and seen.highest <= 1
+    is_named = {pattern: bool(pattern.search(seen.name)) for pattern in (NAMED_OFFSETS, NAMED_LENGTHS, NAMED_INDICES)}
+    only_tested = use is None or (use.is_compared and not (use.addresses or use.limits))
+    if spec.dtype == "bool" or (is_binary and only_tested and not any(is_named.values())):
+        return "flags"
+    if (use and use.is_data and not any(is_named.values())) or (spec.dtype not in _WIDE_INTEGERS and only_tested):
+        return "data"
+    values, is_vector = seen.rows[0], len(spec.shape) == 1 and seen.lowest >= 0
+    if is_vector and seen.is_sorted and len(values) > 1:
+        has_an_extra_entry = len(values) not in sizes and (values[-1] in sizes or len(values) - 1 in sizes)
+        if values[0] == 0 and (has_an_extra_entry or (is_named[NAMED_OFFSETS] and values[-1] in sizes)):
+            return "offsets"
+        if values[-1] in sizes and is_named[NAMED_OFFSETS]:
+            return "ends"
+    is_a_limit = is_named[NAMED_LENGTHS] or bool(use and use.limits and not is_named[NAMED_INDICES])
+    if is_a_limit:
+        return "counts" if is_vector and len(values) > 1 and sum(values) in sizes else "lengths"
+    everything = sorted(itertools.chain(*seen.rows))
+    return "permutation" if spec.elements > 2 and everything == list(range(spec.elements)) else "indices"
+
+
+def _describe_integers(
+    domain: TensorDomain, spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None, others: list[TensorSpec]
+) -> None:
+    sizes = {size for other in others for size in other.shape}
+    domain.kind = kind = _integer_kind(spec, seen, use, sizes)
+    values = [value for row in seen.rows for value in row]
+    if kind in SEGMENTS:
+        lengths = values if kind == "counts" else [high - low for low, high in itertools.pairwise([0, *values])]
+        domain.bound, domain.longest = [sum(lengths)] if sum(lengths) in sizes else [], max(lengths)
+    if kind not in ("indices", "permutation", "lengths"):
+        return
+    use = use or IntegerUse()
+    special = {value for value in values if value < 0} | use.equals | ({-1} if use.may_be_negative else set())
+    if kind != "lengths":
+        special |= {ceiling for ceiling in use.ceilings if ceiling >= seen.highest}
+    domain.special = sorted(special if kind != "lengths" else (value for value in special if value < 0))
+    ordinary = [[value for value in row if value not in domain.special] for row in seen.rows]
+    highest = max((value for row in ordinary for value in row), default=0)
+    if kind == "lengths":
+        domain.bound, domain.longest = _bound(highest, others, of_rows=False), highest or None
+        return
+    domain.bound = _bound(highest + 1, [*others, spec] if kind == "permutation" else others, of_rows=True)
+    flat = [value for row in ordinary for value in row]
+    if len(set(flat)) == len(flat):
+        domain.distinct = "everywhere"
+    elif len(spec.shape) > 1 and spec.shape[-1] > 1 and all(len(set(row)) == len(row) for row in ordinary):
+        domain.distinct = "rows"
+    domain.is_sorted = seen.is_sorted and len(seen.rows[0]) >= _MIN_EVIDENCE // 2
+    is_order_free = "atomic" in use.addresses or (not use.is_data and "store" not in use.addresses)
+    domain.may_repeat = domain.distinct != "everywhere" or (kind == "indices" and is_order_free)
+
+
+def _bound(least: int, tensors: list[TensorSpec], of_rows: bool) -> list[int]:
+    """The sizes with the smallest product of at least `least`. They are one axis, or two that may be used as one.
+
+    Indices may count the rows of two leading axes, and lengths may fill a row of a table whose entries are pages.
+    """
+    options = [[size] for tensor in tensors for size in tensor.shape]
+    if of_rows:
+        options += [tensor.shape[:2] for tensor in tensors if len(tensor.shape) > 2 or not tensor.is_float]
+    else:
+        widths = [tensor.shape[1] for tensor in tensors if len(tensor.shape) == 2 and not tensor.is_float]
+        paged = [size for tensor in tensors if len(tensor.shape) > 2 for size in tensor.shape[1:-1]]
+        options = [[width, size] for width in widths for size in paged] + options
+    # Between equal products, an axis that comes first is the likelier.
+    return min((sizes for sizes in options if sizes and math.prod(sizes) >= least), key=math.prod, default=[])
+
+
+def _find_starts(domains: list[TensorDomain], observed: list[ObservedTensor]) -> None:
+    """Marks each vector that holds the starts of another's counts, so that the two are changed together."""
+    for counts, seen in zip(domains, observed, strict=True):
+        starts = [0, *itertools.accumulate(seen.rows[0])][:-1] if counts.kind == "counts" else None
+        for domain in (domain for domain, other in zip(domains, observed, strict=True) if other.rows == [starts]):
+            domain.kind, domain.bound, domain.longest, domain.special = "starts", counts.bound, counts.longest, []

@@ -1,0 +1,68 @@
+"""Takes a replayed call's outputs backward."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ..runtime.pytree import leaves
+from .perturb import redraw
+
+SECOND_BACKWARD = " in a second backward"
+
+
+class Backward:
+    """The backward pass of one probe. `mode` is the probe's `backward`."""
+
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        # These are kept, so that a timed call does not pay for drawing them.
+        self._drawn: dict[int, torch.Tensor] = {}
+
+    def _draw(self, number: int, output: torch.Tensor) -> torch.Tensor:
+        if number not in self._drawn or self._drawn[number].shape != output.shape:
+            self._drawn[number] = redraw(torch.ones_like(output), "fresh", number)
+        return self._drawn[number]
+
+    def _pairs(self, result: Any, incoming: list[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each output with its gradient. One that no longer fits its output, as under another option, is drawn."""
+        pairs = []
+        for number, output in enumerate(result if isinstance(result, tuple) else (result,)):
+            gradient = incoming[number] if number < len(incoming) else None
+            if not (isinstance(output, torch.Tensor) and output.requires_grad):
+                continue
+            if gradient is not None and gradient.shape == output.shape:
+                pairs.append((output, gradient))
+            elif gradient is not None or self._mode == "from every output":
+                pairs.append((output, self._draw(number, output)))
+        return pairs
+
+    def run(self, result: Any, edges: dict[str, Any], incoming: list[Any] | None, invents: bool) -> dict[str, Any]:
+        """The gradient of each edge. If the workload never went backward, it is tried only if `invents` is set."""
+        if incoming is not None:
+            return self._gradients(self._pairs(result, incoming), edges)
+        outputs = [value for _, value in leaves(result, "") if isinstance(value, torch.Tensor) and value.grad_fn]
+        # Another caller may go backward, if the baseline allows it.
+        with contextlib.suppress(RuntimeError, NotImplementedError):
+            pairs = [(output, self._draw(number, output)) for number, output in enumerate(outputs) if invents]
+            return self._gradients(pairs, edges)
+        return {}
+
+    def _gradients(self, pairs: list[tuple[torch.Tensor, torch.Tensor]], edges: dict[str, Any]) -> dict[str, Any]:
+        if not (pairs and edges):
+            return {}
+        outputs, incoming = zip(*pairs, strict=True)
+
+        def once(retain_graph: bool, incoming: Any) -> dict[str, Any]:
+            found = torch.autograd.grad(outputs, list(edges.values()), incoming, retain_graph, allow_unused=True)
+            return dict(zip(edges, found, strict=True))
+
+        if self._mode != "twice":
+            return once(False, incoming)
+        # A backward pass may overwrite the gradients that it receives.
+        first = once(True, [gradient.clone() for gradient in incoming])
+        first = {name: None if gradient is None else gradient.clone() for name, gradient in first.items()}
+        second = once(False, incoming)
+        return first | {name + SECOND_BACKWARD: gradient for name, gradient in second.items()}

@@ -1,0 +1,108 @@
+"""Describes a captured call's inputs, from which the orchestrator infers their domain."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any
+
+import torch
+
+from ..runtime.pytree import leaves
+from . import race_check
+from .call import Replay
+from .perturb import is_data, sample
+
+_MAX_INTEGERS = 1 << 16
+_MAX_ROWS = 64
+_MAX_RANGES = 256
+_MAX_OPTIONS = 256
+
+
+def _normalised(rows: torch.Tensor, dtype: torch.dtype) -> str:
+    totals = {"probabilities": rows.sum(1), "log_probabilities": rows.exp().sum(1), "unit_norm": rows.square().sum(1)}
+    if rows.min() < 0:
+        del totals["probabilities"]
+    slack = 4 * torch.finfo(dtype).eps + 1e-4
+    return next((name for name, total in totals.items() if (total - 1).abs().max() < slack), "")
+
+
+def _values(tensor: torch.Tensor) -> dict[str, Any]:
+    if not tensor.numel() or tensor.is_complex():
+        return {}
+    width = tensor.shape[-1] if tensor.dim() else 1
+    if not tensor.is_floating_point():
+        integers = tensor.reshape(-1, width)[: max(1, _MAX_INTEGERS // width), :_MAX_INTEGERS].long()
+        found = {"lowest": int(integers.min()), "highest": int(integers.max()), "rows": integers.tolist()}
+        if tensor.dtype in (torch.int32, torch.int64):
+            found |= {"lowest": int(tensor.min()), "highest": int(tensor.max())}
+        return found | {"is_sorted": bool((integers.diff() >= 0).all())}
+    sampled = sample(tensor)
+    if not (ordinary := sampled[is_data(sampled, tensor.dtype)]).numel():
+        return {}
+    rows = tensor.reshape(-1, width)[:_MAX_ROWS].cpu().double()
+    return {
+        "lowest": float(ordinary.min()),
+        "highest": float(ordinary.max()),
+        "is_sorted": bool((rows.diff() >= 0).all()),
+        "normalised": _normalised(rows, tensor.dtype) if width > 1 and tensor.element_size() > 1 else "",
+    }
+
+
+def _as_option(value: Any) -> Any:
+    """The value as a probe would state it, or `...` if it cannot."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, torch.dtype):
+        return str(value)
+    is_plain = value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+    return value if is_plain else ...
+
+
+def _scalars(replay: Replay, call: dict[str, Any]) -> dict[str, Any]:
+    """The numbers among the arguments. They are part of the tuning cache's key, so their order must not change."""
+    given = replay.defaults() if replay.request["kind"] == "function" else {}
+    given |= dict(zip(replay.request["parameters"], call["args"], strict=False)) | call["kwargs"]
+    return {name: value for name, value in given.items() if type(value) in (bool, int, float) and abs(value) < 1e18}
+
+
+def observed_inputs(replay: Replay) -> dict[str, Any]:
+    call, tensors = replay.load()
+    named = replay.named_leaves(call)
+    names = {id(value): name for name, value in reversed(named)}
+    passed = {*replay.request["parameters"][: len(call["args"])], *call["kwargs"]}
+    defaults = [leaf for name, value in replay.defaults().items() if name not in passed for leaf in leaves(value, name)]
+    arguments = [(name, value) for name, value in named if name not in replay.request["restored_globals"]]
+    # Those nearest to the top are the likeliest to be options.
+    options = sorted([*arguments, *defaults], key=lambda leaf: leaf[0].count("."))
+    options = [(name, value) for name, value in options if _as_option(value) is not ...][:_MAX_OPTIONS]
+    return {
+        "tensors": [
+            {"name": names.get(id(tensor), f"tensor {index}"), "requires_grad": tensor.requires_grad}
+            | _values(tensor.detach())
+            for index, tensor in enumerate(tensors)
+        ],
+        "options": {name: _as_option(value) for name, value in options},
+        "scalars": _scalars(replay, call),
+        "members": {
+            name: [member.name for member in type(value)] for name, value in options if isinstance(value, enum.Enum)
+        },
+    }
+
+
+def unread(request: dict[str, Any]) -> dict[int, list[list[int]]]:
+    """For each float tensor that the interpreter's kernels load a part of, the ranges of the other elements."""
+    replay = Replay(request)
+    with race_check.collecting_loads() as loads:
+        replay.observe()
+    addresses, found = torch.cat([torch.from_numpy(load) for load in loads]) if loads else torch.tensor([]), {}
+    for index, tensor in enumerate(replay.load()[1]):
+        if not (tensor.is_floating_point() and tensor.is_contiguous() and tensor.element_size() > 1):
+            continue
+        elements = (addresses.long() - tensor.data_ptr()) // tensor.element_size()
+        is_unread = torch.ones(tensor.numel(), dtype=torch.int8)
+        is_unread[elements[(elements >= 0) & (elements < tensor.numel())]] = 0
+        if is_unread.any() and not is_unread.all():
+            edges = torch.nn.functional.pad(is_unread, (1, 1)).diff().nonzero().view(-1, 2)
+            found[index] = edges[:_MAX_RANGES].tolist()
+    return found
