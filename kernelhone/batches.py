@@ -12,7 +12,7 @@ from kernelhone import atomic, cache, redaction
 from kernelhone.errors import InputError
 from kernelhone.evidence import Model, Symbol
 from kernelhone.ledger import FOLDER, FORMAT_VERSION, Ledger, Store, locked, read, save
-from kernelhone.records import Candidate, Interval, Verdict
+from kernelhone.records import Candidate, Interval, Offer, Verdict
 from kernelhone.settings import Settings, Workload
 
 Condition = Literal["code", "shapes", "device", "settings", "release"]
@@ -120,6 +120,7 @@ class SiteOutcome(Model):
     conditions: dict[Condition, str] = {}
     search: str = ""
     change: Change | None = None
+    offers: list[Offer] = []
     why: str = ""
     # The budget of its search, if the search ran out of time.
     cut_short_s: float | None = None
@@ -144,6 +145,8 @@ class Batch(Model):
     spent_s: float = 0
     # No search starts once this much is spent.
     search_until_s: float
+    # No job goes on once this much is spent.
+    until_s: float | None = None
     jobs: dict[str, Job] = {}
     # The run that profiled each workload.
     surveys: dict[str, str] = {}

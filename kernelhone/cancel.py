@@ -1,17 +1,35 @@
-"""Stops long work from another thread. Whatever waits on a process or a server calls `check` as it waits."""
+"""Stops long work, from another thread or at a deadline. Whatever waits on a process or a server calls `check`."""
 
 import contextlib
+import contextvars
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from contextvars import ContextVar
+from dataclasses import dataclass
 
-_signal: ContextVar[threading.Event | None] = ContextVar("signal", default=None)
+_signal = contextvars.ContextVar[threading.Event | None]("signal", default=None)
+# When all work must end, and when optional work must, by `time.monotonic`.
+_deadlines = contextvars.ContextVar("deadlines", default=(math.inf, math.inf))
 _POLL_S = 0.25
+# With more time than this before the deadline, each allowance grows in proportion.
+_USUAL_S = 480
 
 
 class Cancelled(BaseException):
     """The work was cancelled. Like Ctrl-C, this is not an `Exception`, so no gate blames it on a candidate."""
+
+
+class OutOfTime(BaseException):
+    """The deadline has passed. This is not an `Exception` either."""
+
+
+@dataclass
+class Allowance:
+    """Says, after its block, whether optional work was cut short."""
+
+    ran_out: bool = False
 
 
 @contextlib.contextmanager
@@ -24,13 +42,48 @@ def when(signal: threading.Event) -> Iterator[None]:
         _signal.reset(token)
 
 
+@contextlib.contextmanager
+def within(time_s: float, optional_s: float = math.inf) -> Iterator[None]:
+    """Within the block, `check` raises after `time_s`, and `optional` work ends after `optional_s` at the latest.
+
+    An earlier deadline of an enclosing block still holds.
+    """
+    now, (end, optional_end) = time.monotonic(), _deadlines.get()
+    token = _deadlines.set((min(end, now + time_s), min(optional_end, now + optional_s)))
+    try:
+        yield
+    finally:
+        _deadlines.reset(token)
+
+
+@contextlib.contextmanager
+def optional(usual_s: float = math.inf) -> Iterator[Allowance]:
+    """Leaves the block quietly once it has had its time, or would take the time that required work needs.
+
+    Where there is no deadline, the block has all the time that it needs.
+    """
+    allowance, spare_s = Allowance(), _deadlines.get()[1] - time.monotonic()
+    try:
+        with within(min(usual_s * max(1, left_s() / _USUAL_S), spare_s)):
+            yield allowance
+    except OutOfTime:
+        check()
+        allowance.ran_out = True
+
+
+def left_s() -> float:
+    return _deadlines.get()[0] - time.monotonic()
+
+
 def check() -> None:
     if (signal := _signal.get()) and signal.is_set():
         raise Cancelled
+    if left_s() <= 0:
+        raise OutOfTime
 
 
 def together(steps: Sequence[Callable[[], None]]) -> None:
-    """Runs each step in a thread of its own. Whatever stops this thread stops them too."""
+    """Runs each step in a thread of its own, under this thread's deadline. Whatever stops this thread stops them."""
     finished = threading.Event()
 
     def run_step(step: Callable[[], None]) -> None:
@@ -39,7 +92,7 @@ def together(steps: Sequence[Callable[[], None]]) -> None:
 
     with futures.ThreadPoolExecutor(max(1, len(steps))) as pool:
         try:
-            running = [pool.submit(run_step, step) for step in steps]
+            running = [pool.submit(contextvars.copy_context().run, run_step, step) for step in steps]
             while futures.wait(running, _POLL_S).not_done:
                 check()
         finally:

@@ -24,13 +24,15 @@ from kernelhone.settings import Settings
 FORMAT_VERSION = 1
 FOLDER = ".kernelhone"
 OUT_OF_TIME = "the budget ran out"
+CUT_SHORT = "its share of the budget ran out"
 Sources = dict[str, bytes]
 _RESULT_FIELDS = {"spent_s", "profile", "skills", "passes", "screening", "pairs", "end_to_end", "base", "footprint"}
-_RESULT_FIELDS |= {"isolation", "verdict", "reason"}
+_RESULT_FIELDS |= {"isolation", "verdict", "reason", "ran_out_of_time"}
 _ATTEMPT_FILES = ("candidates/*", "conversations/*", "checkpoints.sqlite*", "change.patch", "model_new.py")
 # These fields may quote a command or its output, and nothing is computed from them.
 _RUN_PROSE = {"reason", "passes"}
 _CANDIDATE_PROSE = {"title", "ruling", "counterexample", "warnings", "unchecked", "observed", "tuning"}
+_CANDIDATE_PROSE |= {"offer", "left_for_later"}
 _Stored = TypeVar("_Stored", bound=Model)
 
 
@@ -116,6 +118,8 @@ class Run(Model):
     footprint: dict[str, str] = {}
     verdict: Verdict | None = None
     reason: str = ""
+    # Whether the verdict is open because the budget ran out.
+    ran_out_of_time: bool = False
 
     def model_post_init(self, _: Any) -> None:
         redaction.remember_commands(self.command, self.settings.test)
@@ -136,6 +140,15 @@ class Run(Model):
     @property
     def finished(self) -> bool:
         return bool(self.profile if self.kind == "profile" else self.verdict)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether `resume --budget` can take up its open verdict. A job's work folder is not kept for that."""
+        return self.ran_out_of_time and not self.seat
+
+    @property
+    def how_to_go_on(self) -> str:
+        return f"kernelhone resume {self.batch or self.id} --budget 10m"
 
 
 class Store:
@@ -268,6 +281,10 @@ class Ledger(Store):
             if candidate.is_win and (before is None or candidate.number < before)
         ]
         return self.sources({file: digest for win in wins for file, digest in win.files.items()})
+
+    def as_judged(self, candidate: Candidate) -> Sources:
+        """The candidate's files, over those of the wins before it."""
+        return self.accumulated(before=candidate.number) | self.sources(candidate.files)
 
 
 def digests_of(sources: Sources) -> dict[str, str]:

@@ -153,6 +153,42 @@ class EndToEnd(Model):
     speedup: Interval
 
 
+class Offer(Model):
+    """A candidate that passed every gate, and is less precise than the policy allows. Only the user can accept it."""
+
+    candidate: int
+    title: str
+    max_error: float
+    # Its error on the workload's own calls.
+    worst_error: float
+    alone: Interval | None
+    # Both this timing and the patch include the wins that it was built on.
+    end_to_end: EndToEnd | None = None
+    built_on: list[int] = []
+    patch: str = ""
+    # The `kernelhone verify` that would accept the patch.
+    command: str = ""
+
+    def __str__(self) -> str:
+        speed = "not timed"
+        if self.end_to_end:
+            speed = _faster(self.end_to_end.speedup, "end to end")
+            if self.built_on:
+                speed += ", together with the earlier wins"
+        elif self.alone:
+            speed = f"{_faster(self.alone, 'in its microbenchmark')}, and not timed end to end"
+        return f"{speed}; {price(self.max_error, self.worst_error)}"
+
+
+def _faster(speedup: Interval, where: str) -> str:
+    return f"{speedup.ratio:.2f}× faster {where} (95%: {speedup.low:.3f}–{speedup.high:.3f})"
+
+
+def price(max_error: float, worst_error: float) -> str:
+    """The flags that a less precise candidate needs, and its error."""
+    return f"needs `--policy fast --max-error {max_error}`; on your own inputs the error is {worst_error:.2g}"
+
+
 class GateResult(Model):
     """How a candidate ended, and at which gate."""
 
@@ -194,6 +230,7 @@ class Candidate(Model):
     # Set if it differs from the baseline only by rounding, but by more than the policy allows. Policy `fast` accepts
     # it with this `max_error`. Until then `correct` stays None.
     needed_max_error: float | None = None
+    offer: Offer | None = None
     counterexample: Counterexample | None = None
     source_sha256: dict[str, str] = {}
     timings: list[ShapeTiming] = []
@@ -203,6 +240,8 @@ class Candidate(Model):
     refuted_predictions: list[str] = []
     warnings: list[str] = []
     unchecked: list[str] = []
+    # The lines of `unchecked` that are there because the budget ran out before it had its verdict.
+    left_for_later: list[str] = []
     reopen_when: str = ""
     has_unmeasured_prediction: bool = False
     # Its verdict is open because no probe reached a branch that it adds or edits.
@@ -225,5 +264,10 @@ class Candidate(Model):
 
     @property
     def is_win(self) -> bool:
-        """Whether the candidate passed every gate before the end-to-end one."""
-        return "mechanism" in self.passed
+        """Whether the candidate passed every gate before the end-to-end one, and is as precise as the policy asks."""
+        return "mechanism" in self.passed and self.needed_max_error is None
+
+    @property
+    def is_finalist(self) -> bool:
+        """Whether it is a win or an offer, so that what was not checked about it qualifies the run's result."""
+        return self.is_win or self.offer is not None

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from kernelhone import storage
 from kernelhone.agent.proposers.base import ProposalContext, Proposer
 from kernelhone.agent.proposers.site_access import SiteTester, SourceReader
+from kernelhone.agent.time_plan import TimePlan
 from kernelhone.errors import StorageError
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.statistics import LOOKS
 from kernelhone.evidence import Profile
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.worker_pool import WorkerPool
@@ -32,8 +32,13 @@ class Context:
     proposer: Proposer
     all_skills: list[Skill]
     log: Callable[[str], None]
+    # The moment up to which the run's time is in its `spent_s`.
+    counted_until: float
     open_workers: WorkerPool | None = None
-    _counted_until: float = field(default_factory=time.monotonic)
+    _granted_s: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._granted_s = max(0, self.left_s())
 
     @property
     def profile(self) -> Profile:
@@ -82,6 +87,8 @@ class Context:
             self.workers,
             covered_elsewhere=self.run.vouched,
             timed=self.run.timed,
+            in_batch=bool(self.run.batch),
+            log=self.log,
         )
 
     def close(self) -> None:
@@ -96,24 +103,22 @@ class Context:
             if manifest.file.exists() and (damaged := manifest.damaged(quick=True)):
                 raise StorageError(f"{min(damaged)} is damaged", "`kernelhone resume` makes it again, and goes on.")
 
-    def skip_idle_time(self) -> None:
-        """Leaves the time since the last save out of the budget, as when an outside agent was thinking."""
-        self._counted_until = time.monotonic()
+    def grant(self, time_s: float) -> None:
+        """Gives the run that long from now. The time since the last save, as an outside agent thought, is not spent."""
+        self.counted_until, self._granted_s = time.monotonic(), time_s
+        self.run.settings = self.run.settings.model_copy(update={"budget": self.run.spent_s + time_s})
 
     def save(self) -> None:
         now = time.monotonic()
-        self.run.spent_s += now - self._counted_until
-        self._counted_until = now
+        self.run.spent_s += now - self.counted_until
+        self.counted_until = now
         self.ledger.save_run(self.run)
 
     def left_s(self) -> float:
-        return self.run.settings.budget - self.run.spent_s - (time.monotonic() - self._counted_until)
+        return self.run.settings.budget - self.run.spent_s - (time.monotonic() - self.counted_until)
+
+    def time_plan(self) -> TimePlan:
+        return TimePlan(self.run, self.ledger.candidates(), self.left_s(), self._granted_s)
 
     def search_is_over(self) -> bool:
-        """Whether the budget is spent. Once there is a win, enough is held back to time it end to end."""
-        profile = self.profile
-        if not (profile.device.can_time and any(candidate.is_win for candidate in self.ledger.candidates())):
-            return self.left_s() < 0
-        # The two sides of a pair start together, and then each takes its turns.
-        pair_s = 1.25 * profile.wall_s + 2 * profile.device_s
-        return self.left_s() < sorted(LOOKS)[1] * pair_s
+        return self.time_plan().search_is_over

@@ -47,6 +47,8 @@ def build_graph(context: Context) -> StateGraph[State]:
 
     def after_profile(state: State) -> str:
         """A run whose checkpoints were lost starts here again, and the ledger says how far it had come."""
+        if not context.run.profile:
+            return "time_end_to_end"
         if state["candidate"]:
             return "admit"
         return "time_end_to_end" if nodes.has_begun_final_verdict(context) else first_step

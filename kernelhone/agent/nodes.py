@@ -1,33 +1,33 @@
 """The nodes of the graph. Each saves its result before it returns, and does nothing twice after a resume."""
 
 import contextlib
-import os
-import shlex
 from collections.abc import Iterator
 
-from kernelhone import atomic
-from kernelhone.agent import captures
+from kernelhone import atomic, cancel
+from kernelhone.agent import captures, final_verdict, offers
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposers.base import Proposal
 from kernelhone.agent.proposers.rules.timing_cache import save_baseline_times
 from kernelhone.agent.ranking import next_site, reason_to_skip
 from kernelhone.agent.skill_signals import read_signals
 from kernelhone.agent.tune_candidate import CandidateTuner
-from kernelhone.errors import SandboxError
+from kernelhone.agent.verify_command import reproduction
+from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge import gates
-from kernelhone.evals.judge.case import GateInput, policy_for
-from kernelhone.evals.judge.stages.end_to_end import Confirmation, host_is_slower
+from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.stages.scope import edited_symbols
 from kernelhone.evidence import Profile, Site
 from kernelhone.kernels import kernelbench
 from kernelhone.kernels.measure.worker_pool import WorkerPool
 from kernelhone.kernels.profiling.profiler import profile_workload
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.ledger import SkillLoad, Skip, Sources
+from kernelhone.ledger import OUT_OF_TIME, SkillLoad, Skip, Sources
 from kernelhone.manifest import Manifest
-from kernelhone.records import Candidate, Gate, GateResult, Origin, Verdict
+from kernelhone.records import Candidate, Gate, Origin, Verdict
 from kernelhone.sandbox.repo import patches
 from kernelhone.skills.loader import triggered
+
+_UNPROFILED = f"{OUT_OF_TIME} while the workload was being profiled, which takes two runs of it"
 
 
 def _profiled(context: Context) -> tuple[Profile, WorkerPool]:
@@ -41,7 +41,8 @@ def _profiled(context: Context) -> tuple[Profile, WorkerPool]:
         reached = base.reach(site.entries) | after.reach(site.entries)
         return bool(reached & edited) if edited else any(symbol.file in run.offered for symbol in reached)
 
-    return profile_workload(context.executor, base, run, edited, should_capture, context.log)
+    with cancel.within(context.left_s()):
+        return profile_workload(context.executor, base, run, edited, should_capture, context.log)
 
 
 def repair_captures(context: Context) -> None:
@@ -50,17 +51,25 @@ def repair_captures(context: Context) -> None:
     if not (known and any(site.captures for site in known.sites)) or captures.are_intact(folder):
         return
     context.log("the captures are damaged or cannot be verified, so they are made again")
-    fresh, workers = _profiled(context)
+    try:
+        fresh, workers = _profiled(context)
+    except cancel.OutOfTime:
+        raise InputError(_UNPROFILED, f"Nothing is lost. Go on with: {context.run.how_to_go_on}") from None
     workers.close()
     context.check_storage()
     captures.restore_ids(folder, known, fresh)
-    context.skip_idle_time()
 
 
 def profile(context: Context) -> None:
     if (run := context.run).profile:
         return
-    found, context.open_workers = _profiled(context)
+    try:
+        found, context.open_workers = _profiled(context)
+    except cancel.OutOfTime:
+        # These two kinds of run have no verdict in which to say so.
+        if run.kind == "profile" or run.receives:
+            raise InputError(_UNPROFILED, "Give a larger --budget, or a shorter command.") from None
+        return
     context.check_storage()
     Manifest(context.ledger.captures).record()
     run.profile = found
@@ -99,7 +108,8 @@ def receive(context: Context) -> int:
 
 
 def pick_site(context: Context) -> str | None:
-    context.workers.release()
+    with context.time_plan().proposing(), contextlib.suppress(cancel.OutOfTime):
+        context.workers.release()
     site = next_site(context.profile, context.ledger.candidates(), context.run.passes)
     return None if site is None or context.search_is_over() else site.id
 
@@ -107,7 +117,10 @@ def pick_site(context: Context) -> str | None:
 def load_skills(context: Context, site_id: str) -> list[str]:
     tried = [candidate for candidate in context.ledger.candidates() if candidate.site == site_id]
     try:
-        signals = read_signals(context.site_view(site_id), context.profile, context.run.settings.policy, tried)
+        with context.time_plan().proposing():
+            signals = read_signals(context.site_view(site_id), context.profile, context.run.settings.policy, tried)
+    except cancel.OutOfTime:
+        return []
     except SandboxError as error:
         context.check_storage(str(error))
         context.run.passes.append(Skip(site=site_id, why=f"it cannot be replayed: {error}"))
@@ -127,7 +140,10 @@ def propose(context: Context, site_id: str, skill_names: list[str]) -> int | Non
     if number := pending(context):
         return number
     try:
-        outcome = context.proposer.propose(context.proposal_context(site_id, skill_names))
+        with context.time_plan().proposing():
+            outcome = context.proposer.propose(context.proposal_context(site_id, skill_names))
+    except cancel.OutOfTime:
+        outcome = Skip(site=site_id, why=OUT_OF_TIME, ran_out_of_time=True)
     except SandboxError as error:
         outcome = Skip(site=site_id, why=f"it cannot be replayed: {error}")
     if isinstance(outcome, Proposal):
@@ -175,7 +191,11 @@ def tune(context: Context, number: int) -> None:
     context.log("  tuning it")
     case = context.gate_input(candidate)
     tuner = CandidateTuner(case, context.search_is_over, context.run.screening)
-    tuned, candidate.tuning = tuner.tune(ledger.sources(candidate.draft))
+    try:
+        with context.time_plan().tuning():
+            tuned, candidate.tuning = tuner.tune(ledger.sources(candidate.draft))
+    except cancel.OutOfTime:
+        tuned, candidate.tuning = {}, f"none, since {OUT_OF_TIME}"
     context.check_storage(candidate.tuning)
     sources = {file: text for file, text in (case.edited | tuned).items() if text != case.before.content(file)}
     if sources and sources != case.edited:
@@ -188,7 +208,8 @@ def tune(context: Context, number: int) -> None:
 def judge(context: Context, number: int, until: Gate) -> bool:
     """Takes the candidate through the gates up to `until`, and returns whether it has passed them all."""
     case = context.gate_input(context.ledger.candidate(number))
-    return gates.run_gates(case, until, around=lambda gate: _logged_and_saved(context, case, gate))
+    with context.time_plan().judging():
+        return gates.run_gates(case, until, around=lambda gate: _logged_and_saved(context, case, gate))
 
 
 @contextlib.contextmanager
@@ -204,7 +225,9 @@ def _logged_and_saved(context: Context, case: GateInput, gate: Gate) -> Iterator
     if gate == "time_alone" and context.run.settings.tuning_cache and not case.accumulated:
         save_baseline_times(candidate, case.sites, case.before, context.profile.device)
     if candidate.counterexample:
-        candidate.counterexample.command = _reproduction(context, candidate, candidate.counterexample.probe)
+        candidate.counterexample.command = reproduction(context, candidate, candidate.counterexample.probe)
+    if candidate.offer:
+        offers.keep(context, candidate)
     context.ledger.save(candidate)
     context.save()
     if candidate.ruling:
@@ -214,60 +237,25 @@ def _logged_and_saved(context: Context, case: GateInput, gate: Gate) -> Iterator
         context.log(f"  correct{speedup}")
 
 
-def _reproduction(context: Context, candidate: Candidate, probe: str) -> str:
-    """Keeps the candidate as a patch of the base, and returns the command that judges it on that probe alone."""
-    ledger, run = context.ledger, context.run
-    sources = ledger.accumulated() | ledger.sources(candidate.files)
-    patch = ledger.save_patch(candidate, patches.diff(context.workspaces.read(list(sources)), sources))
-    flags = ["--probe", probe]
-    for reference in run.settings.reference:
-        flags += ["--reference", reference]
-    if (policy := policy_for(candidate, run.settings)) != "safe":
-        flags += ["--policy", policy]
-    if policy == "fast":
-        flags += ["--max-error", str(run.settings.max_error)]
-    patch_path = os.path.relpath(patch, ledger.repo / run.cwd)
-    return shlex.join(["kernelhone", "verify", patch_path, *flags, "--", *run.command])
-
-
 def time_end_to_end(context: Context) -> None:
-    """Gives all the wins one verdict, from the final checks and the timing of the user's command."""
-    wins = [candidate for candidate in context.ledger.candidates() if candidate.is_win]
-    # A run that was stopped in the loop below has stored the result with some of its wins.
-    result = next((win.ruling for win in wins if win.ruling), None)
-    if wins and result is None:
-        accumulated, test = context.ledger.accumulated(), context.run.settings.test
-        result = gates.run_final_checks(wins, accumulated, context.workers, context.profile, test, context.log)
-    # The workers hold device memory that the workload needs.
-    context.workers.close()
-    if wins and result is None and context.is_timed:
-        result = _time_command(context, wins)
-    context.check_storage(result.reason if result else "")
-    context.save()
-    for win in wins:
-        gates.settle(win, result or (gates.UNMEASURED if context.run.timed else gates.UNTIMED))
-        context.ledger.save(win)
-
-
-def _time_command(context: Context, wins: list[Candidate]) -> GateResult:
-    context.log(f"timing end to end: {context.profile.clock.description}")
-    base, accumulated = context.workspaces.base, context.ledger.accumulated()
-    waits_for_host = host_is_slower(context.profile, wins)
-    confirmation = Confirmation(context.executor, base, context.run, context.profile, accumulated, waits_for_host)
-    return confirmation.rule(context.left_s, context.save, context.log)
+    """Gives all the wins one verdict, and the best offer its figure, from the timing of the user's command."""
+    if context.run.profile:
+        final_verdict.judge_wins(context)
+        final_verdict.judge_best_offer(context)
+    elif context.run.kind == "verify":
+        candidate = context.ledger.candidate(receive(context))
+        gates.settle(candidate, gates.leave_for_later([candidate], "scope", ["every gate"]))
+        context.ledger.save(candidate)
+    context.close()
 
 
 def deliver(context: Context) -> None:
     """Sets the run's verdict, and writes the patch if that is accepted or unmeasured."""
     run, ledger = context.run, context.ledger
-    candidates = ledger.candidates()
-    deciding = [
-        candidate.ruling for candidate in candidates if candidate.ruling and (candidate.is_win or run.kind == "verify")
-    ]
-    if deciding:
-        run.verdict, run.reason = deciding[0].verdict, deciding[0].reason
-    else:
-        run.verdict, run.reason = _without_a_win(context, candidates)
+    run.verdict, run.reason, was_cut_short = _verdict(context, candidates := ledger.candidates())
+    run.ran_out_of_time |= was_cut_short
+    if run.ran_out_of_time:
+        run.reason += f"; go on with `{run.how_to_go_on}`" if run.can_go_on else "; a larger `--budget` may settle it"
     accumulated = ledger.accumulated()
     run.base = ledger.store(base := context.workspaces.read(list(accumulated)))
     if accumulated and run.verdict in ("accepted", "unmeasured"):
@@ -287,8 +275,25 @@ def deliver(context: Context) -> None:
     context.save()
 
 
+def _verdict(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str, bool]:
+    """The run's verdict, the reason for it, and whether the budget ran out before the judge had finished."""
+    if not context.run.profile:
+        return "inconclusive", f"{_UNPROFILED}, so nothing was checked", True
+    for candidate in candidates:
+        if candidate.ruling and (candidate.is_win or context.run.kind == "verify"):
+            return candidate.ruling.verdict, candidate.ruling.reason, bool(candidate.left_for_later)
+    cut_short = next((candidate for candidate in candidates[-1:] if candidate.left_for_later), None)
+    if (nearest := offers.best(context.profile, candidates) or cut_short) and nearest.ruling:
+        what = "is offered" if nearest.offer else "was being judged"
+        reason = f"no change was accepted, and candidate {nearest.number} {what}: {nearest.ruling.reason}"
+        return "inconclusive", reason, bool(nearest.left_for_later)
+    return *_without_a_win(context, candidates), False
+
+
 def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
-    unfinished = not context.run.receives and next_site(context.profile, candidates, context.run.passes) is not None
+    skips = context.run.passes
+    is_open = any(skip.ran_out_of_time for skip in skips) or next_site(context.profile, candidates, skips) is not None
+    unfinished = is_open and not context.run.receives
     reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
     if not context.profile.device.can_time:
         return "unmeasured", f"{reason}; there is no GPU here, so nothing was timed"

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -67,13 +68,14 @@ def opened(
     transport: Transport | None = None,
 ) -> Iterator[GraphRunner]:
     """Opens a run whose ledger the caller has locked. A `transport` replaces the direct connection to the model."""
+    began = time.monotonic()
     with storage.named_faults(ledger.work), contextlib.ExitStack() as stack:
         workspaces = Workspaces(ledger)
         check_base(ledger)
         executor = stack.enter_context(contextlib.closing(LocalExecutor(ledger, run, workspaces)))
         all_skills = read_skills(run.settings.skills)
         proposer = proposer or stack.enter_context(proposers_for(ledger, run, all_skills, log, transport))
-        context = Context(ledger, run, workspaces, executor, proposer, all_skills, log)
+        context = Context(ledger, run, workspaces, executor, proposer, all_skills, log, began)
         stack.callback(context.close)
         nodes.repair_captures(context)
         # LangGraph takes seconds to import, which bad input should not have to wait for.
@@ -83,5 +85,5 @@ def opened(
         saver = stack.enter_context(checkpoints.opened(ledger.checkpoints, run.id, log))
         yield GraphRunner(context, build_graph(context).compile(checkpointer=saver))
     # What is in memory may never have reached the disk.
-    if run.finished and ledger.run().finished:
+    if run.finished and ledger.run().finished and not run.can_go_on:
         shutil.rmtree(ledger.work, ignore_errors=True)

@@ -1,6 +1,7 @@
 """Starts and resumes runs."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from kernelhone.agent.proposers import edits_to_proposal
 from kernelhone.agent.proposers.base import Proposer
 from kernelhone.agent.proposers.rules.proposer import BuiltinProposer
 from kernelhone.errors import InputError, ModelError, NoHostError
+from kernelhone.evals.judge import gates
 from kernelhone.kernels import kernelbench
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Record, UserRequest
@@ -60,6 +62,7 @@ def _created(
     request: Request, log: Log, proposer: Proposer | None, may_be_remote: bool
 ) -> Iterator[tuple[Ledger, Run]]:
     """Creates the run and holds its lock. If the input turns out to be bad, no trace of the run is left."""
+    began = time.monotonic()
     location = single_file.locate(request.folder.resolve(), request.command)
     repo = checkout.find_repo(location.folder)
     # A repository's settings describe its own workload, which a problem is not.
@@ -100,6 +103,7 @@ def _created(
             workspaces = Workspaces(ledger)
             if patch:
                 run.offered = ledger.store(patches.apply_patch(workspaces, patch, run.cwd, log))
+            run.spent_s = time.monotonic() - began
             ledger.save_run(run)
             log(f"run {run.id}")
             yield ledger, run
@@ -131,12 +135,15 @@ def resumable(name: str) -> Iterator[None]:
 
 
 def resume(folder: Path, run_id: str | None, budget: str | None, log: Log, **flags: Any) -> Ledger:
-    """Finishes a stopped run. `budget` replaces the time that it had left, and `flags` replace its model's settings."""
+    """Finishes a stopped run. `budget` replaces the time that it had left, and `flags` replace its model's settings.
+
+    Given a `budget`, it also takes up a finished run whose verdict is open because its time ran out.
+    """
     ledger = single_file.find(folder, run_id)
     with ledger.locked():
         run = ledger.run()
-        if run.finished:
-            log(f"run {run.id} has already finished")
+        if run.finished and not (budget and run.can_go_on):
+            log(f"run {run.id} has {'spent its budget' if run.can_go_on else 'already finished'}")
             return ledger
         if run.batch:
             raise InputError(f"run {run.id} belongs to a batch", f"Go on with: kernelhone resume {run.batch}")
@@ -148,9 +155,26 @@ def resume(folder: Path, run_id: str | None, budget: str | None, log: Log, **fla
         if budget:
             more_s = load_settings(ledger.repo, {"budget": budget}).budget
             run.settings = run.settings.model_copy(update={"budget": run.spent_s + more_s})
+        if run.finished:
+            _reopen(ledger, run)
         log(f"resuming run {run.id}")
         _finish(ledger, run, log)
     return ledger
+
+
+def _reopen(ledger: Ledger, run: Run) -> None:
+    """Takes back the verdict of a run whose time ran out. Without checkpoints, it goes on from its ledger."""
+    for candidate in (candidates := ledger.candidates()):
+        # A new win could not join those that are already being timed.
+        was_being_judged = candidate is candidates[-1] and candidate.left_for_later and not run.pairs
+        if candidate.is_finalist or was_being_judged:
+            gates.reopen(candidate)
+            ledger.save(candidate)
+    for file in ledger.folder.glob(f"{ledger.checkpoints.name}*"):
+        file.unlink()
+    run.verdict, run.reason, run.end_to_end, run.ran_out_of_time = None, "", None, False
+    run.passes = [skip for skip in run.passes if not skip.ran_out_of_time]
+    ledger.save_run(run)
 
 
 def apply(ledger: Ledger) -> bool:

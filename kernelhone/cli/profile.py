@@ -10,6 +10,7 @@ def profile(
     context: typer.Context,
     command: options.Workload = None,
     repo: options.Repo = Path(),
+    budget: options.Budget = None,
     step: options.Step = None,
     site: options.Site = None,
     writable: options.Writable = None,

@@ -25,7 +25,7 @@ def resume(
     apply: options.Apply = False,
     json: options.Json = False,
 ) -> None:
-    """Go on with a run or a batch that was interrupted, from its last finished step."""
+    """Go on with a run or a batch that was interrupted or ran out of time, from its last finished step."""
     from kernelhone.agent import runs, single_file
     from kernelhone.agent.batch import runs as batches
     from kernelhone.errors import InputError

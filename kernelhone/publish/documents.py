@@ -17,6 +17,7 @@ def document(ledger: Ledger) -> Document:
         "run_id": run.id,
         "verdict": run.verdict,
         "reason": run.reason,
+        "ran_out_of_time": run.ran_out_of_time,
         "isolation": run.isolation,
         "end_to_end": run.end_to_end and run.end_to_end.model_dump(mode="json"),
         "patch": str(ledger.patch) if ledger.patch.exists() else None,
@@ -35,6 +36,7 @@ def document(ledger: Ledger) -> Document:
     }
     common["model_new"] = str(ledger.model_new) if ledger.model_new.exists() else None
     common["model"] = model if conversations else None
+    common["offers"] = [candidate["offer"] for candidate in candidates if candidate["offer"]]
     return common | {"candidates": candidates} | run.model_dump(mode="json", include={"skills", "passes"})
 
 

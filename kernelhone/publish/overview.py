@@ -77,6 +77,16 @@ def tables(store: BatchStore, batch: Batch) -> list[Table]:
             ", ".join(f"{count} {word}" for word, count in counts.most_common()) + ".",
         ),
         Table(
+            "Offers",
+            ["site", "change", "offer", "to accept it"],
+            [
+                [str(outcome.site), offer.title, str(offer), offer.command]
+                for outcome in batch.outcomes
+                for offer in outcome.offers
+            ],
+            "These are less precise than the policy allows, so none is committed.",
+        ),
+        Table(
             "All the changes together",
             ["workload", "verdict", "why"],
             [[trial.workload, trial.verdict, trial.reason] for trial in trials],
@@ -149,6 +159,7 @@ def batch_document(store: BatchStore) -> dict[str, Any]:
     def site(outcome: SiteOutcome) -> dict[str, Any]:
         word, why = state(batch, outcome)
         shown = outcome.model_dump(mode="json", include={"workloads", "promise", "search", "reopened", "settled_in"})
+        shown["offers"] = [offer.model_dump(mode="json") for offer in outcome.offers]
         return {"site": str(outcome.site), "result": word, "why": why, **shown, "change": change(outcome.change)}
 
     return {

@@ -12,7 +12,7 @@ from kernelhone.ledger import OUT_OF_TIME, Ledger, Run, Skip
 from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.publish.templates import render
-from kernelhone.records import Candidate, EndToEnd
+from kernelhone.records import Candidate, EndToEnd, Offer
 from kernelhone.settings import Settings
 
 
@@ -24,6 +24,12 @@ def _why_unchanged(skips: list[Skip]) -> str:
     return "nothing faster was found" if any(skip.move for skip in skips) else skips[-1].why
 
 
+def _state(candidate: Candidate) -> str:
+    if candidate.offer:
+        return "offered"
+    return candidate.ruling.verdict if candidate.ruling else "pending"
+
+
 def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[str]]:
     rows = []
     for site in profile.sites:
@@ -31,7 +37,7 @@ def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[
             [
                 candidate.title,
                 f"{candidate.alone.ratio:.2f}×" if candidate.alone else "",
-                candidate.ruling.verdict if candidate.ruling else "pending",
+                _state(candidate),
             ]
             for candidate in candidates
             if site.id == candidate.site or (candidate.site is None and site.id in candidate.checked_sites)
@@ -70,6 +76,30 @@ def isolation_notice(run: Run) -> str:
     return f"The candidate's code was not isolated: {run.why_not_isolated}."
 
 
+def unchecked_notices(run: Run, candidates: list[Candidate]) -> list[str]:
+    """What was not checked about the candidates that the run's result rests on."""
+    notices = []
+    for candidate in candidates:
+        if candidate.is_finalist or (run.kind == "verify" and candidate.left_for_later):
+            is_apart = candidate.offer and run.kind == "optimize"
+            about = f" in candidate {candidate.number}" if is_apart else ""
+            notices += [f"Not checked{about}: {what}." for what in candidate.unchecked]
+    return list(dict.fromkeys(notices))
+
+
+def _verdict(run: Run) -> str:
+    return f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
+
+
+def _where(ledger: Ledger, run: Run) -> str:
+    return "" if Path.cwd().resolve() == ledger.repo / run.cwd else f", in {ledger.repo / run.cwd}"
+
+
+def _acceptance(ledger: Ledger, run: Run, offer: Offer) -> str:
+    what = "that error" if run.kind == "verify" else f"candidate {offer.candidate} with its error"
+    return f"To accept {what}, run{_where(ledger, run)}: {offer.command}"
+
+
 def _model(ledger: Ledger, run: Run) -> list[str]:
     if not (conversations := ledger.conversations()):
         return []
@@ -94,9 +124,8 @@ def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
     if run.single_file and run.verdict == "accepted":
         return f"Apply with: patch {shlex.quote(str(run.single_file))} {shlex.quote(os.path.relpath(ledger.patch))}"
     if run.verdict == "unmeasured":
-        where = "" if Path.cwd().resolve() == ledger.repo / run.cwd else f", in {ledger.repo / run.cwd}"
         patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo / run.cwd))
-        return f"To time it, run on a GPU{where}: kernelhone verify {patch} -- {shlex.join(run.command)}"
+        return f"To time it, run on a GPU{_where(ledger, run)}: kernelhone verify {patch} -- {shlex.join(run.command)}"
     here = Path.cwd().resolve() == ledger.repo
     patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo))
     return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
@@ -106,7 +135,7 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
     run, candidates = ledger.run(), ledger.candidates()
     unfinished = f"Run {run.id} is not finished. Go on with: kernelhone resume {run.batch or run.id}"
     if run.profile is None:
-        return unfinished
+        return _verdict(run) if run.finished else unfinished
     if run.kind == "profile":
         return render_profile(run.profile)
     rows = _rows(run, run.profile, candidates)
@@ -125,15 +154,14 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
     else:
         for failure in (candidate.counterexample for candidate in candidates if candidate.counterexample):
             notes += [f"Smallest failing input: {failure.inputs}.", f"Reproduce it with: {failure.command}"]
-    unchecked = dict.fromkeys(what for candidate in candidates if candidate.is_win for what in candidate.unchecked)
-    notes += [f"Not checked: {what}." for what in unchecked]
+    notes += unchecked_notices(run, candidates)
     if notice := isolation_notice(run):
         notes.append(notice)
     notes += _model(ledger, run)
-    verdict = f"Verdict: {run.verdict}" + ("." if run.verdict == "accepted" else f": {run.reason}.")
-    ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", verdict]
+    ending = [_end_to_end(run.end_to_end) if run.end_to_end else "", _verdict(run)]
     if delivers:
         ending.append(_delivery(ledger, run, applied))
+    ending += [_acceptance(ledger, run, candidate.offer) for candidate in candidates if candidate.offer]
     parts = [
         machine(run.profile.device),
         table(["site", "share", "limit", "change", "microbenchmark", "verdict"], rows, right=(1, 4)) if rows else "",

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 
+from kernelhone import cancel
 from kernelhone.errors import WorkerLostError
 from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.process.processes import Limits, Process, signal_group
@@ -48,6 +49,7 @@ class Side:
         checked = self._began
         try:
             while not self.finished and not self._receive():
+                cancel.check()
                 self.finished = self._process.status is not None
                 if (now := time.perf_counter()) - checked > _LIMIT_POLL_S:
                     checked = now
@@ -87,6 +89,7 @@ def take_turns(sides: list[Side]) -> None:
     """Runs the sides in turn until all have ended. The order flips each round, so none always follows another."""
     with contextlib.ExitStack() as timing:
         while running := [side for side in sides if not side.finished]:
+            cancel.check()
             if together := all(side.starting_or_ending for side in running):
                 timing.close()
             else:

@@ -205,6 +205,10 @@ class Worker:
             if "fault" in (reply := json.loads(answer)):
                 raise error_for(Fault.model_validate(reply["fault"]))
             return TypeAdapter(reply_type).validate_python(reply["value"])
+        except (cancel.Cancelled, cancel.OutOfTime):
+            # Its answer to this request would be taken for the answer to the next.
+            self.close()
+            raise
         except WorkerLostError as error:
             self.close()
             storage.check_output(str(error))

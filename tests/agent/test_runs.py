@@ -63,11 +63,6 @@ def test_skills_decide_which_rewrites_are_tried(add_repo, tmp_path):
     assert optimize(add_repo, skills=tmp_path / "skills").candidates() == []
 
 
-def test_spent_budget_ends_the_search(add_repo):
-    run = optimize(add_repo, budget="0.1s").run()
-    assert (run.verdict, run.reason.partition(";")[0]) == ("unmeasured", "the budget ran out before a change was found")
-
-
 def two_sites():
     second = ADD.removeprefix(HEADER).replace("add", "plus")
     return {"ops.py": ADD + second, "main.py": "import torch, ops\nx = torch.randn(512)\nops.plus(ops.add(x, x), x)\n"}

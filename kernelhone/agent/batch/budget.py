@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from kernelhone.agent.batch.jobs import Journal
+from kernelhone.agent.batch.jobs import Journal, OutOfTimeError
 from kernelhone.batches import SiteOutcome
 from kernelhone.conversations import Usage
 
@@ -16,10 +16,6 @@ _MIN_SEARCH_S = 90
 
 def search_key(outcome: SiteOutcome) -> str:
     return f"search {outcome.site}"
-
-
-class OutOfTimeError(Exception):
-    """No search may start any more."""
 
 
 @dataclass(frozen=True)

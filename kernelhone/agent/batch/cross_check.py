@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from kernelhone import cache
-from kernelhone.agent.batch.jobs import Jobs, new_run, settings_for
+from kernelhone.agent.batch.jobs import Jobs, OutOfTimeError, new_run, settings_for
 from kernelhone.agent.batch.planning import Profiles, device_digest, reach_of, settings_digest
 from kernelhone.agent.jobs.handshake import release
 from kernelhone.agent.proposers.rules import proposer
-from kernelhone.batches import Change, Part, Trial
+from kernelhone.batches import Change, Job, Part, Trial
 from kernelhone.evals.judge.stages.microbenchmark import loses
 from kernelhone.evals.judge.stages.scope import edited_symbols
 from kernelhone.evidence import Symbol
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.ledger import Ledger, Run
+from kernelhone.ledger import OUT_OF_TIME, Ledger, Run
 from kernelhone.settings import Workload
 
 # A trial goes before every search, so that what has been found is settled first.
@@ -84,7 +84,11 @@ class CrossChecker:
                 self._key(change, workload, is_covered), f"{title} on {name}", _PRIORITY, create
             )
         for name, future in futures.items():
-            if (job := jobs.wait(future)).fault:
+            try:
+                job = jobs.wait(future)
+            except OutOfTimeError:
+                job = Job(run="", fault=f"{OUT_OF_TIME} before its turn")
+            if job.fault:
                 trials.append(Trial(workload=name, verdict="inconclusive", reason=job.fault.rstrip(".")))
             else:
                 trials.append(read_trial(name, jobs.journal.store.ledger(job.run)))
@@ -99,8 +103,10 @@ class CrossChecker:
 
     def _create(self, change: Change, workload: Workload, covered_elsewhere: bool) -> tuple[Ledger, Run]:
         journal = self.jobs.journal
+        if (time_s := min(journal.left_s, settings_for(journal.batch, workload).budget)) <= 0:
+            raise OutOfTimeError
         by_model = any(part.by_model for part in change.parts)
         fields = {"kind": "verify", "vouched": covered_elsewhere, "offered_by": "model" if by_model else "rules"}
-        ledger, run = new_run(journal, workload, {}, **fields)
+        ledger, run = new_run(journal, workload, {"budget": time_s}, **fields)
         run.offered = ledger.share(journal.store, change.files)
         return ledger, run

@@ -1,5 +1,6 @@
 """A batch's runs. Each has a key, and is run once however often the batch is resumed."""
 
+import math
 import shlex
 import threading
 import time
@@ -20,6 +21,10 @@ from kernelhone.settings import Settings, Workload, amended
 _SAVING_SHARE = 0.01
 
 
+class OutOfTimeError(Exception):
+    """The batch's budget leaves no time for this job."""
+
+
 class Journal:
     """The batch in memory, which several threads add to, and which is saved as they do."""
 
@@ -31,6 +36,11 @@ class Journal:
     @property
     def spent_s(self) -> float:
         return self.batch.spent_s + time.monotonic() - self._counted
+
+    @property
+    def left_s(self) -> float:
+        """The time that jobs may still take. Those that publishing asks of a finished batch have no such limit."""
+        return math.inf if self.batch.finished or self.batch.until_s is None else self.batch.until_s - self.spent_s
 
     def save(self) -> None:
         with self.lock:
@@ -113,6 +123,9 @@ class Jobs:
             afresh = afresh or not run.seat
             journal.log(f"{label}: run {run.id} {'starts' if afresh else 'resumes'} on {slot.name}")
             self.client.run_job(ledger, run, slot, afresh, lambda line: journal.log(f"{label}: {line}"))
+            if run.kind == "verify" and is_unjudged(finished := ledger.run()):
+                # As a fault, it is not reused by the next batch.
+                job = Job(run=job.run, fault=finished.reason)
         except (ModelError, StorageError):
             raise
         except InputError as error:
@@ -127,6 +140,11 @@ class Jobs:
         self.journal.store.save_job(key, job)
         self.journal.save_if_due()
         return job
+
+
+def is_unjudged(run: Run) -> bool:
+    """Whether the run's time ran out before it could say if its change holds."""
+    return run.ran_out_of_time and not run.end_to_end
 
 
 def _has_results(ledger: Ledger) -> bool:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from concurrent.futures import Future
-from functools import partial
 
 from kernelhone import cache
 from kernelhone.agent.batch.jobs import Jobs, new_run
@@ -12,9 +11,12 @@ from kernelhone.agent.ranking import possible_gain, reason_to_skip
 from kernelhone.batches import Batch, BatchStore, Condition, Job, ListedKernel, SiteOutcome
 from kernelhone.evidence import Profile, Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.ledger import Ledger, Run
 from kernelhone.settings import Settings, Workload
 
 Profiles = dict[str, Profile]
+# A run's budget must be above zero.
+_LEAST_S = 0.001
 # What a search finds depends on these settings. The others say how long it may take, or where it runs.
 _SEARCH_SETTINGS = {
     "policy", "max_error", "metric", "metric_goal", "step", "test", "reference", "shapes", "target", "rules",
@@ -27,7 +29,10 @@ def profile_workloads(jobs: Jobs) -> dict[str, str]:
     journal, found = jobs.journal, {}
 
     def submit(workload: Workload) -> Future[Job]:
-        create = partial(new_run, journal, workload, {}, kind="profile")
+        def create() -> tuple[Ledger, Run]:
+            time_s = max(_LEAST_S, min(journal.left_s, journal.batch.settings.batch_budget))
+            return new_run(journal, workload, {"budget": time_s}, kind="profile")
+
         # The key is stored, so its wording must stay.
         return jobs.submit(f"survey {workload.name}", workload.name, 0 if workload.tests else 1, create)
 

@@ -60,6 +60,7 @@ def start(folder: Path, flags: dict[str, Any], log: Log, is_fresh: bool = False)
         faults=faults,
         head=Repository(repo).find("HEAD"),
         search_until_s=SEARCH_SHARE * settings.batch_budget,
+        until_s=settings.batch_budget,
     )
     # A workload with bad settings of its own is refused before anything is stored.
     for workload in found:
@@ -91,6 +92,7 @@ def resume(store: BatchStore, budget: str | None, log: Log, **flags: Any) -> Non
         if budget:
             more_s = amended(batch.settings, {"batch_budget": budget}).batch_budget
             batch.search_until_s = batch.spent_s + SEARCH_SHARE * more_s
+            batch.until_s = batch.spent_s + more_s
         log(f"resuming batch {batch.id}")
         return _finish(Journal(store, batch, log))
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from kernelhone import storage
-from kernelhone.agent.batch.budget import Budget, OutOfTimeError, search_key
+from kernelhone.agent.batch.budget import Budget, search_key
 from kernelhone.agent.batch.cross_check import CrossChecker, part_of, read_trial
-from kernelhone.agent.batch.jobs import new_run
+from kernelhone.agent.batch.jobs import OutOfTimeError, is_unjudged, new_run
 from kernelhone.agent.ranking import next_site
 from kernelhone.batches import Change, SiteOutcome
 from kernelhone.errors import InputError
@@ -52,9 +52,13 @@ class Searcher:
 
     def _conclude(self, outcome: SiteOutcome, ledger: Ledger) -> None:
         run, candidates = ledger.run(), ledger.candidates()
-        assert run.profile
+        if not run.profile:
+            outcome.why = run.reason
+            return
         outcome.search, outcome.change, outcome.why = run.id, None, ""
-        outcome.cut_short_s = run.settings.budget if next_site(run.profile, candidates, run.passes) else None
+        outcome.offers = [candidate.offer for candidate in candidates if candidate.offer]
+        was_cut_short = run.ran_out_of_time or next_site(run.profile, candidates, run.passes)
+        outcome.cut_short_s = run.settings.budget if was_cut_short else None
         wins = [candidate.number for candidate in candidates if candidate.is_win]
         for count in range(len(wins), 0, -1)[:_MAX_TRIES]:
             change = self._judged(outcome, ledger, wins[:count], is_whole=count == len(wins))
@@ -83,7 +87,7 @@ class Searcher:
             files=journal.store.store(sources),
             footprint=self.cross_checker.footprint([outcome.site], sources),
         )
-        if is_whole:
+        if is_whole and not is_unjudged(ledger.run()):
             own = read_trial(outcome.home, ledger)
             # Several wins were each timed against the one before, and never against the base.
             was_judged_as_it_is = len(wins) == 1 and sources == found

@@ -144,9 +144,11 @@ class Actions:
         return self._result(graph_runner.context.ledger)
 
     def _resume(self, _: Action) -> str:
-        if (ledger := self._latest()).run().finished:
+        run = self._latest().run()
+        if run.finished and not run.can_go_on:
             raise InputError("no run was stopped")
-        return self._result(runs.resume(self.history.cwd, ledger.run_id, None, self.ui.progress))
+        budget = f"{self.settings.budget:f}s" if run.can_go_on else None
+        return self._result(runs.resume(self.history.cwd, run.id, budget, self.ui.progress))
 
     def _result(self, ledger: Ledger) -> str:
         self.history.chat.offered = ledger.run_id if ledger.patch.exists() else None

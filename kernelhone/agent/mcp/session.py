@@ -14,6 +14,7 @@ from kernelhone.errors import InputError, SandboxError, StorageError
 from kernelhone.evals.judge import gates
 from kernelhone.evidence import Site
 from kernelhone.kernels.source.apply_edit import Edit
+from kernelhone.ledger import OUT_OF_TIME
 from kernelhone.publish.profile import render_profile
 from kernelhone.records import Candidate, GateResult, Origin, Record
 
@@ -81,18 +82,18 @@ class Session:
         context = self._context
         if self._finishing:
             raise InputError(f"run {context.run.id} has gone to its verdict", "Ask for that, or profile again.")
-        context.skip_idle_time()
-        context.run.settings = context.run.settings.model_copy(update={"budget": context.run.spent_s + self._budget_s})
+        context.grant(self._budget_s)
         try:
-            with storage.named_faults(self.ledger.work):
+            with storage.named_faults(self.ledger.work), cancel.within(self._budget_s):
                 yield
+        except cancel.OutOfTime:
+            raise InputError(f"{OUT_OF_TIME} for this call", "Start the server with a larger --budget.") from None
         except StorageError:
             # What the workers learned while the disk was failing cannot be trusted.
             context.close()
             context.open_workers = None
             raise
         except cancel.Cancelled:
-            # A worker may be in the middle of a request.
             context.close()
             pending = [candidate for candidate in self.ledger.candidates() if candidate.is_pending]
             for candidate in pending:

@@ -157,7 +157,7 @@ def _find_duplicate(context: ProposalContext, draft: Sources, record: Record) ->
     for earlier in context.candidates:
         was_refuted = earlier.ruling and earlier.ruling.gate == "falsifier" and earlier.correct is None
         had_other_falsifier = earlier.record and earlier.record.falsifier != record.falsifier
-        if earlier.was_cancelled or (was_refuted and had_other_falsifier):
+        if earlier.was_cancelled or earlier.left_for_later or (was_refuted and had_other_falsifier):
             continue
         if meaning in (_meaning(code, reader.as_judged(earlier)), _meaning(code, reader.draft_of(earlier))):
             return earlier

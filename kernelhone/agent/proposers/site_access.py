@@ -46,8 +46,7 @@ class SourceReader:
         return self._ledger.sources(candidate.files)
 
     def as_judged(self, candidate: Candidate) -> Sources:
-        """The candidate's files, over those of the wins before it."""
-        return self.accumulated(before=candidate.number) | self.edited_by(candidate)
+        return self._ledger.as_judged(candidate)
 
     def draft_of(self, candidate: Candidate) -> Sources:
         return self._ledger.sources(candidate.draft)

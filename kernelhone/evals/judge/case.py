@@ -33,6 +33,7 @@ class GateInput:
     # These two are copied from the run. See `Run.vouched` and `Run.timed`.
     covered_elsewhere: bool = False
     timed: bool = True
+    in_batch: bool = False
     log: Callable[[str], None] = lambda _: None
     # The parts of the gate in progress that have not finished. If time runs out, the verdict names them.
     left_to_check: list[str] = field(default_factory=list)
@@ -59,6 +60,11 @@ class GateInput:
     @property
     def candidate_version(self) -> Version:
         return self.workers.candidate(self.accumulated | self.edited)
+
+    @property
+    def may_skip_checks(self) -> bool:
+        """Whether it is someone's own diff, who can weigh what was not checked. Our rewrites must pass everything."""
+        return not (self.candidate.record or self.in_batch)
 
     @property
     def policy(self) -> Policy:

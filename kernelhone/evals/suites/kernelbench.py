@@ -74,6 +74,8 @@ def _solve(request: runs.Request, score: KernelBenchScore, log: runs.Log) -> Pro
         runner.finish()
         context = runner.context
         run, ledger, candidates = context.run, context.ledger, context.ledger.candidates()
+        if not run.profile:
+            raise InputError(run.reason)
         score.machine, score.is_timed = machine(context.profile.device), context.profile.device.can_time
         entry = ProblemResult(
             problem=request.command[0],

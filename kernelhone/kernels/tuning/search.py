@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic
 
+from kernelhone import cancel
 from kernelhone.kernels.rewrites.base import Config
 from kernelhone.kernels.tuning.evaluate import SAME_SPEED, T, Variant
 
@@ -96,5 +97,10 @@ class Search(Generic[T]):
             if self._is_new(rewrite, config):
                 variants.append(Variant(rewrite, config))
                 self.tried.setdefault(rewrite, []).append(variants[-1])
-        if variants:
-            self.evaluate(variants)
+        with cancel.optional() as allowance:
+            if variants:
+                self.evaluate(variants)
+        if allowance.ran_out:
+            # A variant that was timed on only some of the calls would be ranked, and cached, by those alone.
+            for variant in variants:
+                self.tried[variant.rewrite].remove(variant)

@@ -10,7 +10,7 @@ from kernelhone.publish.page.sites import Ranking, ranking
 from kernelhone.publish.page.timings import Pairs, end_to_end_pairs
 from kernelhone.publish.page.tree import SiteBranch, branches
 from kernelhone.publish.profile import host_bound_notice
-from kernelhone.publish.summary import isolation_notice, spending
+from kernelhone.publish.summary import isolation_notice, spending, unchecked_notices
 from kernelhone.records import Candidate, Interval
 
 
@@ -48,10 +48,10 @@ class Unreadable:
 
 def _cautions(run: Run, candidates: list[Candidate]) -> list[str]:
     """The notes that qualify the verdict, and so must not be folded away inside a candidate."""
-    wins = [candidate for candidate in candidates if candidate.is_win]
+    finalists = [candidate for candidate in candidates if candidate.is_finalist]
     cautions = [host_bound_notice(run.profile)] if run.profile else []
-    cautions += [f"Candidate {win.number}: {warning}." for win in wins for warning in win.warnings]
-    cautions += [f"Not checked: {what}." for win in wins for what in win.unchecked]
+    cautions += [f"Candidate {found.number}: {warning}." for found in finalists for warning in found.warnings]
+    cautions += unchecked_notices(run, candidates)
     cautions.append(isolation_notice(run))
     return list(dict.fromkeys(filter(None, cautions)))
 

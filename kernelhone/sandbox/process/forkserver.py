@@ -4,12 +4,14 @@ import json
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
+from kernelhone import cancel
 from kernelhone.errors import WorkerLostError
 from kernelhone.sandbox.process.output import Output
-from kernelhone.sandbox.process.processes import Process
+from kernelhone.sandbox.process.processes import POLL_S, Process
 
 _START_S = 300
 
@@ -22,13 +24,31 @@ class ForkServer:
             self._process = start(theirs.fileno())
         self._control.settimeout(_START_S)
         self._requesting = threading.Lock()
+        self._has_started = False
 
     @property
     def alive(self) -> bool:
         """Between requests, the control socket has something to read only if its other end is gone."""
-        (poller := select.poll()).register(self._control, select.POLLIN)
         with self._requesting:
-            return self._process.status is None and not poller.poll(0)
+            return self._process.status is None and not self._is_readable(0)
+
+    def _is_readable(self, wait_s: float) -> bool:
+        (poller := select.poll()).register(self._control, select.POLLIN)
+        return bool(poller.poll(1000 * wait_s))
+
+    def _await_start(self) -> None:
+        """Waits for the first answer, which comes only after the server's imports."""
+        began = time.monotonic()
+        try:
+            while not (self._has_started or self._is_readable(POLL_S)):
+                cancel.check()
+                if time.monotonic() - began > _START_S:
+                    raise TimeoutError("timed out")
+        except BaseException:
+            # Its late answer would be taken for the answer to the next request. It has no workers yet.
+            self._process.kill()
+            raise
+        self._has_started = True
 
     def fork(self, request: dict[str, Any], results: int) -> tuple[int, socket.socket, Output]:
         """`results` is the descriptor of the memory in which workers exchange tensors."""
@@ -36,6 +56,7 @@ class ForkServer:
         try:
             with theirs, self._requesting:
                 socket.send_fds(self._control, [b"fork"], [theirs.fileno(), results, output.descriptor])
+                self._await_start()
                 pid = int(self._control.recv(32))
             ours.sendall(json.dumps(request).encode() + b"\n")
             return pid, ours, output

@@ -9,7 +9,9 @@ from kernelhone.agent.batch import runs
 from kernelhone.agent.batch.jobs import Journal
 from kernelhone.batches import BatchStore
 from kernelhone.errors import InputError, JobLostError, ModelError
-from kernelhone.publish.overview import batch_document
+from kernelhone.publish.overview import batch_document, render_batch
+from kernelhone.records import Offer
+from tests.publish import ledgers
 from tests.repos import ADD, HEADER, git, replaced, tree, write
 from tests.stage import FILES, WARPS, WIDER, staged, workloads
 
@@ -58,6 +60,22 @@ def test_search_that_the_budget_leaves_no_time_for_is_made_by_the_next_batch(sta
     assert set(results(store).values()) == {"not searched"}
     assert not store.batch().branch
     assert set(results(stage.batch()).values()) == {"accepted"}
+
+
+def test_no_job_gets_more_time_than_the_batch_has_left(stage):
+    stage.batch(workloads=workloads(train="add", serve="add"), batch_budget=200)
+    assert stage.ran("verify") and all(run.settings.budget < 200 for run in stage.executed)
+
+
+def test_offer_of_a_search_is_shown_and_not_committed(stage, monkeypatch):
+    offer = Offer(candidate=1, title="coarser", max_error=0.04, worst_error=0.01, alone=None, command="verify it")
+    failure = ledgers.failure
+    monkeypatch.setattr(ledgers, "failure", lambda *given: failure(*given).model_copy(update={"offer": offer}))
+    stage.wins = {"add": []}
+    store = stage.batch(workloads=workloads(train="add"))
+    assert not store.batch().branch
+    assert why(store, "add")["offers"] == [offer.model_dump()]
+    assert str(offer) in render_batch(store) and "verify it" in render_batch(store)
 
 
 @pytest.mark.parametrize("outcome", ["wrong", "rejected", "loses"])

@@ -37,9 +37,9 @@ def _latest_in_scope(context: ProposalContext, conversation: Conversation) -> Ca
 
 
 def _score(context: ProposalContext, conversation: Conversation) -> tuple[bool, bool, float]:
-    """Ranks a conversation by its best candidate: a win comes first, then a correct one, and then the faster."""
+    """Ranks a conversation by its best candidate: a win comes first, then a correct or offered one, then the faster."""
     scores = [
-        (candidate.is_win, bool(candidate.correct), candidate.alone.ratio if candidate.alone else 0)
+        (candidate.is_win, bool(candidate.correct or candidate.offer), candidate.alone.ratio if candidate.alone else 0)
         for candidate in _candidates_from(context, conversation)
     ]
     return max(scores, default=(False, False, 0))

@@ -2,6 +2,7 @@
 
 import ast
 
+from kernelhone import cancel
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.representatives import representatives
@@ -9,8 +10,11 @@ from kernelhone.evidence import Probe, Site, Symbol
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import Function, is_kernel
+from kernelhone.ledger import CUT_SHORT
 from kernelhone.records import GateResult
 
+SUBJECT = "whether torch.compile still traces it"
+_TRACING_S = 20
 _REMEDY = (
     "Keep the old code while tracing: test `not torch.compiler.is_compiling()` first, and in a `triton_op` also that "
     "each tensor's type is `torch.Tensor` or `torch.nn.Parameter`"
@@ -44,6 +48,16 @@ def rule(case: GateInput) -> GateResult | None:
         _seen_by_dynamo(case.before, symbol) == _seen_by_dynamo(case.after, symbol) for symbol in case.candidate.symbols
     ):
         return None
+    case.left_to_check[:] = [SUBJECT]
+    if not case.may_skip_checks:
+        return _check_sites(case)
+    with cancel.optional(_TRACING_S):
+        return _check_sites(case)
+    case.candidate.unchecked.append(f"{SUBJECT}: {CUT_SHORT}")
+    return None
+
+
+def _check_sites(case: GateInput) -> GateResult | None:
     for site in (site for site in case.sites if site.kind != "launch"):
         try:
             if found := _new_break(case, site):

@@ -4,6 +4,7 @@ It runs once in a run, on all the wins together.
 """
 
 import itertools
+import math
 import os
 import random
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from kernelhone import cancel
 from kernelhone.evals.judge.statistics import LOOKS, is_settled, pairs_to_settle, sequential_interval
 from kernelhone.evidence import Profile
 from kernelhone.kernels.profiling.instrumentation import instrumented_sources
@@ -26,6 +28,8 @@ from kernelhone.sandbox.requests import Executor, Pairing
 _TURN_S = 0.15
 _MAX_TURNS = 12
 _CONTEXT_BYTES = 1 << 30
+# The estimate rests on the run that captured the calls, and a plain run may take only this share of it.
+_BEST_CASE = 0.5
 
 
 class NoSampleError(Exception):
@@ -50,6 +54,21 @@ def pairs_together(profile: Profile) -> int:
         0.5 * psutil.virtual_memory().available / (profile.peak_host_bytes + _CONTEXT_BYTES),
     ]
     return max(1, min(min(LOOKS), int(min(room) / 2)))
+
+
+def _can_take_turns(profile: Profile) -> bool:
+    both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
+    # A script that prints its own timings would count the time that it spent waiting for its turn.
+    return both_fit and profile.clock.mode != "metric"
+
+
+def expected_s(profile: Profile, pairs: int) -> float:
+    """About how long it takes to time that many pairs."""
+    if not _can_take_turns(profile):
+        return 2 * pairs * profile.wall_s
+    # Processes that start together slow each other a little, and then each takes its turns.
+    starts = math.ceil(pairs / pairs_together(profile))
+    return (starts + pairs / 4) * profile.wall_s + 2 * pairs * profile.device_s
 
 
 def stops(profile: Profile) -> list[int]:
@@ -124,22 +143,28 @@ class Confirmation:
             sources | instrumented_sources(Codebase(self.base, sources), self._clock.marks)
             for sources in (self.baseline_sources, self.accumulated)
         ]
-        both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
-        # A script that prints its own timings would count the time that it spent waiting for its turn.
-        self._take_turns = both_fit and self._clock.mode != "metric"
+        self._take_turns = _can_take_turns(profile)
+        # Whether more time might have settled what the result leaves open.
+        self.ran_out_of_time = False
         self.candidate_first: list[bool] = []
         self._together = pairs_together(profile) if self._take_turns else 1
 
     def rule(self, left_s: Callable[[], float], save: Callable[[], None], log: Callable[[str], None]) -> GateResult:
-        """Decides the gate. The first look is always taken, and a later one only if the budget holds all its pairs."""
-        pairs, pair_s = self.run.pairs, 0.0
+        """Decides the gate. A look after the first is taken only if `left_s` holds all its pairs.
+
+        It raises `OutOfTime` if the deadline allows no first look, and starts none that clearly cannot end in time.
+        """
+        pairs = self.run.pairs
+        pair_s = least_s = _BEST_CASE * expected_s(self.profile, min(LOOKS)) / min(LOOKS)
         try:
             for look in LOOKS:
-                if look > min(LOOKS) and left_s() < (look - len(pairs)) * pair_s:
-                    break
-                while len(pairs) < look:
+                while missing := max(0, look - len(pairs)):
+                    # The first pairs also compile, so the time that they took says little of the first look's others.
+                    fits = missing * least_s < cancel.left_s() if look == min(LOOKS) else missing * pair_s <= left_s()
+                    if not fits:
+                        raise cancel.OutOfTime
                     start = time.monotonic()
-                    pairs += (samples := self._sample(min(self._together, look - len(pairs))))
+                    pairs += (samples := self._sample(min(self._together, missing)))
                     pair_s = (time.monotonic() - start) / len(samples)
                     save()
                     log(f"end to end: {len(pairs)} of {look} pairs timed")
@@ -147,6 +172,10 @@ class Confirmation:
                     break
         except NoSampleError as error:
             return error.result
+        except cancel.OutOfTime:
+            if len(pairs) < min(LOOKS):
+                raise
+            self.ran_out_of_time = pairs_to_settle(pairs) is not None
         return self._conclude(pair_s)
 
     def _conclude(self, pair_s: float) -> GateResult:

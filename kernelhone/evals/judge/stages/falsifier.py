@@ -10,6 +10,7 @@ def rule(case: GateInput) -> GateResult | None:
     conditions = [*candidate.required, record.falsifier] if record else candidate.required
     if not conditions:
         return None
+    case.left_to_check[:] = [f"the condition `{condition}`" for condition in conditions]
     contrast = Contrast(case, sass=any(condition.metric.startswith("sass_") for condition in conditions))
     for required in candidate.required:
         holds, figures = contrast.holds(required)

@@ -2,15 +2,18 @@
 
 from typing import get_args
 
+from kernelhone import cancel
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import vendor_calls
+from kernelhone.evals.judge.checks import torch_compile, vendor_calls
 from kernelhone.evals.judge.checks.ncu import COUNTERS
 from kernelhone.evals.judge.checks.predictions import Contrast, change, differ, measure
 from kernelhone.evidence import Launch
-from kernelhone.records import GateResult, Metric
+from kernelhone.ledger import CUT_SHORT
+from kernelhone.records import Condition, GateResult, Metric
 
 _MAX_GROWTH = 1.25
 _NEGLIGIBLE_BYTES = 16 << 20
+_DISASSEMBLY_S = 10
 
 
 def _launch_changes(contrast: Contrast, before: list[Launch], after: list[Launch]) -> list[str]:
@@ -50,11 +53,22 @@ def _counter_changes(contrast: Contrast) -> list[str]:
     return [f"counters: {', '.join(changes)}"] if changes else []
 
 
+def _contrast(case: GateInput, predicted: list[Condition]) -> Contrast:
+    if any(prediction.metric.startswith("sass_") for prediction in predicted):
+        return Contrast(case, sass=True)
+    # Disassembling is slow, and without a GPU there is no gain for it to explain.
+    if case.profile.device.can_time:
+        with cancel.optional(_DISASSEMBLY_S):
+            return Contrast(case, sass=True)
+        case.candidate.unchecked.append(f"its SASS: {CUT_SHORT}")
+    return Contrast(case, sass=False)
+
+
 def rule(case: GateInput) -> GateResult | None:
     candidate, can_time = case.candidate, case.profile.device.can_time
     predicted = candidate.record.predicted_evidence if candidate.record else []
-    # Disassembling is slow, and without a GPU there is no gain for it to explain.
-    contrast = Contrast(case, sass=can_time or any(prediction.metric.startswith("sass_") for prediction in predicted))
+    case.left_to_check[:] = ["what explains its gain", "its calls of libraries", torch_compile.SUBJECT]
+    contrast = _contrast(case, predicted)
     observed = [line for _, before, after in contrast.changed for line in _launch_changes(contrast, before, after)]
     candidate.observed = list(dict.fromkeys(observed or (_operation_changes(case) if can_time else [])))
     if can_time and not candidate.observed:
@@ -81,4 +95,5 @@ def rule(case: GateInput) -> GateResult | None:
         if holds is None
     ]
     candidate.has_unmeasured_prediction = any(holds is None for _, holds, _ in outcomes)
+    del case.left_to_check[0]
     return vendor_calls.rule(case)

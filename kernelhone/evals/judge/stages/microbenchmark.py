@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Collection
 
+from kernelhone import cancel
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.checker import Checker
 from kernelhone.evals.judge.checks.predictions import differ
@@ -19,6 +20,7 @@ from kernelhone.kernels.measure.interleaved_timing import (
     time_interleaved,
 )
 from kernelhone.kernels.measure.worker_pool import Version, call_of
+from kernelhone.ledger import CUT_SHORT
 from kernelhone.records import GateResult, Interval, ShapeTiming, Verdict
 
 TURNS = 8
@@ -28,6 +30,11 @@ _MIN_PARTIAL_GAIN = 1.1
 MAX_STOLEN_SHARE = 0.05
 # Two processes may differ on the same short call. A larger loss points to an operation that has grown.
 _MAX_UNCHANGED_LOSS = 1.15
+# What a diff with no record gets for the shapes on which a loss is only a warning.
+_OTHER_SHAPES_S = 15
+# Those are compiled this many at a time, so that some are timed even if not all can be.
+_SHAPES_AT_ONCE = 3
+_OTHER_SHAPES = "its speed on other shapes"
 _Pair = tuple[TimedVariant, TimedVariant]
 
 
@@ -103,6 +110,7 @@ def rule(case: GateInput) -> GateResult | None:
         return None
     candidate, timed = case.candidate, {}
     candidate.timings = []
+    case.left_to_check[:] = ["its speed on the workload's own calls", _OTHER_SHAPES]
     for site in case.sites:
         for capture in site.captures:
             probe = Probe(capture=capture.id)
@@ -125,7 +133,8 @@ def rule(case: GateInput) -> GateResult | None:
     if not (_wins(speedup) or wins_where_it_differs(case, timed)):
         candidate.reopen_when = "the workload's shapes or the device change"
         return _result("inconclusive", f"in the microbenchmark, it is within the noise: {speedup}")
-    return _time_other_shapes(case)
+    case.left_to_check[:] = [_OTHER_SHAPES]
+    return time_other_shapes(case)
 
 
 def _wins(speedup: Interval) -> bool:
@@ -169,19 +178,48 @@ def runs_the_same(case: GateInput, probe: Probe) -> bool:
     return case.current_best.runner.operations(call) == case.candidate_version.runner.operations(call)
 
 
-def _time_other_shapes(case: GateInput) -> GateResult | None:
-    candidate = case.candidate
+def _time_shapes(case: GateInput, site: Site, probes: list[Probe]) -> None:
+    probes = case.workers.well_defined(site, probes)
+    case.workers.precompile(site, (case.current_best, probes), (case.candidate_version, probes), to_time=True)
+    for probe in probes:
+        _time(case, site, probe)
+
+
+def _note_unchanged(case: GateInput, timings: list[ShapeTiming]) -> None:
+    for timing in timings:
+        if loses(timing) or timing.speedup.ratio < 1 / MIN_GAIN:
+            timing.is_unchanged = runs_the_same(case, timing.probe)
+
+
+def _time_as_time_allows(case: GateInput, probes: list[tuple[Site, list[Probe]]]) -> None:
+    """Times shapes that cannot change the verdict, and lists as not checked those that it does not get to."""
+    timings, total = case.candidate.timings, sum(len(of_site) for _, of_site in probes)
+    left, known = total, len(timings)
+    with cancel.optional(_OTHER_SHAPES_S):
+        for site, of_site in probes:
+            for start in range(0, len(of_site), _SHAPES_AT_ONCE):
+                _time_shapes(case, site, group := of_site[start : start + _SHAPES_AT_ONCE])
+                left -= len(group)
+        _note_unchanged(case, timings[known:])
+    if left:
+        case.candidate.unchecked.append(f"its speed on {left} of {total} other shapes: {CUT_SHORT}")
+
+
+def time_other_shapes(case: GateInput) -> GateResult | None:
+    """Times the shapes that were not captured. One on which a loss would reject the candidate is never left out."""
+    candidate, optional = case.candidate, []
+    case.log("  timing it on other shapes")
     for site in case.sites:
-        probes = case.workers.well_defined(site, spread(site, case.settings.shapes, representatives(case, site)))
-        case.workers.precompile(site, (case.current_best, probes), (case.candidate_version, probes), to_time=True)
-        for probe in probes:
-            _time(case, site, probe)
+        probes = spread(site, case.settings.shapes, representatives(case, site))
+        required = [probe for probe in probes if probe.sizes in case.settings.shapes or not case.may_skip_checks]
+        _time_shapes(case, site, required)
+        optional.append((site, [probe for probe in probes if probe not in required]))
     timed = [timing.probe.sizes for timing in candidate.timings]
     candidate.warnings += [
         f"--shapes {sizes} fits no valid call of it" for sizes in case.settings.shapes if sizes not in timed
     ]
-    for timing in (timing for timing in candidate.timings if loses(timing) or timing.speedup.ratio < 1 / MIN_GAIN):
-        timing.is_unchanged = runs_the_same(case, timing.probe)
+    _note_unchanged(case, candidate.timings)
+    _time_as_time_allows(case, optional)
     for timing in filter(loses, candidate.timings):
         loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
         if timing.candidate_us < timing.baseline_us * _MAX_UNCHANGED_LOSS and timing.is_unchanged:

@@ -155,10 +155,15 @@ def test_limits_hold_and_nothing_is_traced(add_repo, server):
     assert all(len(str(request["messages"])) / 3 + request["max_tokens"] < 6300 for request in server.requests)
 
 
-def test_key_alone_sends_nothing(add_repo, server):
+def test_key_alone_sends_nothing(add_repo, server, tmp_path):
     server.script += [STOP]
-    result = answer(kernelhone(add_repo, "optimize", "--json", "--budget", "1s", "--", sys.executable, "main.py"))
-    assert result["model"] is None and not server.paths
+    # With no skill to call for a rewrite, the search goes straight to where a model would be asked.
+    write(
+        tmp_path, {"skills/gpu-kernel-execution/SKILL.md": "---\nname: gpu-kernel-execution\ndescription: Ours.\n---\n"}
+    )
+    arguments = ["optimize", "--json", "--", sys.executable, "main.py"]
+    result = answer(kernelhone(add_repo, *arguments, KERNELHONE_SKILLS=str(tmp_path / "skills")))
+    assert result["passes"] and result["model"] is None and not server.paths
 
 
 @pytest.mark.parametrize(

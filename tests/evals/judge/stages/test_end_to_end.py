@@ -2,6 +2,7 @@
 
 import pytest
 
+from kernelhone import cancel
 from kernelhone.evals.judge.stages.end_to_end import Confirmation, NoSampleError, read_pair
 from kernelhone.sandbox.protocol import TimedRun, Turn
 from tests.harness import harness_for
@@ -48,6 +49,21 @@ def test_candidate_that_fails_the_workloads_own_check_is_rejected(harness):
     result, _ = confirm(harness, harness.edited("ops.py", "x + y", "x - y"), [])
     assert result.verdict == "rejected"
     assert "AssertionError" in result.reason
+
+
+def test_first_look_that_cannot_fit_is_not_started(harness, monkeypatch):
+    monkeypatch.setattr(harness.profile, "wall_s", 1000)
+    with cancel.within(100), pytest.raises(cancel.OutOfTime):
+        confirm(harness, harness.edited("ops.py", "x + y", "x - y"), [])
+
+
+def test_deadline_in_a_later_look_leaves_the_earlier_looks_result(harness):
+    run = harness.run.model_copy(update={"pairs": [(10, 9), (10, 9.9), (10, 9.2), (10, 9.6)]})
+    hanging = harness.edited("ops.py", "COST = 10", "import time\ntime.sleep(600)")
+    gate = Confirmation(harness.executor, harness.workspaces.base, run, harness.profile, hanging)
+    with cancel.within(0.3):
+        result = gate.rule(lambda: 1000, lambda: None, lambda _: None)
+    assert (result.verdict, run.end_to_end.speedup.samples, gate.ran_out_of_time) == ("inconclusive", 4, True)
 
 
 def timed(*turns):

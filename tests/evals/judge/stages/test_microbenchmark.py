@@ -1,10 +1,12 @@
 import pytest
 
-from kernelhone.evals.judge.stages import scope
-from kernelhone.evals.judge.stages.microbenchmark import TURNS, runs_the_same, wins_where_it_differs
+from kernelhone import cancel
+from kernelhone.evals.judge.stages import microbenchmark, scope
+from kernelhone.evals.judge.stages.microbenchmark import TURNS, runs_the_same, time_other_shapes, wins_where_it_differs
 from kernelhone.evidence import Probe
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant
 from tests.harness import harness_for
+from tests.publish import ledgers
 from tests.repos import ADD, RUN_ADD
 
 LAUNCH = "    add_kernel[(triton.cdiv(n, 128),)](x, y, out, n, BLOCK=128)\n"
@@ -49,3 +51,20 @@ def test_large_gain_on_a_light_call_counts_only_if_it_is_the_change_and_the_heav
     assert not wins(GUARDED + LAUNCH, {512: (10, 9.5), 256: (1000, 1000)})
     assert not wins(GUARDED + LAUNCH, {512: (1000, 1000), 256: (10, 5)})
     assert not wins(LAUNCH.replace("128)\n", "128, num_warps=2)\n"), {512: (10, 5), 256: (1000, 1004)})
+
+
+def test_other_shapes_that_there_is_no_time_for_are_listed_for_a_diff(harness):
+    case = case_of(harness, GUARDED + LAUNCH)
+    with cancel.within(1000, optional_s=0):
+        assert time_other_shapes(case) is None
+    assert [line.startswith("its speed on") for line in case.candidate.unchecked] == [True]
+
+
+@pytest.mark.parametrize("owner", ["a rewrite", "a batch"])
+def test_guard_is_not_passed_without_its_other_shapes(harness, owner):
+    case = case_of(harness, GUARDED + LAUNCH)
+    case.candidate.record, case.in_batch = (ledgers.record(), False) if owner == "a rewrite" else (None, True)
+    # The time for optional work is over, and the check goes on to its first timing all the same.
+    with cancel.within(1000, optional_s=0), pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(microbenchmark, "time_interleaved", lambda *_: 1 / 0)
+        time_other_shapes(case)
