@@ -7,7 +7,7 @@ from kernelhone.agent import checkpoints, runner, runs
 from kernelhone.agent.proposers.base import Proposal
 from kernelhone.errors import CodeError, StorageError
 from kernelhone.evals.judge import gates
-from kernelhone.ledger import Ledger
+from kernelhone.ledger import Ledger, Skip
 from kernelhone.manifest import Manifest
 from kernelhone.records import Origin
 from tests.publish import ledgers
@@ -35,8 +35,11 @@ def test_run_survives_a_full_disk_in_a_worker_and_then_damage_to_all_its_work(ad
     assert ledger.candidate(1).is_pending
     for file in [*ledger.captures.rglob("*.bin"), ledger.pinned / "ops.py", ledger.checkpoints]:
         file.write_bytes(b"junk" * 5)
-    # No time is left to search, and the candidate under way must still be finished.
-    runs.resume(add_repo, None, "0.001s", logged.append)
+    run = ledger.run()
+    # Nothing more is proposed, and the candidate under way must still be finished.
+    run.passes.append(Skip(site=ledger.candidate(1).site, why="that was all"))
+    ledger.save_run(run)
+    runs.resume(add_repo, None, None, logged.append)
     assert [candidate.ruling.verdict for candidate in ledger.candidates()] == ["unmeasured"]
     assert sum("made again" in line for line in logged) == 2 and ledger.patch.exists()
 

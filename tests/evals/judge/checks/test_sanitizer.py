@@ -37,9 +37,9 @@ def test_hanging_tool_is_listed_as_not_checked(harness, tmp_path, monkeypatch):
 def test_fault_that_was_found_is_followed_up_beyond_the_allowance(harness, monkeypatch):
     def inspect(sources, _):
         if sources:
-            return Outcome(output="========= Invalid __global__ read of size 4")
+            return Outcome(failure="", output="========= Invalid __global__ read of size 4")
         assert cancel.left_s() > 100
-        return Outcome(output='kernelhone: {"value": null}')
+        return Outcome(failure="", output='kernelhone: {"value": null}')
 
     monkeypatch.setattr(harness.workers, "inspect", inspect)
     with cancel.within(1000, optional_s=100):
