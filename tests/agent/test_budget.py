@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from kernelhone import cancel
 from kernelhone.agent import nodes, runs
 from kernelhone.agent.mcp.session import Session
 from kernelhone.agent.time_plan import TimePlan
 from kernelhone.errors import InputError
 from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.stages.end_to_end import expected_s
+from kernelhone.kernels.tuning.search import Search
 from kernelhone.ledger import Run, Skip
 from kernelhone.publish.documents import document
 from kernelhone.publish.page import render_page
@@ -101,3 +103,21 @@ def test_search_leaves_a_win_the_time_for_its_pairs_unless_an_outside_agent_driv
     assert TimePlan(run, wins, left_s, left_s).search_is_over
     assert not TimePlan(run, [], left_s, left_s).search_is_over
     assert not TimePlan(run.model_copy(update={"receives": True}), wins, left_s, left_s).search_is_over
+
+
+def test_round_of_tuning_that_is_cut_short_leaves_the_earlier_rounds():
+    class Blocks:
+        def __init__(self):
+            self.search_space, self.seeds, self.current = {"BLOCK": [64, 128]}, [{"BLOCK": 64}], {}
+
+        def fits_registers(self, _):
+            return True
+
+    def evaluate(variants):
+        (variant,) = variants
+        variant.times_us["call"] = (10, 640 / variant.config["BLOCK"] - 1)
+        if variant.config["BLOCK"] == 128:
+            raise cancel.OutOfTime
+
+    search = Search(evaluate, lambda: False)
+    assert [variant.config for variant in search.run([Blocks()])] == [{"BLOCK": 64}]
