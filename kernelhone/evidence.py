@@ -9,7 +9,18 @@ from kernelhone.domain import GivenTensor, Option, Pattern, TensorDomain
 
 Limit = Literal["memory", "compute", "latency", "launch", "unknown"]
 Values = Literal[
-    "captured", "fresh", "shifted", "negative", "distant", "large", "huge", "tiny", "sparse", "masked", "infinite", "nan"
+    "captured",
+    "fresh",
+    "shifted",
+    "negative",
+    "distant",
+    "large",
+    "huge",
+    "tiny",
+    "sparse",
+    "masked",
+    "infinite",
+    "nan",
 ]
 Layout = Literal["captured", "padded", "offset", "transposed", "strided", "expanded", "dense", "wide"]
 Scalar = bool | int | float

@@ -1,12 +1,13 @@
 """One real profile of a repository, against which many candidates are judged by the product's own gates."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.case import GateInput
+from kernelhone.evidence import Symbol
 from kernelhone.kernels.profiling.profiler import profile_workload
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.ledger import Ledger, Run, Sources
@@ -33,10 +34,11 @@ class JudgeHarness:
         self.code = Codebase(self.workspaces.base)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Self]:
+    def opened(self, edited: Collection[Symbol] = ()) -> Iterator[Self]:
+        """Profiles the repository. As in `verify`, a caller among the `edited` symbols becomes a site."""
         with contextlib.closing(self.executor):
             self.profile, self.workers = profile_workload(
-                self.executor, self.code, self.run, set(), lambda _: True, lambda _: None
+                self.executor, self.code, self.run, set(edited), lambda _: True, lambda _: None
             )
             with contextlib.closing(self.workers):
                 yield self

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kernelhone.evidence import Capture, Probe, Site
-from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.kernels.measure.worker_pool import WorkerPool
 from kernelhone.sandbox.protocol import DryRunResult
 
 _MAX_SIZES = 8

@@ -35,7 +35,9 @@ def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Prob
         extremes = ("large", "tiny", "distant") if rank < 2 else ("large",)
         yield from (base.changed(values=values, only=index) for values in extremes)
     yield from (base.changed(values="huge", only=index) for index in free[:2])
-    yield from (base.changed(values=values, only=index) for index in domain.maskable for values in ("masked", "infinite"))
+    yield from (
+        base.changed(values=values, only=index) for index in domain.maskable for values in ("masked", "infinite")
+    )
     yield from (base.changed(values="nan", only=index) for index in domain.takes_nan)
     # The smallest are the likeliest to be weights.
     for index in dict.fromkeys(floats[:1] + floats[-_MAX_TENSORS:]):

@@ -138,7 +138,9 @@ class WorkerPool:
         return {}
 
     def compile_for_baseline(self, site: Site, probes: list[Probe]) -> None:
-        self.precompile(site, (self.baseline, [probe for probe in probes if _key(site, probe) not in self._expectations]))
+        self.precompile(
+            site, (self.baseline, [probe for probe in probes if _key(site, probe) not in self._expectations])
+        )
 
     def precompile(self, site: Site, *requests: tuple[Version, list[Probe]], to_time: bool = False) -> list[Probe]:
         """Compiles on all cores now what would otherwise be compiled one launch at a time. Faults show only later.

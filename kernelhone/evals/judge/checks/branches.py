@@ -125,9 +125,7 @@ def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | 
             parts = [node.left, *node.comparators]
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             parts = [node.left, node.right]
-        elif isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum"):
-            parts = node.args
-        elif isinstance(node, ast.Call) and last_name(node) == "cdiv" and known is not None:
+        elif (isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum")) or (isinstance(node, ast.Call) and last_name(node) == "cdiv" and known is not None):
             parts = node.args
         if not parts or ast.dump(node) in (known or ()):
             continue

@@ -1,11 +1,13 @@
 """Shrinks a failing probe, and writes it so that another run can repeat it."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
+from kernelhone import cancel
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
 from kernelhone.evidence import Probe, Site
@@ -13,6 +15,7 @@ from kernelhone.kernels.measure.input_generation import Sizes
 from kernelhone.records import Counterexample
 
 _MAX_TRIES = 24
+_USUAL_S = 10
 
 
 def _without(table: dict[Any, Any], key: Any) -> dict[Any, Any]:
@@ -43,15 +46,12 @@ def shrink(checker: Checker, failure: ProbeFailure) -> ProbeFailure:
     """The simplest failure that a bounded number of tries finds, starting from this one."""
     tried: list[Probe] = []
     run = checker.case.candidate_version.runner.run
-    while not failure.cost_a_worker and len(tried) < _MAX_TRIES:
-        if (probe := next((simpler for simpler in _simpler(failure) if simpler not in tried), None)) is None:
-            break
-        tried.append(probe)
-        try:
-            smaller = checker.check(failure.site, probe, run)
-        except SandboxError:
-            break
-        failure = smaller or failure
+    with cancel.optional(_USUAL_S), contextlib.suppress(SandboxError):
+        while not failure.cost_a_worker and len(tried) < _MAX_TRIES:
+            if (probe := next((simpler for simpler in _simpler(failure) if simpler not in tried), None)) is None:
+                break
+            tried.append(probe)
+            failure = checker.check(failure.site, probe, run, judges_precision=False) or failure
     return failure
 
 

@@ -57,7 +57,11 @@ class BaseProbes:
         captured = Probe(capture=capture.id)
         # Values that are not centred on zero show a dropped mean or a mixed-up sign.
         self.smallest = next(
-            (small for values in ("shifted", "fresh") if self._is_sound(small := self._cut(captured.changed(values=values)))),
+            (
+                small
+                for values in ("shifted", "fresh")
+                if self._is_sound(small := self._cut(captured.changed(values=values)))
+            ),
             captured,
         )
 

@@ -78,7 +78,9 @@ class Plan:
         for dimension in dimensions:
             block_sizes = self._block_sizes if not new_blocks else sorted({*new_blocks, *self._block_sizes[-1:]})
             for probe in derive.other_sizes(dimension, self.base, block_sizes):
-                yield from itertools.islice(filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1)
+                yield from itertools.islice(
+                    filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1
+                )
         yield from filter(self._is_affordable, derive.other_ratios(dimensions, self.base, constants))
 
     def _is_affordable(self, probe: Probe) -> bool:

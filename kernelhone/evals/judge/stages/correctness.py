@@ -1,23 +1,25 @@
 """Gate 3: wherever the baseline is well defined, the candidate must agree with it."""
 
+import decimal
 import functools
 from collections.abc import Callable
 
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import boundary_inputs, branch_coverage, large_inputs, other_gpus, recompiles, shrink
+from kernelhone.evals.judge.checks import branch_coverage, large_inputs, other_gpus, recompiles, shrink
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
 from kernelhone.evals.judge.checks.representatives import representatives
+from kernelhone.evals.judge.probing.base_probe import BaseProbes
+from kernelhone.evals.judge.probing.search import FaultSearch, Stage
+from kernelhone.evals.judge.probing.site_domain import prepare_tensors
 from kernelhone.evals.judge.stages import scope
-from kernelhone.evidence import Capture, Probe, Site
-from kernelhone.kernels.measure.input_generation import blocks, derived, extremes, ragged, shrunk, with_related_sizes
+from kernelhone.evidence import Site
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.records import Correctness, GateResult
 
-# A larger call is checked whole on captured and fresh values, and with fewer rows on the other probes. The limit is
-# keyed by whether there is a GPU.
-_PROBE_BYTES = {True: 64 << 20, False: 32 << 10}
-_MAX_AUTOTUNE_CONFIGS = 64
+_OTHER_CHECKS = "recompiles, other GPUs and the patched command"
+# Atomics and autotuners make an error differ a little from one run to the next.
+_ERROR_MARGIN = 1.1
 # These run in order, once every probe has passed. Each returns why the candidate is rejected, or "".
 CHECKS: list[Callable[[GateInput], str]] = [
     recompiles.fault,
@@ -25,50 +27,10 @@ CHECKS: list[Callable[[GateInput], str]] = [
 ]
 
 
-def _small_probe(case: GateInput, site: Site, capture: Capture) -> Probe | None:
-    """A well-defined probe with fewer rows, if the capture is too large to repeat for every probe."""
-    small = shrunk(capture, _PROBE_BYTES[case.profile.device.can_time])
-    options = [small, with_related_sizes(capture, small)] if small else []
-    return next((probe for probe in options if probe and case.workers.well_defined(site, [probe])), None)
-
-
-def _autotune_probes(case: GateInput, site: Site, plain: Probe, configs: int) -> list[Probe]:
-    """Probes that force each autotune configuration, since the others run only the one that is chosen."""
-    # The newest configuration is usually the last.
-    numbers = range(configs)[-_MAX_AUTOTUNE_CONFIGS:]
-    if numbers[0]:
-        case.candidate.unchecked.append(f"the first {numbers[0]} autotune configurations of `{site.root.name}`")
-    shapes = [plain, *case.workers.well_defined(site, ragged(site.capture(plain.capture), plain))[:1]]
-    return [probe.model_copy(update={"autotune_config": number}) for probe in shapes for number in numbers]
-
-
-def _plan(case: GateInput, site: Site, additions: Additions) -> list[Probe]:
-    """All the probes to check the site on. The first are each capture with its own values and with fresh ones."""
-    device = case.profile.device
-    # The interpreter takes kernels that no GPU would, so they are compiled first.
-    launches = case.candidate_version.launches(site, device)
-    probes = [Probe(capture=capture.id, values=values) for values in ("captured", "fresh") for capture in site.captures]
-    for capture in representatives(case, site):
-        small = _small_probe(case, site, capture)
-        plain = small or Probe(capture=capture.id, values="fresh")
-        block_sizes = blocks(launches[capture.id]) or blocks(capture.launches)
-        probes += derived(capture, site.kind, small, block_sizes, 4 * _PROBE_BYTES[device.can_time])
-        probes += boundary_inputs.probes(case, additions, site, plain)
-        probes += [plain.model_copy(update={"generation": generation}) for generation in additions.other_generations]
-        compiled = case.candidate_version.compiler.compile([(call_of(site, plain), None)])[0]
-        missed = {launch.kernel for launch in launches[capture.id]} - {launch.kernel for launch in compiled.launches}
-        if small and missed:
-            # A guard keeps the smaller call from a kernel that the workload's own call runs.
-            probes += extremes(capture)
-        if compiled.autotune_configs > 1:
-            probes += _autotune_probes(case, site, plain, compiled.autotune_configs)
-    return probes
-
-
 def _check_repeats(case: GateInput, site: Site) -> ProbeFailure | None:
     """Calls the candidate repeatedly. Its results may vary or be overwritten only if the baseline's are too."""
     for capture in representatives(case, site):
-        probe = _small_probe(case, site, capture) or Probe(capture=capture.id, values="fresh")
+        probe = BaseProbes(case, site, capture).on_the_workloads_path().changed(values="fresh")
         if not case.workers.well_defined(site, [probe]):
             continue
         candidate = case.candidate_version.runner.repeat(call_of(site, probe))
@@ -92,26 +54,18 @@ def _check_repeats(case: GateInput, site: Site) -> ProbeFailure | None:
 def _first_failure(checker: Checker, additions: Additions) -> tuple[ProbeFailure, ProbeFailure] | None:
     """The first probe on which the candidate is wrong, both as it was found and after shrinking."""
     case = checker.case
-    run = functools.partial(case.candidate_version.runner.run, watched=additions.stretches)
-
-    def check_all(site: Site, probes: list[Probe]) -> ProbeFailure | None:
-        due = [probe for probe in probes if not case.workers.is_known_undefined(probe)]
-        # The oracle is asked only about results that are not the baseline's own bits.
-        oracles = [probe.model_copy(update={"widened": True}) for probe in due if checker.saw_other_bits]
-        case.workers.precompile(site, (case.workers.baseline, due + oracles), (case.candidate_version, due))
-        return next(filter(None, (checker.check(site, probe, run) for probe in probes)), None)
-
+    # Each stage has the words for what it checks, and says whether its failure can be shrunk.
+    stages: list[tuple[str, Stage, bool]] = []
     for site in case.sites:
-        probes = _plan(case, site, additions)
-        # Most wrong candidates fail on the captured shapes, before anything else need be compiled.
-        first = 2 * len(site.captures)
-        if not (failure := check_all(site, probes[:first])):
-            with large_inputs.compiling_ahead(case, site):
-                failure = check_all(site, probes[first:])
-        if failure:
-            return failure, shrink.shrink(Checker(case), failure) if case.shrinks else failure
-        if failure := _check_repeats(case, site) or large_inputs.check(case, site):
-            return failure, failure
+        name, probing = f"`{site.root.name}`", FaultSearch(checker, additions, site).stages()
+        stages += [(f"{what} of {name}", stage, case.shrinks) for what, stage in probing.items()]
+        stages.append((f"repeated calls of {name}", functools.partial(_check_repeats, case, site), False))
+        stages.append((f"oversized calls of {name}", functools.partial(large_inputs.check, case, site), False))
+    for number, (_, stage, shrinks) in enumerate(stages):
+        case.left_to_check[:] = [*(what for what, _, _ in stages[number:]), _OTHER_CHECKS]
+        if failure := stage():
+            return failure, shrink.shrink(Checker(case), failure) if shrinks else failure
+    case.left_to_check[:] = [_OTHER_CHECKS]
     return None
 
 
@@ -121,8 +75,7 @@ def _repeat_probe(case: GateInput, text: str) -> GateResult:
     if large_inputs.is_oversized(site.capture(probe.capture), probe):
         failure = large_inputs.check(case, site, probe)
     else:
-        # The workload's own call shows which of the baseline's results are left unwritten on purpose.
-        case.workers.baseline.runner.expect(call_of(site, Probe(capture=probe.capture)))
+        prepare_tensors(case, site)
         failure = Checker(case).check(site, probe, case.candidate_version.runner.run) or _check_repeats(case, site)
     if failure:
         return GateResult(verdict="rejected", gate="correctness", reason=str(failure))
@@ -135,7 +88,7 @@ def _coverage_gap(checker: Checker, additions: Additions) -> str:
     loaded = case.candidate_version.runner.sources()
     candidate.source_sha256 = {file: loaded[file] for file in candidate.files if file in loaded}
     unreached, notes = branch_coverage.unreached(checker, additions)
-    candidate.unchecked += [f"{branch}: no probe reached it" for branch in notes]
+    candidate.unchecked += [f"{additions.branches[number]}: no probe reached it" for number in notes]
     for file, digest in candidate.source_sha256.items():
         if digest != candidate.files[file]:
             return f"the {file} that ran is not the candidate's"
@@ -143,8 +96,13 @@ def _coverage_gap(checker: Checker, additions: Additions) -> str:
         return gap
     if unreached and not case.covered_elsewhere:
         candidate.has_unreached_branch = True
-        return f"no probe reached {unreached[0]}"
+        return f"no probe reached {additions.branches[unreached[0]]}"
     return ""
+
+
+def _rounded_up(error: float) -> float:
+    """The error to one significant digit. The setting `max_error` must be below one."""
+    return min(0.99, float(decimal.Context(prec=1, rounding=decimal.ROUND_UP).create_decimal_from_float(error)))
 
 
 def rule(case: GateInput) -> GateResult | None:
@@ -153,7 +111,7 @@ def rule(case: GateInput) -> GateResult | None:
     candidate, checker, additions = case.candidate, Checker(case), Additions(case)
     failures = _first_failure(checker, additions)
     candidate.correctness = Correctness(
-        probes=checker.counted,
+        probes=len(checker.counted),
         undefined_probes=checker.undefined,
         oracles=sorted(checker.oracles),
         worst_error=checker.worst_error,
@@ -166,5 +124,8 @@ def rule(case: GateInput) -> GateResult | None:
             return GateResult(verdict="rejected", gate="correctness", reason=fault)
     if gap := _coverage_gap(checker, additions):
         return GateResult(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
-    candidate.correct = True
+    if checker.rounding_error:
+        candidate.needed_max_error = _rounded_up(checker.rounding_error * _ERROR_MARGIN)
+    else:
+        candidate.correct = True
     return None

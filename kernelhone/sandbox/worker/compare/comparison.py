@@ -83,7 +83,9 @@ class Comparer:
         for name in self._first.facts:
             matters = self._probe["layout"] == "captured" or (name.startswith("output") and name not in ours)
             if matters and ours.get(name) != theirs.get(name):
-                old, new = (f"strides {side[name]}" if name in side else "contiguous strides" for side in (ours, theirs))
+                old, new = (
+                    f"strides {side[name]}" if name in side else "contiguous strides" for side in (ours, theirs)
+                )
                 return f"{name} has {new}, where the baseline has {old}"
         return ""
 

@@ -24,7 +24,7 @@ _RACE, _STRAY_READ, _NOISE, _NAN = "a race", "a stray read", "noise", "NaN"
 _CAPTURED: dict[str, Any] = {
     **{name: {} for name in ("sizes", "dimensions", "patterns", "dtypes", "unread", "arguments")},
     **dict.fromkeys(("only", "stale", "trainable", "autotune_config", "generation")),
-    **{"values": "captured", "layout": "captured", "given": [], "backward": "once", "widened": False},
+    "values": "captured", "layout": "captured", "given": [], "backward": "once", "widened": False,
 }
 
 

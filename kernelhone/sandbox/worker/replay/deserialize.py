@@ -165,7 +165,9 @@ class Deserialized:
             return None
         now = {size: self._probe["sizes"].get(str(size), size) for size in bound}
         for size in bound:
-            axes = (zip(spec["shape"], shape, strict=True) for spec, shape in zip(self._specs, self._shapes, strict=True))
+            axes = (
+                zip(spec["shape"], shape, strict=True) for spec, shape in zip(self._specs, self._shapes, strict=True)
+            )
             now[size] = min((new for pairs in axes for old, new in pairs if old == size), default=now[size])
         return math.prod(now[size] for size in bound)
 

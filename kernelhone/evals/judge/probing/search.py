@@ -1,0 +1,108 @@
+"""Runs a site's probes in stages, the cheapest and likeliest to show a fault first, until one does."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelhone.evals.judge.checks import branch_coverage, large_inputs
+from kernelhone.evals.judge.checks.branches import Additions
+from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure, Runner
+from kernelhone.evals.judge.checks.representatives import representatives
+from kernelhone.evals.judge.probing.plan import Plan
+from kernelhone.evals.judge.probing.site_domain import prepare_tensors
+from kernelhone.evidence import Probe, Site
+
+# So many probes are compiled together. A fault among them spares compiling the rest.
+_BATCH = 64
+Stage = Callable[[], ProbeFailure | None]
+
+
+@dataclass
+class FaultSearch:
+    checker: Checker
+    additions: Additions
+    site: Site
+
+    @property
+    def _run(self) -> Runner:
+        return functools.partial(self.checker.case.candidate_version.runner.run, watched=self.additions.stretches)
+
+    @functools.cached_property
+    def _plans(self) -> list[Plan]:
+        case = self.checker.case
+        return [Plan(case, self.site, capture, self.additions) for capture in representatives(case, self.site)]
+
+    def stages(self) -> dict[str, Stage]:
+        """Each stage, under the words for what it checks."""
+        counted = self.checker.counted
+        return {
+            "the captured calls": self._captured_calls,
+            "the input domain": self._domain,
+            "the thresholds": lambda: self._planned(Plan.around_thresholds),
+            "the autotune configurations": lambda: self._planned(Plan.each_autotune_config),
+            "combinations of inputs": lambda: self._planned(lambda plan: plan.combined(counted)),
+            "the unreached branches": self._unreached_branches,
+        }
+
+    def _captured_calls(self) -> ProbeFailure | None:
+        case, site = self.checker.case, self.site
+        prepare_tensors(case, site)
+        # The interpreter takes kernels that no GPU would, so they are compiled first.
+        case.candidate_version.launches(site, case.profile.device)
+        probes = [Probe(capture=capture.id) for capture in site.captures]
+        return self._check_all([*probes, *(probe.changed(values="fresh") for probe in probes)])
+
+    def _domain(self) -> ProbeFailure | None:
+        with large_inputs.compiling_ahead(self.checker.case, self.site):
+            guesses = [probes for plan in self._plans for probes in plan.guesses()]
+            self._precompile([probes[0] for probes in guesses])
+            return next(filter(None, map(self._check_guesses, guesses)), None) or self._planned(Plan.one_change_each)
+
+    def _check_guesses(self, probes: list[Probe]) -> ProbeFailure | None:
+        """The candidate is wrong only if it fails on every guess at an argument, since most guesses are wrong too."""
+        failures = []
+        for probe in probes:
+            if failure := self.checker.check(self.site, probe, self._run):
+                failures.append(failure)
+            elif probe in self.checker.counted:
+                return None
+        return failures[0] if failures else None
+
+    def _unreached_branches(self) -> ProbeFailure | None:
+        if not (gaps := branch_coverage.unreached(self.checker, self.additions)[0]):
+            return None
+        return self._planned(lambda plan: plan.reaching(self.checker.counted, set(gaps)))
+
+    def _planned(self, probes_of: Callable[[Plan], list[Probe]]) -> ProbeFailure | None:
+        return next(
+            filter(None, (self._check_all(probes_of(plan), plan.judges_precision) for plan in self._plans)), None
+        )
+
+    def _precompile(self, probes: list[Probe]) -> list[Probe]:
+        """Compiles for both versions at once, and returns the probes that are too slow to compile."""
+        checker, workers = self.checker, self.checker.case.workers
+        due = [probe for probe in probes if not workers.is_known_undefined(self.site, probe)]
+        expected = list(map(checker.for_baseline, due))
+        # The oracle is asked only about results that are not the baseline's own bits.
+        oracles = [probe.changed(widened=True) for probe in expected if checker.saw_other_bits]
+        versions = (workers.baseline, expected + oracles), (checker.case.candidate_version, due)
+        return workers.precompile(self.site, *versions)
+
+    def _check_all(
+        self, probes: list[Probe], judges_precision: Callable[[Probe], bool] = lambda _: True
+    ) -> ProbeFailure | None:
+        checker, skipped = self.checker, []
+        for start in range(0, len(probes), _BATCH):
+            too_slow = self._precompile(batch := probes[start : start + _BATCH])
+            for probe in batch:
+                if probe in too_slow or probe.changed(widened=True) in too_slow:
+                    skipped.append(probe)
+                elif failure := checker.check(self.site, probe, self._run, judges_precision(probe)):
+                    return failure
+            checker.case.log(f"    {len(checker.counted)} probes agree")
+        if skipped:
+            first = skipped[0].describe(self.site.capture(skipped[0].capture).domains)
+            checker.case.candidate.unchecked.append(
+                f"{len(skipped)} probes of `{self.site.root.name}` that take too long to compile, such as {first}"
+            )
+        return None
