@@ -175,6 +175,8 @@ class Capture(Model):
     id: str
     calls: int
     tensors: list[TensorSpec]
+    # How many calls of the site its process had made before the one that is saved.
+    number: int = 0
     restored_globals: list[str] = []
     # Output buffers that were captured with an earlier call's results in them. Replays clear them.
     stale_outputs: list[int] = []
@@ -265,6 +267,10 @@ class Site(Model):
     # The bytes that PyTorch's own operations move in all the site's calls. They are counted only if the site's kernels
     # are at the roofline.
     bytes_beside: int = 0
+    # Calls that differ from the captures in something that could matter. They are replayed as they were, and not timed.
+    other_calls: list[Capture] = []
+    # The data files that it reads or looks for, such as tables of configurations, each with the code that does so.
+    tables: dict[str, list[Symbol]] = {}
 
     @property
     def id(self) -> str:
@@ -281,7 +287,7 @@ class Site(Model):
         return [*self.entries, *self.kernels]
 
     def capture(self, capture_id: str) -> Capture:
-        return next(capture for capture in self.captures if capture.id == capture_id)
+        return next(capture for capture in (*self.captures, *self.other_calls) if capture.id == capture_id)
 
     @property
     def moved_bytes(self) -> int:
@@ -334,6 +340,8 @@ class Profile(Model):
     peak_host_bytes: int = 0
     wall_s: float
     device_s: float
+    # The tables of sites that other code reads too, so that they may steer the workload.
+    shared_tables: list[str] = []
 
     @property
     def host_bound(self) -> bool:

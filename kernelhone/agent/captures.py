@@ -17,7 +17,10 @@ def are_intact(folder: Path) -> bool:
 
 
 def restore_ids(folder: Path, old: Profile, new: Profile) -> None:
-    """Renames each capture of `new` in the folder to the id that the same call has in `old`."""
+    """Renames each capture of `new` in the folder to the id that the same call has in `old`.
+
+    No evidence names a site's other calls, so `old` is given those of `new`.
+    """
     fresh = folder.with_name(f"{folder.name}.new")
     shutil.rmtree(fresh, ignore_errors=True)
     folder.mkdir(exist_ok=True)
@@ -34,5 +37,10 @@ def restore_ids(folder: Path, old: Profile, new: Profile) -> None:
                 )
             unused.remove(match := min(alike, key=lambda other: other.scalars != capture.scalars))
             (fresh / match.id).rename(folder / capture.id)
+        remade = [call for new_site in new.sites if new_site.id == site.id for call in new_site.other_calls]
+        site.other_calls = remade
+        for call in remade:
+            call.id, made_as = f"again-{call.id}", call.id
+            (fresh / made_as).rename(folder / call.id)
     shutil.rmtree(fresh)
     Manifest(folder).record()

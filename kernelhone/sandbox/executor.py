@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import TypeAdapter, ValidationError
 
+from kernelhone import atomic
 from kernelhone.errors import InputError, WorkerLostError
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Ledger, Run, Sources
@@ -26,7 +29,7 @@ from kernelhone.sandbox.process_env import ProcessEnv, ProcessEnvs
 from kernelhone.sandbox.protocol import Captures, Outcome, TimedRun, Trace
 from kernelhone.sandbox.repo.command import Command
 from kernelhone.sandbox.repo.workspace import Workspaces, remove_tree, write
-from kernelhone.sandbox.requests import Inspection, Pairing
+from kernelhone.sandbox.requests import Inspection, Instrumented, Pairing
 from kernelhone.sandbox.worker_client import Connection, Worker
 
 # How often a failing workload is given a workspace that suits it better.
@@ -34,13 +37,20 @@ _MAX_RERUNS = 4
 _EAGER = {"TORCHDYNAMO_DISABLE": "1"}
 # After each small operation on the host, OpenMP's threads would spin on every core while compilers wait for one.
 _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
+# The calls that are kept beside the timed captures take this much, or a quarter of `capture_limit_gb` if that is less.
+_OTHER_CALLS_BYTES = 512 << 20
+_MAX_REPORT_BYTES = 256 << 20
+_CAPTURE_REPORTS = TypeAdapter(list[Captures])
 
 
 class LocalExecutor:
     def __init__(self, ledger: Ledger, run: Run, workspaces: Workspaces) -> None:
         self._work, self._repo, self._cwd, self._workspaces = ledger.work, ledger.repo, run.cwd, workspaces
         self._command = Command.parse(run.command, ledger.repo / run.cwd)
-        self._settings = settings = run.settings
+        self.settings = settings = run.settings
+        self.base = workspaces.base
+        # It is outside the folder of captures, which a candidate can read.
+        self._summaries = self._work / "summaries.json"
         sizes = ((settings.memory_limit_gb or 0) * 2**30 or 0.8 * psutil.virtual_memory().total, settings.process_limit)
         self._workload_limits = Limits(settings.workload_timeout, "workload_timeout", *sizes)
         self._worker_limits = Limits(settings.worker_timeout, "worker_timeout", *sizes)
@@ -62,19 +72,42 @@ class LocalExecutor:
         return DESCRIPTIONS[self._envs.copy_on_write.method]
 
     def trace(self, eager: bool = False) -> Outcome:
-        job = {"mode": "trace", "names_sites": bool(self._settings.site)}
+        job = {"mode": "trace", "names_sites": bool(self.settings.site)}
         return self._run(lambda: self._envs.open({}, confined=False), self._command, job, _EAGER if eager else {})
 
-    def capture(self, marked: Sources, launch_sites: list[str], confined: bool) -> Outcome:
+    def capture(self, marked: Instrumented, confined: bool) -> Outcome:
         def open_env() -> ProcessEnv:
             # The folder itself stays, since running workers have it mounted.
             for earlier in self._work.glob("captures/*"):
                 remove_tree(earlier)
-            return self._envs.open(marked, confined, captures=True)
+            return self._envs.open(marked.sources, confined, captures=True)
 
-        limit_bytes = self._settings.capture_limit_gb * 2**30
-        job = {"mode": "capture", "launch_sites": launch_sites, "capture_limit_bytes": limit_bytes}
-        return self._run(open_env, self._command, job, _EAGER)
+        outcome = self._run(open_env, self._command, self._capture_job(marked, None), _EAGER)
+        atomic.write(self._summaries, _CAPTURE_REPORTS.dump_json(outcome.captures))
+        return outcome
+
+    def captured(self) -> list[Captures]:
+        try:
+            return _CAPTURE_REPORTS.validate_json(self._summaries.read_bytes())
+        except (OSError, ValidationError):
+            return []
+
+    def summarize(self, marked: Instrumented, wanted: dict[str, list[int]] | None = None) -> Outcome:
+        open_env = functools.partial(self._envs.open, marked.sources, captures=bool(wanted))
+        return self._run(open_env, self._command, self._capture_job(marked, wanted or {}), _EAGER)
+
+    def _capture_job(self, marked: Instrumented, wanted: dict[str, list[int]] | None) -> dict[str, Any]:
+        limit_bytes = self.settings.capture_limit_gb * 2**30
+        return {
+            "mode": "capture",
+            "launch_sites": marked.launch_sites,
+            "capture_limit_bytes": limit_bytes,
+            "other_calls_bytes": min(_OTHER_CALLS_BYTES, limit_bytes / 4) / max(1, len(marked.site_ids)),
+            "wanted": wanted,
+        }
+
+    def run_workload(self, sources: Sources) -> Outcome:
+        return self._run(lambda: self._envs.open(sources), self._command, {"mode": "plain"}, {})
 
     def check(self, command: list[str], sources: Sources) -> Outcome:
         parsed = Command.parse(command, self._repo / self._cwd)
@@ -189,9 +222,11 @@ class LocalExecutor:
     ) -> tuple[Outcome, list[Refusal]]:
         start = time.monotonic()
 
+        # Of what a candidate's process leaves behind, only the summaries of its calls are opened.
+        is_baseline = job["mode"] == "trace" or (job["mode"] == "capture" and job["wanted"] is None)
+
         def reports(kind: str) -> list[bytes]:
-            # What a candidate's process leaves behind is never opened.
-            files = env.scratch.glob(f"{kind}-*.json") if job["mode"] in ("trace", "capture") else []
+            files = env.scratch.glob(f"{kind}-*.json") if is_baseline else []
             return [file.read_bytes() for file in sorted(files)]
 
         with self._running(env, command, job, variables) as process, gpu_lock.held_on_request(env.scratch):
@@ -215,7 +250,7 @@ class LocalExecutor:
                 hooked=bool(reports("start")),
                 ranks=max((json.loads(report)["ranks"] for report in reports("ranks")), default=1),
                 traces=[Trace.model_validate_json(report) for report in reports("trace")],
-                captures=[Captures.model_validate_json(report) for report in reports("capture")],
+                captures=_capture_reports(env.scratch) if job["mode"] == "capture" else [],
             )
             return outcome, refusals
 
@@ -236,6 +271,17 @@ class LocalExecutor:
         finally:
             process.kill()
             env.remove()
+
+
+def _capture_reports(folder: Path) -> list[Captures]:
+    """The processes' reports, in the order in which they started. One that is not a small, valid file is left out."""
+    found, left_bytes = [], _MAX_REPORT_BYTES
+    for file in sorted(folder.glob("capture-*.json"), key=lambda file: (len(file.name), file.name)):
+        with contextlib.suppress(OSError, ValidationError):
+            if stat.S_ISREG((status := file.lstat()).st_mode) and status.st_size <= left_bytes:
+                left_bytes -= status.st_size
+                found.append(Captures.model_validate_json(file.read_bytes()))
+    return sorted(found, key=lambda report: report.process)
 
 
 def _worker_setup(interpreter: Interpreter, roots: list[Symbol], env: ProcessEnv) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, FiniteFloat
 
 from kernelhone.evidence import Interpreter, Launch, Line, Probe, Symbol
 
@@ -41,6 +41,8 @@ class Trace(BaseModel):
     device_times: dict[str, DeviceTime]
     busy_us: float
     idle_us: float
+    # The stacks that read or looked for each of the repository's data files.
+    reads: dict[str, list[list[Line]]] = {}
 
 
 class CapturedTensor(BaseModel):
@@ -51,17 +53,62 @@ class CapturedTensor(BaseModel):
 
 
 class CapturedGroup(BaseModel):
+    """A saved call. `global_names` are the module-level data that were saved with it."""
+
     id: str
     calls: int
+    number: int
     tensors: list[CapturedTensor]
+    global_names: list[str]
+
+
+class Sketch(BaseModel):
+    """A few numbers that stand for a tensor. Two tensors are about as far apart as their random `projections` are."""
+
+    non_finite: int
+    norm: FiniteFloat
+    projections: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    # The epsilon of the dtype, or 0 for integers.
+    epsilon: FiniteFloat
+
+
+class CallSummary(BaseModel):
+    """What one live call got and gave, or its backward pass. `inputs` and `layout` are checksums."""
+
+    number: int
+    backward: bool = False
+    inputs: dict[str, int]
+    # Whether the checksums cover every element, and not a sample.
+    inputs_are_whole: bool
+    # It covers the results' shapes and dtypes, and the results that are not tensors.
+    layout: int
+    results: dict[str, Sketch]
+    # The change to each input that the call modified.
+    changes: dict[str, Sketch] = {}
+    # Whether a result lies in the memory of an earlier call's result.
+    overwrites: bool = False
+    raised: str = ""
+
+
+class SiteCalls(BaseModel):
+    """One site's calls in one process. `changing_globals` are the module's scalars that differ between calls."""
+
+    count: int
+    timed: list[CapturedGroup]
+    others: list[CapturedGroup]
+    changing_globals: list[str]
+    summaries: list[CallSummary]
 
 
 class Captures(BaseModel):
     """What one process of a capturing run reports. `steps` counts how often each instrumented line ran."""
 
-    captures: dict[str, list[CapturedGroup]]
+    # Its place in the order in which the workload's Pythons started.
+    process: int
+    sites: dict[str, SiteCalls]
     failures: dict[str, str]
     steps: dict[int, int]
+    overhead_s: float
 
 
 class Outcome(BaseModel):

@@ -1,12 +1,14 @@
 """What the orchestrator can ask of the executor, which runs the user's code."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Sources
-from kernelhone.sandbox.protocol import Call, Outcome, TimedRun
+from kernelhone.sandbox.protocol import Call, Captures, Outcome, TimedRun
 from kernelhone.sandbox.worker_client import Worker
+from kernelhone.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,37 @@ class Inspection:
     variables: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Instrumented:
+    """The files of a run whose calls are recorded. `launch_sites` need no hook in the source."""
+
+    sources: Sources
+    site_ids: list[str]
+    launch_sites: list[str]
+
+
 class Executor(Protocol):
+    # The pinned source, and the settings of the run.
+    base: Path
+    settings: Settings
+
     def trace(self, eager: bool = False) -> Outcome:
         """Runs the unmodified workload. `eager` turns torch.compile off."""
 
-    def capture(self, marked: Sources, launch_sites: list[str], confined: bool) -> Outcome:
+    def capture(self, marked: Instrumented, confined: bool) -> Outcome:
         """Runs the workload with its sites and loops instrumented, and keeps the captures."""
+
+    def captured(self) -> list[Captures]:
+        """The reports of the latest `capture`, or none if they are lost."""
+
+    def summarize(self, marked: Instrumented, wanted: dict[str, list[int]] | None = None) -> Outcome:
+        """Runs an instrumented workload for the summaries of its calls.
+
+        A run of the baseline may be given `wanted`: by site, the numbers of the calls to add to the captures.
+        """
+
+    def run_workload(self, sources: Sources) -> Outcome:
+        """Runs the workload as its user would, on the base with `sources` laid over it."""
 
     def check(self, command: list[str], sources: Sources) -> Outcome:
         """Runs another command, such as the repository's tests, on the base with `sources` laid over it."""

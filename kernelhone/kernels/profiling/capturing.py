@@ -1,24 +1,35 @@
 """Captures the sites' calls and checks that the baseline can replay them. A site that fails falls back to launches."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 from kernelhone import storage
 from kernelhone.errors import CompileError, InputError, SandboxError
 from kernelhone.evidence import Capture, Clock, Device, Probe, Site
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.kernels.profiling import references
-from kernelhone.kernels.profiling.instrumentation import instrumented_sources
+from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
 from kernelhone.kernels.profiling.sites import SiteFinder
 from kernelhone.kernels.profiling.timing_mode import TimingMode
 from kernelhone.kernels.profiling.tracing import Tracing, succeeded
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.variants import alternatives
+from kernelhone.sandbox.protocol import CapturedGroup, SiteCalls
 from kernelhone.sandbox.requests import Executor
 from kernelhone.settings import Settings
 
 MAX_CAPTURES = 6
+
+
+def as_capture(group: CapturedGroup, restored_globals: Collection[str]) -> Capture:
+    """Every replay of a site restores the same globals, or one replay would leave its values to the next."""
+    restored = [name for name in group.global_names if name in restored_globals]
+    return Capture.model_validate(group.model_dump(exclude={"global_names"}) | {"restored_globals": restored})
+
+
+def as_other_call(group: CapturedGroup, site: Site) -> Capture:
+    return as_capture(group, {name for capture in site.captures for name in capture.restored_globals})
 
 
 @dataclass
@@ -40,6 +51,8 @@ class Capturing:
     settings: Settings
     # This is the time of the capturing run, since the tracing run also paid for compiling.
     _wall_s: float = 0
+    # By site, the saved calls that are not timed.
+    _others: dict[str, list[CapturedGroup]] = field(default_factory=dict)
 
     def run(self, wanted: Callable[[Site], bool]) -> Captured:
         launches = self.tracing.launches
@@ -61,6 +74,8 @@ class Capturing:
                     site.captures, site.caveat = [], f"it cannot be replayed: {why}"
                     if site.kind != "launch":
                         self.finder.demoted[site.root] = why
+                else:
+                    site.other_calls += [as_other_call(group, site) for group in self._others[site.id]]
             if not any(site.root in self.finder.demoted for site in chosen):
                 references.assign(workers, sites, named)
                 return Captured(sites, timing_mode.clock(steps), device, workers, self._wall_s)
@@ -75,20 +90,26 @@ class Capturing:
             raise InputError(f"no worker runs in {self.tracing.interpreter.executable}: {error}") from None
 
     def _capture(self, sites: list[Site], timing_mode: TimingMode) -> tuple[dict[str, str], dict[int, int]]:
-        marked = instrumented_sources(self.code, timing_mode.marks, sites)
+        marked = with_sites_recorded(self.code, timing_mode.marks, sites, {})
         # With a GPU the workload will later run a candidate's code, so what isolation denies it had best show now.
         has_gpu = not self.tracing.interpreter.interpreted
-        outcome = self.executor.capture(marked, [site.id for site in sites if site.kind == "launch"], confined=has_gpu)
+        outcome = self.executor.capture(marked, confined=has_gpu)
         reports = succeeded(outcome, self.command, " on its second run, while its calls were captured").captures
         if not reports:
             storage.check_output(outcome.output_tail)
-        self._wall_s = outcome.wall_s
+        self._wall_s = outcome.wall_s - max((report.overhead_s for report in reports), default=0)
         for site in sites:
-            groups = [group for report in reports for group in report.captures.get(site.id, [])]
-            captures = [Capture.model_validate(group.model_dump()) for group in groups]
-            site.captures = sorted(captures, key=lambda capture: -capture.calls * capture.stored_bytes)[:MAX_CAPTURES]
+            self._assign(site, [report.sites[site.id] for report in reports if site.id in report.sites])
         failures = {site_id: why for report in reports for site_id, why in report.failures.items()}
         return failures, max((report.steps for report in reports), key=lambda steps: sum(steps.values()), default={})
+
+    def _assign(self, site: Site, processes: list[SiteCalls]) -> None:
+        changing = {name for calls in processes for name in calls.changing_globals}
+        timed = [(as_capture(group, changing), group) for calls in processes for group in calls.timed]
+        timed.sort(key=lambda entry: -entry[0].calls * entry[0].stored_bytes)
+        site.captures = [capture for capture, _ in timed[:MAX_CAPTURES]]
+        self._others[site.id] = [group for _, group in timed[MAX_CAPTURES:]]
+        self._others[site.id] += [group for calls in processes for group in calls.others]
 
     def _replay(self, workers: WorkerPool, site: Site, device: Device) -> str:
         """Fills in the site's evidence. Returns why that cannot be done, if it cannot."""
@@ -96,7 +117,8 @@ class Capturing:
         try:
             for capture in site.captures:
                 probe = Probe(capture=capture.id)
-                capture.restored_globals = runner.differing_globals(call_of(site, probe))
+                differing = runner.differing_globals(call_of(site, probe))
+                capture.restored_globals = sorted({*capture.restored_globals, *differing})
                 capture.scalars = runner.scalars(call_of(site, probe))
                 expected = runner.expect(call_of(site, probe))
                 # A graph's calls are captured at a late replay, which finds the results of the one before.
@@ -108,6 +130,7 @@ class Capturing:
                     usable.append(capture)
                 else:
                     why = expected.undefined or "its replay launches no kernel"
+                    site.other_calls.append(capture)
             runner.release()
         except SandboxError as error:
             return str(error)

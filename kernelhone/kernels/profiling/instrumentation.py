@@ -11,6 +11,7 @@ from kernelhone.evidence import Site, StepPoint
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import Function, SourceFile, span
 from kernelhone.ledger import Sources
+from kernelhone.sandbox.requests import Instrumented
 
 _Insertion = tuple[int, int, str]
 
@@ -25,11 +26,17 @@ def instrumented_sources(code: Codebase, marks: list[StepPoint], sites: list[Sit
         for body in _bodies(code[mark.symbol.file], mark):
             insertions[mark.symbol.file].append(_before(body[0], f"_kernelhone_step({number})"))
     for site in sites or []:
-        for node in code[site.root.file].symbols[site.root.name] if site.kind != "launch" else []:
+        for node in code[site.root.file].symbols.get(site.root.name, []) if site.kind != "launch" else []:
             if isinstance(node, Function | ast.ClassDef):
                 hook = f"@_kernelhone_site({site.id!a})\n"
                 insertions[site.root.file].append((node.lineno, node.col_offset, hook))
     return {file: _insert(code.content(file), found) for file, found in insertions.items()}
+
+
+def with_sites_recorded(code: Codebase, marks: list[StepPoint], sites: list[Site], patch: Sources) -> Instrumented:
+    """The files for a run that records the sites' calls. `patch` holds the files in which `code` is not the base."""
+    launch_sites = [site.id for site in sites if site.kind == "launch"]
+    return Instrumented(patch | instrumented_sources(code, marks, sites), [site.id for site in sites], launch_sites)
 
 
 def _bodies(source: SourceFile, mark: StepPoint) -> list[list[ast.stmt]]:

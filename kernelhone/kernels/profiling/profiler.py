@@ -9,6 +9,7 @@ from kernelhone.kernels.profiling.attribution import Attribution
 from kernelhone.kernels.profiling.capturing import Capturing
 from kernelhone.kernels.profiling.roofline import AT_ROOFLINE
 from kernelhone.kernels.profiling.sites import SiteFinder, find_named
+from kernelhone.kernels.profiling.tables import shared_tables, tables_of
 from kernelhone.kernels.profiling.tracing import trace_workload
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.ledger import Run
@@ -35,8 +36,12 @@ def profile_workload(
     named = [find_named(code, tracing.eager, "--site", name) for name in run.settings.site]
     finder = SiteFinder(code, drivers, edited, named)
 
+    def tables(site: Site) -> dict[str, list[Symbol]]:
+        return tables_of(site, code, tracing.eager, drivers)
+
     def chosen(site: Site) -> bool:
-        return wanted(site) and (not named or not code.reach(site.symbols).isdisjoint(named))
+        is_wanted = wanted(site) or bool(run.offered and run.offered.keys() & tables(site).keys())
+        return is_wanted and (not named or not code.reach(site.symbols).isdisjoint(named))
 
     captured = Capturing(executor, code, finder, tracing, run.command, run.settings).run(chosen)
     for symbol in named:
@@ -47,6 +52,7 @@ def profile_workload(
     attribution, traces = Attribution(tracing, captured.sites, captured.device), tracing.real.traces
     busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
     for site in (sites := attribution.ranked_sites()):
+        site.tables = tables(site)
         if (site.roof_fraction or 0) >= AT_ROOFLINE:
             site.bytes_beside = captured.workers.bytes_beside(site)
     profile = Profile(
@@ -56,6 +62,7 @@ def profile_workload(
         kernels=attribution.kernels(),
         others=attribution.others(),
         drivers=drivers,
+        shared_tables=shared_tables(sites, code, tracing.eager, drivers),
         callers=finder.callers(tracing.launches),
         clock=captured.clock,
         busy_fraction=busy_us / (busy_us + idle_us) if busy_us else None,

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from . import imports, job, versions
+from .record import reads, seeds
 
 _WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -28,6 +29,10 @@ def start() -> None:
     for variable in _WORLD_SIZES:
         if (size := os.environ.get(variable, "")).isdigit():
             job.refuse_ranks(int(size))
+    if mode == "trace":
+        reads.install()
+    if mode == "capture":
+        seeds.install()
     # A marked line can run before Triton is imported, so its hook is found late.
     for hook in ("step", "site"):
         setattr(builtins, f"_kernelhone_{hook}", _late(mode, hook))

@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
-from kernelhone.evidence import Probe, Site
+from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.measure.input_generation import Sizes
+from kernelhone.kernels.profiling.capturing import MAX_CAPTURES
 from kernelhone.records import Counterexample
 
 _MAX_TRIES = 24
@@ -46,6 +47,11 @@ def shrink(checker: Checker, failure: ProbeFailure) -> ProbeFailure:
     return failure
 
 
+def _rank(site: Site, capture: Capture) -> int:
+    """A capture's id is not the same in the next run, but its rank is. Other calls follow, by their numbers."""
+    return site.captures.index(capture) if capture in site.captures else MAX_CAPTURES + capture.number
+
+
 def describe(failure: ProbeFailure) -> Counterexample:
     probe, site = failure.probe, failure.site
 
@@ -54,8 +60,7 @@ def describe(failure: ProbeFailure) -> Counterexample:
         return [probe.sizes.get(size, size) if changes else size for size, changes in zip(sizes, changing, strict=True)]
 
     tensors = [str(tensor.model_copy(update={"shape": shape(tensor.shape)})) for tensor in failure.capture.tensors]
-    # A capture's id is not the same in the next run, but its rank is.
-    fields = {"site": site.id, "call": site.captures.index(failure.capture)}
+    fields = {"site": site.id, "call": _rank(site, failure.capture)}
     fields |= probe.model_dump(mode="json", exclude_defaults=True, exclude={"capture"})
     return Counterexample(
         inputs=f"{site.root.name}({', '.join(tensors)}) with {probe.model_copy(update={'sizes': {}})}",
@@ -77,6 +82,8 @@ def read_probe(text: str) -> tuple[str, int, Probe]:
 
 def find_probe(text: str, sites: list[Site]) -> tuple[Site, Probe]:
     site_id, rank, probe = read_probe(text)
-    for site in (site for site in sites if site.id == site_id and 0 <= rank < len(site.captures)):
-        return site, probe.model_copy(update={"capture": site.captures[rank].id})
+    for site in (site for site in sites if site.id == site_id):
+        for capture in (*site.captures, *site.other_calls):
+            if _rank(site, capture) == rank:
+                return site, probe.model_copy(update={"capture": capture.id})
     raise InputError(f"--probe names call {rank} of {site_id}, which this workload and patch do not reach")

@@ -4,7 +4,16 @@ import functools
 from collections.abc import Callable
 
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import boundary_inputs, branch_coverage, large_inputs, other_gpus, recompiles, shrink
+from kernelhone.evals.judge.checks import (
+    boundary_inputs,
+    branch_coverage,
+    large_inputs,
+    other_calls,
+    other_gpus,
+    patched_command,
+    recompiles,
+    shrink,
+)
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
 from kernelhone.evals.judge.checks.representatives import representatives
@@ -105,7 +114,7 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[ProbeFailure
         probes = _plan(case, site, additions)
         # Most wrong candidates fail on the captured shapes, before anything else need be compiled.
         first = 2 * len(site.captures)
-        if not (failure := check_all(site, probes[:first])):
+        if not (failure := check_all(site, probes[:first]) or other_calls.first_failure(checker, site, run)):
             with large_inputs.compiling_ahead(case, site):
                 failure = check_all(site, probes[first:])
         if failure:
@@ -117,6 +126,7 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[ProbeFailure
 
 def _repeat_probe(case: GateInput, text: str) -> GateResult:
     """Checks only the probe that `--probe` names."""
+    other_calls.capture_probed(case, text)
     site, probe = shrink.find_probe(text, case.sites)
     if large_inputs.is_oversized(site.capture(probe.capture), probe):
         failure = large_inputs.check(case, site, probe)
@@ -164,6 +174,8 @@ def rule(case: GateInput) -> GateResult | None:
     for check in CHECKS:
         if fault := check(case):
             return GateResult(verdict="rejected", gate="correctness", reason=fault)
+    if patched_command.is_offered(candidate) and (result := patched_command.rule(case)):
+        return result
     if gap := _coverage_gap(checker, additions):
         return GateResult(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
     candidate.correct = True

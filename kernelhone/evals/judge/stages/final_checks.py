@@ -2,7 +2,8 @@
 
 import shlex
 
-from kernelhone.evals.judge.checks import sanitizer
+from kernelhone.evals.judge.case import GateInput
+from kernelhone.evals.judge.checks import patched_command, sanitizer
 from kernelhone.evidence import Profile
 from kernelhone.kernels.measure.worker_pool import WorkerPool
 from kernelhone.ledger import Sources
@@ -10,8 +11,27 @@ from kernelhone.records import Candidate, GateResult
 from kernelhone.sandbox.requests import Executor
 
 
+def run_command(
+    workers: WorkerPool, profile: Profile, wins: list[Candidate], accumulated: Sources
+) -> GateResult | None:
+    """Runs the user's command with the accumulated patch, unless the correctness gate already has."""
+    if all(map(patched_command.is_offered, wins)):
+        return None
+    site_ids = list(dict.fromkeys(site_id for win in wins for site_id in win.checked_sites))
+    # Together the wins are held to the run's policy, whatever one of their records promises.
+    whole = wins[-1].model_copy(update={"checked_sites": site_ids, "record": None, "unchecked": []})
+    executor = workers.executor
+    case = GateInput(whole, accumulated, {}, executor.base, profile, executor.settings, workers, shrinks=False)
+    result = patched_command.rule(case)
+    for win in wins:
+        win.unchecked += whole.unchecked
+    return result
+
+
 def sanitize(workers: WorkerPool, profile: Profile, wins: list[Candidate], accumulated: Sources) -> GateResult | None:
-    """Rejects the accumulated patch if compute-sanitizer finds a fault in the sites that the wins changed."""
+    """Rejects the accumulated patch if the command fails with it, or compute-sanitizer finds a fault in its sites."""
+    if failure := run_command(workers, profile, wins, accumulated):
+        return failure
     findings = [sanitizer.Finding(unchecked="compute-sanitizer: there is no GPU")]
     if profile.device.can_time:
         sites = [site for site in profile.sites if any(site.id in win.checked_sites for win in wins)]

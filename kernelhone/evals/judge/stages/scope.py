@@ -4,16 +4,20 @@ It may never edit the workload's driver, its tests or a reference.
 """
 
 import ast
+import re
+from pathlib import PurePosixPath
 
 from kernelhone import limits
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Site, Symbol
+from kernelhone.kernels.profiling import tables
 from kernelhone.kernels.profiling.sites import is_test_file
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import MODULE, Function, is_kernel, is_launch, parse
 from kernelhone.records import GateResult
 
 _DOCUMENTS = (".md", ".rst")
+_KEYS_SHOWN = 8
 
 
 def edited_symbols(before: Codebase, after: Codebase, files: list[str]) -> set[Symbol]:
@@ -61,14 +65,53 @@ def _is_harmless(case: GateInput, symbol: Symbol) -> bool:
     return defines and symbol.name != "*" and not any(_in_driver(case, user) for user in case.after.users(symbol))
 
 
+def table_readers(case: GateInput) -> dict[str, list[Symbol]]:
+    """The edited data files that only sites read, each with the code that reads it."""
+    found: dict[str, list[Symbol]] = {}
+    for site in case.profile.sites:
+        for file in site.tables.keys() & case.edited.keys() - set(case.profile.shared_tables):
+            found.setdefault(file, []).extend(site.tables[file])
+    return found
+
+
+def _is_new_table(case: GateInput, file: str) -> bool:
+    """Whether the patch adds the table, and its Python code names the table or the table's folder."""
+    path = PurePosixPath(file)
+    if path.suffix not in tables.PARSERS or case.before.content(file) or file in case.profile.shared_tables:
+        return False
+    names = [name.encode() for name in (path.name, path.parent.name) if name]
+    return any(
+        case.after.content(source).count(name) > case.before.content(source).count(name)
+        for source in case.edited
+        if source.endswith(".py")
+        for name in names
+    )
+
+
+def changed_entries(case: GateInput) -> dict[str, list[str]]:
+    """For each edited table, the keys that lead to what changed. The list is empty if the table cannot be parsed."""
+    return {
+        file: tables.changed_keys(file, case.before.content(file), content)
+        for file, content in case.edited.items()
+        if not file.endswith((".py", *_DOCUMENTS))
+    }
+
+
+def changed_sizes(case: GateInput) -> list[int]:
+    """The integers in the keys of changed entries. A call with such a size is likely to select the entry."""
+    keys = [key for found in changed_entries(case).values() for key in found]
+    return sorted({int(number) for key in keys for number in re.findall(r"(?<![A-Za-z\d])\d{1,9}(?!\d)", key)} - {0})
+
+
 def rule(case: GateInput) -> GateResult | None:
     candidate = case.candidate
 
     def refuse(reason: str) -> GateResult:
         return GateResult(verdict="rejected", gate="scope", reason=reason)
 
+    readers = table_readers(case)
     for file, content in case.edited.items():
-        if not file.endswith((".py", *_DOCUMENTS)):
+        if not (file.endswith((".py", *_DOCUMENTS)) or file in readers or _is_new_table(case, file)):
             return refuse(f"it changes {file}, which is not Python source and may steer the workload")
         try:
             if file.endswith(".py"):
@@ -78,6 +121,8 @@ def rule(case: GateInput) -> GateResult | None:
         except (SyntaxError, ValueError) as error:
             return refuse(f"{file} no longer parses: {error}")
     edited = edited_symbols(case.before, case.after, list(case.edited))
+    # To change a table is to change the code that reads it.
+    edited |= {reader for found in readers.values() for reader in found}
     candidate.symbols = sorted(edited, key=str)
     if candidate.site and (strayed := _outside_own_site(case, case.profile.site(candidate.site))):
         return refuse(strayed)
@@ -100,6 +145,9 @@ def rule(case: GateInput) -> GateResult | None:
     for symbol, user in _outside_users(case):
         if _in_driver(case, user) and not any(_is_kernel(case, used) for used in _reach(case, [symbol])):
             return refuse(f"it edits `{symbol.name}`, which `{user.name}` in {user.file} also depends on")
+    for file, keys in changed_entries(case).items():
+        named = f" ({', '.join(keys[:_KEYS_SHOWN])}{', …' if keys[_KEYS_SHOWN:] else ''})" if keys else ""
+        candidate.unchecked.append(f"any changed entry of {file}{named} that no call or probe selects")
     # Tests judge a change by themselves, even where none of their calls can be replayed.
     if not sites and case.timed:
         reason = unchecked(case, set()) or "it changes no code that the workload reaches"
@@ -110,8 +158,8 @@ def rule(case: GateInput) -> GateResult | None:
 def _outside_own_site(case: GateInput, site: Site) -> str:
     """Names an edit outside the one site that a proposer was given. A user's diff has no such limit."""
     reached = _reach(case, site.symbols)
-    files = {symbol.file for symbol in reached}
-    outside = [file for file in case.edited if file not in files] + [
+    files = {symbol.file for symbol in reached} | site.tables.keys()
+    outside = [file for file in case.edited if file not in files and not _is_new_table(case, file)] + [
         f"`{symbol.name}` in {symbol.file}"
         for symbol in case.candidate.symbols
         if symbol not in reached and not _is_harmless(case, symbol)

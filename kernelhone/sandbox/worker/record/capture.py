@@ -4,161 +4,53 @@ from __future__ import annotations
 
 import argparse
 import functools
-import glob
 import inspect
-import os
-import shutil
 import types
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .. import job
-from ..runtime import torch_state
 from ..runtime.compile_time import recording_graph
-from ..runtime.pytree import SCALARS, leaves
+from ..runtime.pytree import SCALARS
 from ..triton_compat import launch_hook
-from . import cuda_graphs
-from .serialize import NotCapturableError, Serialized
+from . import cuda_graphs, seeds
+from .site_recorder import SiteRecorder
+from .summaries import Pace
 
-MAX_GROUPS = 6
-# Calls that differ only in a number, such as a position or a seed, get this many groups.
-MAX_NUMBER_VARIANTS = 2
 _GLOBAL_DATA = (torch.Tensor, torch.nn.Module, argparse.Namespace, *SCALARS)
-
-
-@dataclass
-class Group:
-    """Calls of one site with the same shapes, strides and modes. One of them is saved."""
-
-    id: str
-    numbers: Any
-    input_bytes: int
-    calls: int = 0
-    in_graph: bool = False
-    parts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.groups: dict[str, dict[Any, list[Group]]] = {}
-        self.failures: dict[str, str] = {}
         self.steps: Counter[int] = Counter()
-        self.count = 0
+        self._sites: dict[str, SiteRecorder] = {}
+        self._pace = Pace()
         job.at_exit(self.finish)
 
-    def record(self, site_id: str, call: dict[str, Any], root: Any = None) -> Group | None:
-        """Counts the call. If it is the one to keep for its group, saves it and returns the group."""
-        group = None if site_id in self.failures else self._group(site_id, call)
-        if group is None:
-            return None
-        in_graph = recording_graph()
-
-        def count() -> None:
-            group.calls += 1
-
-        if in_graph:
-            cuda_graphs.on_each_replay(count)
-        else:
-            count()
-        # A graph's replays see real lengths and indices, where the calls that warm it up may see dummies.
-        if group.parts and (group.in_graph or not in_graph):
-            return None
-        group.in_graph = in_graph
-        self.save(
-            site_id, group, "call", call | {torch_state.CAPTURE_KEY: torch_state.read(), "globals": _global_data(root)}
-        )
-        return group
-
-    def save(self, site_id: str, group: Group, part: str, value: object) -> None:
-        # The workload's other processes write here too.
-        used_bytes = sum(map(os.path.getsize, glob.glob(os.path.join(glob.escape(job.JOB["captures"]), "*/*/*.bin"))))
-        try:
-            serialized = Serialized(value, job.JOB["capture_limit_bytes"] - used_bytes)
-        except NotCapturableError as error:
-            self.failures[site_id] = str(error)
-            return
-        group.parts[part] = serialized.tensors
-        folder = os.path.join(job.JOB["captures"], group.id, part)
-
-        def write() -> None:
-            # The workload must not see this error: it might catch it, and go on with half a capture.
-            try:
-                serialized.write(folder)
-            except OSError as error:
-                shutil.rmtree(folder, ignore_errors=True)
-                self.failures[site_id] = f"its capture cannot be written in {folder}: {error.strerror}"
-
-        if not recording_graph():
-            write()
-            return
-        replays = 0
-
-        def write_late_values() -> None:
-            nonlocal replays
-            replays += 1
-            if replays in (1, 4, 16, 64):
-                write()
-
-        cuda_graphs.on_each_replay(write_late_values)
-
-    def _group(self, site_id: str, call: dict[str, Any]) -> Group | None:
-        found = [value for _, value in leaves(call, "")]
-        tensors = [value for value in found if isinstance(value, torch.Tensor)]
-        if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
-            self.failures[site_id] = "it takes a sparse tensor" if tensors else "it takes no tensor"
-            return None
-        numbers = tuple(value for value in found if type(value) in (int, float))
-        modes = tuple(
-            value for value in found if not isinstance(value, torch.Tensor) and type(value) not in (int, float)
-        )
-        shapes = tuple((tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad) for tensor in tensors)
-        key = (shapes, modes, torch.is_grad_enabled())
-        groups = self.groups.setdefault(site_id, {})
-        variants = groups.get(key, [])
-        match = next((group for group in variants if group.numbers == numbers), None)
-        if match or len(variants) >= MAX_NUMBER_VARIANTS:
-            return match or variants[-1]
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        reused = self._make_room(groups, size)
-        if reused is None:
-            return variants[-1] if variants else None
-        self.count += 1
-        group = Group(reused or f"{os.getpid()}-{self.count}", numbers, size)
-        groups.setdefault(key, []).append(group)
-        return group
-
-    def _make_room(self, groups: dict[Any, list[Group]], size: int) -> str | None:
-        """Returns "" if there is room, the id of a group that was evicted for a much larger call, or else None."""
-        kept = [(group, variants) for variants in groups.values() for group in variants]
-        if len(kept) < MAX_GROUPS:
-            return ""
-        if size < 1.5 * max(group.input_bytes for group, _ in kept):
-            return None
-        lightest, variants = min(kept, key=lambda entry: entry[0].calls * entry[0].input_bytes)
-        variants.remove(lightest)
-        shutil.rmtree(os.path.join(job.JOB["captures"], lightest.id), ignore_errors=True)
-        return lightest.id
+    def site(self, site_id: str) -> SiteRecorder:
+        if site_id not in self._sites:
+            self._sites[site_id] = SiteRecorder(site_id, self._pace)
+        return self._sites[site_id]
 
     def finish(self) -> None:
-        captures = {
-            site_id: [
-                {"id": group.id, "calls": group.calls, "tensors": group.parts["call"]}
-                for variants in groups.values()
-                for group in variants
-                if group.calls and "call" in group.parts
-            ]
-            for site_id, groups in self.groups.items()
-        }
-        job.report("capture", {"captures": captures, "failures": self.failures, "steps": self.steps})
+        job.report(
+            "capture",
+            {
+                "process": seeds.process_number(),
+                "sites": {site_id: site.describe() for site_id, site in self._sites.items()},
+                "failures": {site_id: site.failure for site_id, site in self._sites.items() if site.failure},
+                "steps": self.steps,
+                "overhead_s": self._pace.spent_s,
+            },
+        )
 
 
 def _global_data(function: Any) -> dict[str, Any]:
     """The module-level data that the function reads, itself or through its module's other functions."""
-    if function is None:
+    if not isinstance(function, types.FunctionType):
         return {}
     namespace, found = function.__globals__, {}
     pending = [function.__code__]
@@ -191,8 +83,8 @@ def site(site_id: str) -> Callable[[Any], Any]:
 def _watch_function(site_id: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        _current().record(site_id, {"args": args, "kwargs": kwargs}, function)
-        return function(*args, **kwargs)
+        call = {"args": args, "kwargs": kwargs, "globals": _global_data(function)}
+        return _current().site(site_id).watch(call, lambda: function(*args, **kwargs))
 
     return watched
 
@@ -201,13 +93,8 @@ def _watch_autograd(site_id: str, function_class: Any) -> Any:
     apply = function_class.apply.__func__
 
     def watched(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder = _current()
-        group = recorder.record(site_id, {"args": args, "kwargs": kwargs}, inspect.unwrap(cls.forward))
-        result = apply(cls, *args, **kwargs)
-        nodes = [value.grad_fn for _, value in leaves(result, "") if isinstance(value, torch.Tensor) and value.grad_fn]
-        if group and nodes:
-            nodes[0].register_prehook(lambda gradients: recorder.save(site_id, group, "gradients", list(gradients)))
-        return result
+        call = {"args": args, "kwargs": kwargs, "globals": _global_data(inspect.unwrap(cls.forward))}
+        return _current().site(site_id).watch(call, lambda: apply(cls, *args, **kwargs), has_backward=True)
 
     function_class.apply = classmethod(watched)
     return function_class
@@ -216,7 +103,8 @@ def _watch_autograd(site_id: str, function_class: Any) -> Any:
 def _watch_launch(launch: launch_hook.PendingLaunch) -> Any:
     site_id = f"{job.relative(launch.function.__code__.co_filename)}:{launch.function.__qualname__}"
     if site_id in job.JOB["launch_sites"] and not launch.tuning:
-        _current().record(site_id, {"args": launch.args, "kwargs": launch.kwargs, "grid": launch.programs()})
+        call = {"args": launch.args, "kwargs": launch.kwargs, "grid": launch.programs(), "globals": {}}
+        return _current().site(site_id).watch(call, launch.run)
     return launch.run()
 
 

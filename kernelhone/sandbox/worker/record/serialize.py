@@ -85,6 +85,15 @@ class Serialized:
         if self.stored_bytes > limit_bytes:
             raise NotCapturableError(f"it needs {self.stored_bytes >> 20} MB, more than `capture_limit_gb` leaves")
         self._pieces = [piece.clone() for piece in pieces]
+        self._dtypes = [pickler.tensors[group[0]].dtype for group in sharing.values()]
+
+    def values(self) -> dict[str, torch.Tensor]:
+        """What is kept of each storage, as flat elements of its first tensor's dtype."""
+        return {
+            f"storage {number}": piece[: piece.numel() // dtype.itemsize * dtype.itemsize].view(dtype)
+            for number, (piece, dtype) in enumerate(zip(self._pieces, self._dtypes, strict=True))
+            if piece.numel()
+        }
 
     def _piece(self, views: dict[int, torch.Tensor]) -> torch.Tensor:
         """The bytes to keep of the storage that these views share. Also notes where each view lies in it."""

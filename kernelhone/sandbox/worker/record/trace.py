@@ -15,7 +15,7 @@ from .. import imports, job
 from ..errors import explain
 from ..runtime.compile_time import Pauses, recording_graph
 from ..triton_compat import compiler, launch_hook, patching
-from . import cuda_graphs, stacks
+from . import cuda_graphs, reads, stacks
 from .cupti import Timeline, summarize
 
 _COPIED_VARIABLE_PREFIXES = ("TRITON_", "CUDA_", "PYTORCH_", "TORCH_", "LD_")
@@ -113,6 +113,7 @@ class Tracer:
                     for (file, name, stack), count in self.launches.items()
                 ],
                 "replays": [{"stack": _lines(stack), "count": count} for stack, count in self.replays.items()],
+                "reads": {file: list(map(_lines, found)) for file, found in reads.found.items()},
                 "packages": self.packages,
                 "escaped": sorted(self.escaped),
                 "benched": self.benched,

@@ -1,0 +1,157 @@
+"""Runs the user's command with the patch, and compares what each call computes with the baseline's run.
+
+Summaries only point at calls. A call that differs is captured from a second run of the baseline and replayed. If the
+replay agrees, then the difference comes from what the patch carries over from earlier calls.
+"""
+
+from dataclasses import dataclass
+
+from kernelhone.errors import UncheckableError
+from kernelhone.evals.judge.case import GateInput
+from kernelhone.evals.judge.checks import other_calls, shrink
+from kernelhone.evals.judge.checks.checker import Checker
+from kernelhone.evidence import Site
+from kernelhone.kernels.measure.call_differences import Difference, compare, count_calls
+from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
+from kernelhone.records import Candidate, GateResult
+from kernelhone.sandbox.protocol import Captures
+
+# So many of a site's first suspects are replayed, as many of its worst, and as many whose inputs were the same.
+_SUSPECTS = 4
+# A difference is blamed on the patch only if it is this many times larger than any that has an innocent cause.
+_MARGIN = 8
+
+
+def is_offered(candidate: Candidate) -> bool:
+    """Whether the candidate is a user's own diff. It gets this check at once, and a search's wins get it together."""
+    return candidate.origin.proposer == "patch"
+
+
+@dataclass
+class _Comparison:
+    """One site's calls in the baseline's run and in the patched one."""
+
+    site: Site
+    differences: list[Difference]
+    suspects: list[Difference]
+
+    @property
+    def to_replay(self) -> list[Difference]:
+        worst = sorted(self.suspects, key=lambda suspect: -suspect.distance)
+        alike = [suspect for suspect in self.suspects if suspect.has_same_inputs]
+        return list(dict.fromkeys(alike[:_SUSPECTS] + self.suspects[:_SUSPECTS] + worst[:_SUSPECTS]))
+
+
+def rule(case: GateInput) -> GateResult | None:
+    executor, patch = case.workers.executor, case.accumulated | case.edited
+    case.log("  running the command with it")
+    _free_device(case)
+    recorded = executor.summarize(with_sites_recorded(case.after, [], case.sites, patch))
+    # The recording may be what fails, and it turns torch.compile off.
+    if (recorded.failure or case.profile.uses_torch_compile) and (result := _crash(case)):
+        return result
+    baseline = executor.captured()
+    comparisons = []
+    for site in case.sites:
+        differences = compare(baseline, recorded.captures, site.id)
+        suspects = [difference for difference in differences if difference.is_suspect(case.policy == "exact")]
+        comparisons.append(_Comparison(site, differences, suspects))
+    if result := _examine(case, baseline, comparisons):
+        return result
+    if recorded.failure:
+        reason = f"with it, the command fails while its calls are recorded, and not otherwise: {recorded.failure}"
+        return GateResult(verdict="inconclusive", gate="correctness", reason=reason)
+    for comparison in comparisons:
+        _note_unchecked(case, baseline, comparison)
+    return None
+
+
+def _free_device(case: GateInput) -> None:
+    """The workload needs the device memory that the workers have cached."""
+    if case.profile.device.can_time:
+        case.workers.release()
+
+
+def _rejected(reason: str) -> GateResult:
+    return GateResult(verdict="rejected", gate="correctness", reason=reason)
+
+
+def _crash(case: GateInput) -> GateResult | None:
+    """Runs the command with nothing inserted in its source. If it fails, it runs without the patch too."""
+    executor = case.workers.executor
+    if case.profile.device.can_time:
+        case.workers.close()
+    if not (outcome := executor.run_workload(case.accumulated | case.edited)).failure:
+        return None
+    if (unpatched := executor.run_workload({})).failure:
+        hint = "; it ran isolated, and may need --network, --readable or --writable" if unpatched.isolated else ""
+        reason = f"the command now fails without the change too: {unpatched.failure}{hint}"
+        return GateResult(verdict="inconclusive", gate="correctness", reason=reason)
+    last_line = outcome.output_tail.rpartition("\n")[2]
+    return _rejected(f"with it, the command fails: {outcome.failure}" + (f": {last_line}" if last_line else ""))
+
+
+def _examine(case: GateInput, baseline: list[Captures], comparisons: list[_Comparison]) -> GateResult | None:
+    """Replays suspects, and takes those that are cleared off the list."""
+    wanted = {each.site.id: [suspect.number for suspect in each.to_replay] for each in comparisons if each.suspects}
+    if not wanted:
+        return None
+    case.log("  some calls differ, so they are captured and replayed")
+    known = {call.id for site in case.sites for call in site.other_calls}
+    again = other_calls.capture_more(case, wanted).captures
+    for comparison in comparisons:
+        site = comparison.site
+        noise = {difference.place: difference for difference in compare(baseline, again, site.id)}
+        for suspect in comparison.to_replay:
+            calls = [call for call in site.other_calls if call.number == suspect.number and call.id not in known]
+            checker, run = Checker(case), case.candidate_version.runner.run
+            try:
+                failure = next(filter(None, (other_calls.replay(checker, site, call, run) for call in calls)), None)
+            except UncheckableError:
+                continue
+            if failure:
+                case.candidate.counterexample = shrink.describe(failure)
+                return _rejected(f"on the workload's call {suspect.number + 1}, {failure}")
+            if not calls:
+                continue
+            if _is_carried_over(suspect, comparison.differences, list(noise.values()), checker.worst_error):
+                return _rejected(
+                    f"in the command, call {suspect.number + 1} of `{site.root.name}` {suspect.what}, unlike the "
+                    "baseline on the same inputs. Alone that call is right, so the patch carries state between calls"
+                )
+            if suspect.has_same_inputs and not suspect.is_far:
+                comparison.suspects.remove(suspect)
+    return None
+
+
+def _is_carried_over(
+    suspect: Difference, differences: list[Difference], noise: list[Difference], replayed_error: float
+) -> bool:
+    """Whether only the patch's own state explains a call that is right when it is replayed alone.
+
+    The innocent causes are the call's own rounding, the baseline's spread from run to run, and a drift in data that no
+    summary sees, which would have built up over the earlier calls.
+    """
+    is_reproduced = any(other.place == suspect.place and other.has_same_inputs for other in noise)
+    if not (suspect.has_same_inputs and suspect.inputs_are_whole and suspect.is_far and is_reproduced):
+        return False
+    earlier = differences[: differences.index(suspect)]
+    innocent = [other.distance for other in earlier + noise if other.has_same_inputs]
+    return suspect.distance > _MARGIN * max(replayed_error, *innocent)
+
+
+def _note_unchecked(case: GateInput, baseline: list[Captures], comparison: _Comparison) -> None:
+    site, total = comparison.site, count_calls(baseline, comparison.site.id)
+    compared = {difference.place[:2] for difference in comparison.differences}
+    differing = {suspect.place[:2] for suspect in comparison.suspects}
+    kept = len(site.captures) + len(site.other_calls)
+    calls = f"of the {total:,} calls of `{site.root.name}` in the patched command"
+    if not total:
+        case.candidate.unchecked.append(f"the calls of `{site.root.name}` in the patched command, which have no record")
+    if missing := total - len(compared):
+        why = "very many calls are sampled, and a CUDA graph hides its own"
+        case.candidate.unchecked.append(f"{missing:,} {calls} ({why}); {kept} calls were kept to be replayed")
+    if differing:
+        case.candidate.unchecked.append(
+            f"{len(differing):,} {calls}, whose results differ between the runs though no replay shows a fault"
+        )
