@@ -72,7 +72,14 @@ class Sketch(BaseModel):
     epsilon: FiniteFloat
 
 
-class CallSummary(BaseModel):
+class Sketches(BaseModel):
+    """A call's results, and its change to each input that it modified."""
+
+    results: dict[str, Sketch]
+    changes: dict[str, Sketch] = {}
+
+
+class CallSummary(Sketches):
     """What one live call got and gave, or its backward pass. `inputs` and `layout` are checksums."""
 
     number: int
@@ -82,9 +89,6 @@ class CallSummary(BaseModel):
     inputs_are_whole: bool
     # It covers the results' shapes and dtypes, and the results that are not tensors.
     layout: int
-    results: dict[str, Sketch]
-    # The change to each input that the call modified.
-    changes: dict[str, Sketch] = {}
     # Whether a result lies in the memory of an earlier call's result.
     overwrites: bool = False
     raised: str = ""

@@ -31,6 +31,7 @@ from kernelhone.sandbox.protocol import (
     Repeated,
     Replayed,
     Results,
+    Sketches,
     SourceSpan,
     Times,
 )
@@ -84,6 +85,10 @@ class Worker:
     def stale_outputs(self, call: Call) -> list[int]:
         """The indices of the captured tensors that already hold what the call writes to them."""
         return self._request(list[int], "stale_outputs", call=call)
+
+    def sketches(self, call: Call, poison: int = 0) -> Sketches:
+        """Sketches what the call gives when it is replayed alone. `poison`, 0 or 1, fills newly allocated memory."""
+        return self._request(Sketches, "sketches", call=call, poison=poison)
 
     def scalars(self, call: Call) -> dict[str, Scalar]:
         return self._request(dict[str, Scalar], "scalars", call=call)

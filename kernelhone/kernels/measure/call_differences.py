@@ -1,9 +1,10 @@
 """Compares the summaries of a site's calls in two runs of the workload."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from kernelhone.sandbox.protocol import CallSummary, Captures, Sketch
+from kernelhone.sandbox.protocol import CallSummary, Captures, Sketch, Sketches
 
 # The relative distances beyond which two results are worth a look, and beyond which rounding cannot explain them. Each
 # is a multiple of the dtype's epsilon, with a floor for sums that a wide dtype accumulates in another order.
@@ -72,20 +73,31 @@ def _difference(place: Place, ours: CallSummary, theirs: CallSummary) -> Differe
         return Difference(*inputs, "returns other shapes, dtypes or scalars", math.inf)
     if theirs.overwrites and not ours.overwrites:
         return Difference(*inputs, "overwrites the result of an earlier call", math.inf)
-    pairs = {f"gives other values in {name}": (sketch, theirs.results[name]) for name, sketch in ours.results.items()}
-    for name, sketch in (ours.changes | theirs.changes).items():
-        if name in shared:
-            unchanged = sketch.model_copy(update={"projections": (0, 0, 0, 0)})
-            pairs[f"leaves other values in {name}"] = (
-                ours.changes.get(name, unchanged),
-                theirs.changes.get(name, unchanged),
-            )
+    pairs = _pairs(ours, theirs, shared)
     found = [Difference(*inputs, what, _distance(*pair), pair[0].epsilon) for what, pair in pairs.items()]
     return max(
         found,
         key=lambda difference: (difference.is_far, difference.is_suspect(exact=False), difference.distance),
         default=Difference(*inputs),
     )
+
+
+def largest_distance(ours: Sketches, theirs: Sketches) -> float:
+    """How far apart two replays of a call are."""
+    pairs = _pairs(ours, theirs, ours.changes.keys() | theirs.changes.keys())
+    return max((_distance(*pair) for pair in pairs.values()), default=0)
+
+
+def _pairs(ours: Sketches, theirs: Sketches, inputs: Collection[str]) -> dict[str, tuple[Sketch, Sketch]]:
+    """The sketches to compare, by what it would mean if they differed. Only changes to `inputs` count."""
+    names = [name for name in ours.results if name in theirs.results]
+    pairs = {f"gives other values in {name}": (ours.results[name], theirs.results[name]) for name in names}
+    for name, sketch in (ours.changes | theirs.changes).items():
+        if name in inputs:
+            unchanged = sketch.model_copy(update={"projections": (0, 0, 0, 0)})
+            pair = ours.changes.get(name, unchanged), theirs.changes.get(name, unchanged)
+            pairs[f"leaves other values in {name}"] = pair
+    return pairs
 
 
 def _distance(ours: Sketch, theirs: Sketch) -> float:

@@ -16,6 +16,7 @@ from .compare import determinism
 from .compare.oracle import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
+from .record import snapshots
 from .replay import dry_run, dynamo, hot_swap, launches, parallel_compile, timing
 from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
@@ -50,6 +51,22 @@ class Service:
     def stale_outputs(self, call: Document) -> list[int]:
         self._expected = self._cached_replay = None
         return determinism.stale_outputs(call)
+
+    def sketches(self, call: Document, poison: int) -> Document:
+        self._expected = self._cached_replay = None
+        hot_swap.activate(None)
+        replay, untouched = Replay(call, Arena(poison)), Observation()
+        replay.note_inputs(untouched)
+        before = snapshots.take(untouched.unchanged)
+        replay.mutated = replay.inputs
+        observation = replay.observe()
+        after = snapshots.take({name: observation.tensors.get(name, old) for name, old in untouched.unchanged.items()})
+        results = snapshots.take({name: tensor for name, tensor in observation.tensors.items() if name not in before})
+        changed = before.keys() & observation.tensors.keys()
+        return {
+            "results": {name: snapshots.sketch(result) for name, result in results.items()},
+            "changes": {name: snapshots.sketch(after[name], before[name]) for name in changed},
+        }
 
     def scalars(self, call: Document) -> Document:
         return self._replay(call).scalars()

@@ -1,6 +1,5 @@
 """Replays, with their own values, the workload's calls that were kept beside the timed captures."""
 
-import contextlib
 import time
 
 from kernelhone.errors import SandboxError, UncheckableError
@@ -48,17 +47,26 @@ def first_failure(checker: Checker, site: Site, run: Runner) -> ProbeFailure | N
 
 def replay(checker: Checker, site: Site, call: Capture, run: Runner) -> ProbeFailure | None:
     """Checks one call. It raises `UncheckableError` if the baseline cannot replay it."""
-    probe = Probe(capture=call.id)
+    probe, baseline = Probe(capture=call.id), checker.case.workers.baseline.runner
     try:
         return checker.check(site, probe, run)
-    except UncheckableError:
-        # An output buffer that already held its results makes the call seem to do nothing.
-        with contextlib.suppress(SandboxError):
-            if stale := checker.case.workers.baseline.runner.stale_outputs(call_of(site, probe)):
-                call.stale_outputs = stale
-        if not call.stale_outputs:
-            raise
-    return checker.check(site, probe, run)
+    except UncheckableError as error:
+        try:
+            # An output buffer that already held its results makes the call seem to do nothing.
+            call.stale_outputs = baseline.stale_outputs(call_of(site, probe))
+            done = baseline.sketches(call_of(site, probe))
+        except SandboxError:
+            raise error from None
+    if done.results or done.changes:
+        return checker.check(site, probe, run)
+    # The baseline rightly does nothing here, as on a batch that is all padding.
+    try:
+        changed = checker.case.candidate_version.runner.sketches(call_of(site, probe)).changes
+    except SandboxError as error:
+        return ProbeFailure(site, probe, f"it fails: {error}", cost_a_worker=True)
+    if changed:
+        return ProbeFailure(site, probe, f"it changes {min(changed)}, which the baseline leaves alone", False)
+    return None
 
 
 def capture_more(case: GateInput, wanted: dict[str, list[int]]) -> Outcome:

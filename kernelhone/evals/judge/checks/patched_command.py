@@ -4,14 +4,16 @@ Summaries only point at calls. A call that differs is captured from a second run
 replay agrees, then the difference comes from what the patch carries over from earlier calls.
 """
 
+import contextlib
 from dataclasses import dataclass
 
-from kernelhone.errors import UncheckableError
+from kernelhone.errors import SandboxError, UncheckableError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import other_calls, shrink
 from kernelhone.evals.judge.checks.checker import Checker
-from kernelhone.evidence import Site
-from kernelhone.kernels.measure.call_differences import Difference, compare, count_calls
+from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.measure.call_differences import Difference, compare, count_calls, largest_distance
+from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
 from kernelhone.records import Candidate, GateResult
 from kernelhone.sandbox.protocol import Captures
@@ -62,13 +64,16 @@ def rule(case: GateInput) -> GateResult | None:
         reason = f"with it, the command fails while its calls are recorded, and not otherwise: {recorded.failure}"
         return GateResult(verdict="inconclusive", gate="correctness", reason=reason)
     for comparison in comparisons:
-        _note_unchecked(case, baseline, comparison)
+        _note_unchecked(case, baseline, recorded.captures, comparison)
     return None
 
 
 def _free_device(case: GateInput) -> None:
-    """The workload needs the device memory that the workers have cached."""
-    if case.profile.device.can_time:
+    """The workload needs the device memory that the workers have cached, and a large one needs all that they hold."""
+    profile = case.profile
+    if profile.device.can_time and 2 * profile.peak_device_bytes > profile.device.memory_bytes:
+        case.workers.close()
+    elif profile.device.can_time:
         case.workers.release()
 
 
@@ -100,47 +105,62 @@ def _examine(case: GateInput, baseline: list[Captures], comparisons: list[_Compa
     known = {call.id for site in case.sites for call in site.other_calls}
     again = other_calls.capture_more(case, wanted).captures
     for comparison in comparisons:
-        site = comparison.site
-        noise = {difference.place: difference for difference in compare(baseline, again, site.id)}
+        noise = compare(baseline, again, comparison.site.id)
+        fresh = [call for call in comparison.site.other_calls if call.id not in known]
         for suspect in comparison.to_replay:
-            calls = [call for call in site.other_calls if call.number == suspect.number and call.id not in known]
-            checker, run = Checker(case), case.candidate_version.runner.run
-            try:
-                failure = next(filter(None, (other_calls.replay(checker, site, call, run) for call in calls)), None)
-            except UncheckableError:
-                continue
-            if failure:
-                case.candidate.counterexample = shrink.describe(failure)
-                return _rejected(f"on the workload's call {suspect.number + 1}, {failure}")
-            if not calls:
-                continue
-            if _is_carried_over(suspect, comparison.differences, list(noise.values()), checker.worst_error):
-                return _rejected(
-                    f"in the command, call {suspect.number + 1} of `{site.root.name}` {suspect.what}, unlike the "
-                    "baseline on the same inputs. Alone that call is right, so the patch carries state between calls"
-                )
-            if suspect.has_same_inputs and not suspect.is_far:
-                comparison.suspects.remove(suspect)
+            calls = [call for call in fresh if call.number == suspect.number]
+            with contextlib.suppress(UncheckableError):
+                if calls and (reason := _fault(case, comparison, suspect, calls, noise)):
+                    return _rejected(reason)
     return None
 
 
-def _is_carried_over(
-    suspect: Difference, differences: list[Difference], noise: list[Difference], replayed_error: float
-) -> bool:
-    """Whether only the patch's own state explains a call that is right when it is replayed alone.
+def _fault(
+    case: GateInput, comparison: _Comparison, suspect: Difference, calls: list[Capture], noise: list[Difference]
+) -> str:
+    """Why the patch is wrong on a suspect, or "". `calls` are its captures, one from each process."""
+    site, checker = comparison.site, Checker(case)
+    for call in calls:
+        if failure := other_calls.replay(checker, site, call, case.candidate_version.runner.run):
+            case.candidate.counterexample = shrink.describe(failure)
+            return f"on the workload's call {suspect.number + 1}, {failure}"
+    if _is_unexplained(suspect, comparison.differences, noise):
+        apart_alone = max(_distance_alone(case, site, call) for call in calls)
+        if suspect.distance > _MARGIN * apart_alone:
+            return (
+                f"in the command, call {suspect.number + 1} of `{site.root.name}` {suspect.what}, unlike the baseline "
+                "on the same inputs. Alone that call is right, so the patch carries state between calls"
+            )
+    if suspect.has_same_inputs and not suspect.is_far:
+        comparison.suspects.remove(suspect)
+    return ""
 
-    The innocent causes are the call's own rounding, the baseline's spread from run to run, and a drift in data that no
-    summary sees, which would have built up over the earlier calls.
+
+def _is_unexplained(suspect: Difference, differences: list[Difference], noise: list[Difference]) -> bool:
+    """Whether a call differs on the same inputs, by far more than the baseline's own two runs do.
+
+    It must also differ far more than the earlier calls, since data that no summary sees may have drifted by rounding.
     """
     is_reproduced = any(other.place == suspect.place and other.has_same_inputs for other in noise)
     if not (suspect.has_same_inputs and suspect.inputs_are_whole and suspect.is_far and is_reproduced):
         return False
     earlier = differences[: differences.index(suspect)]
-    innocent = [other.distance for other in earlier + noise if other.has_same_inputs]
-    return suspect.distance > _MARGIN * max(replayed_error, *innocent)
+    return suspect.distance > _MARGIN * max(other.distance for other in earlier + noise if other.has_same_inputs)
 
 
-def _note_unchecked(case: GateInput, baseline: list[Captures], comparison: _Comparison) -> None:
+def _distance_alone(case: GateInput, site: Site, capture: Capture) -> float:
+    """How far apart the versions are on a replay that passed, as ties, cancellation or unwritten memory make them."""
+    call = call_of(site, Probe(capture=capture.id))
+    try:
+        ours = case.workers.baseline.runner.sketches(call)
+        return largest_distance(ours, case.candidate_version.runner.sketches(call, poison=1))
+    except SandboxError as error:
+        raise UncheckableError(str(error)) from None
+
+
+def _note_unchecked(
+    case: GateInput, baseline: list[Captures], patched: list[Captures], comparison: _Comparison
+) -> None:
     site, total = comparison.site, count_calls(baseline, comparison.site.id)
     compared = {difference.place[:2] for difference in comparison.differences}
     differing = {suspect.place[:2] for suspect in comparison.suspects}
@@ -149,7 +169,8 @@ def _note_unchecked(case: GateInput, baseline: list[Captures], comparison: _Comp
     if not total:
         case.candidate.unchecked.append(f"the calls of `{site.root.name}` in the patched command, which have no record")
     if missing := total - len(compared):
-        why = "very many calls are sampled, and a CUDA graph hides its own"
+        made = count_calls(patched, site.id)
+        why = f"it made {made:,}" if made != total else "very many calls are sampled, and a CUDA graph hides its own"
         case.candidate.unchecked.append(f"{missing:,} {calls} ({why}); {kept} calls were kept to be replayed")
     if differing:
         case.candidate.unchecked.append(

@@ -130,6 +130,10 @@ def _repeat_probe(case: GateInput, text: str) -> GateResult:
     site, probe = shrink.find_probe(text, case.sites)
     if large_inputs.is_oversized(site.capture(probe.capture), probe):
         failure = large_inputs.check(case, site, probe)
+    elif probe == Probe(capture=probe.capture) and site.capture(probe.capture) in site.other_calls:
+        failure = other_calls.replay(
+            Checker(case), site, site.capture(probe.capture), case.candidate_version.runner.run
+        )
     else:
         # The workload's own call shows which of the baseline's results are left unwritten on purpose.
         case.workers.baseline.runner.expect(call_of(site, Probe(capture=probe.capture)))

@@ -94,7 +94,7 @@ class Summaries:
         self.calls: list[dict[str, Any]] = []
         self._pace = pace
         # What each result held when it was returned, for as long as its memory lives.
-        self._returned: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+        self._returned: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
     def add(self, number: int, inputs: Inputs, result: Any) -> None:
         with self._pace.looking():
@@ -153,14 +153,14 @@ class Summaries:
             if name.startswith(("args", "kwargs"))
         }
         placed = [
-            (tensor.untyped_storage(), tensor.data_ptr(), sketches[name])
+            (tensor.untyped_storage(), (tensor.data_ptr(), tensor.shape, tensor.stride()), sketches[name])
             for name, tensor in outputs.items()
             if name in sketches and tensor.numel() and tensor.untyped_storage().data_ptr() not in given
         ]
-        found = any(self._returned.get(storage, {}).get(address, held) != held for storage, address, held in placed)
-        for storage, address, held in placed:
+        found = any(self._returned.get(storage, {}).get(view, held) != held for storage, view, held in placed)
+        for storage, view, held in placed:
             if len(views := self._returned.setdefault(storage, {})) < _MAX_VIEWS_PER_STORAGE:
-                views[address] = held
+                views[view] = held
         return found
 
 

@@ -27,7 +27,7 @@ def _number_class(value: float) -> Hashable:
 def _option(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return (value.dtype, value.dim(), value.requires_grad, value.device.type)
-    return type(value) if type(value) in (int, float, str) else value
+    return type(value).__name__ if type(value) in (int, float, str) else value
 
 
 def signature(named: dict[str, Any]) -> Hashable:
