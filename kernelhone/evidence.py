@@ -340,7 +340,7 @@ class Profile(Model):
     peak_host_bytes: int = 0
     wall_s: float
     device_s: float
-    # The tables of sites that other code reads too, so that they may steer the workload.
+    # The tables that code outside the sites reads or looks for, and that may therefore steer the workload.
     shared_tables: list[str] = []
 
     @property

@@ -40,7 +40,6 @@ def restore_ids(folder: Path, old: Profile, new: Profile) -> None:
         remade = [call for new_site in new.sites if new_site.id == site.id for call in new_site.other_calls]
         site.other_calls = remade
         for call in remade:
-            call.id, made_as = f"again-{call.id}", call.id
-            (fresh / made_as).rename(folder / call.id)
+            (fresh / call.id).rename(folder / call.id)
     shutil.rmtree(fresh)
     Manifest(folder).record()

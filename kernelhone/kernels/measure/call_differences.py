@@ -33,12 +33,16 @@ class Difference:
     def is_far(self) -> bool:
         return self.distance > max(_FAR_EPSILONS * self.epsilon, _FAR_FLOOR)
 
+    @property
+    def is_notable(self) -> bool:
+        """Whether it is more than other rounding usually gives. Integers have no rounding."""
+        return self.distance > (max(_NOTABLE_EPSILONS * self.epsilon, _NOTABLE_FLOOR) if self.epsilon else 0)
+
     def is_suspect(self, exact: bool) -> bool:
         """Whether the call needs a replay. Inputs that have drifted apart excuse more."""
         if not self.has_same_inputs:
             return self.is_far
-        is_rounded = self.epsilon and not exact
-        return self.distance > (max(_NOTABLE_EPSILONS * self.epsilon, _NOTABLE_FLOOR) if is_rounded else 0)
+        return self.distance > 0 if exact else self.is_notable
 
 
 def _summaries(reports: list[Captures], site_id: str) -> dict[Place, CallSummary]:
@@ -77,7 +81,7 @@ def _difference(place: Place, ours: CallSummary, theirs: CallSummary) -> Differe
     found = [Difference(*inputs, what, _distance(*pair), pair[0].epsilon) for what, pair in pairs.items()]
     return max(
         found,
-        key=lambda difference: (difference.is_far, difference.is_suspect(exact=False), difference.distance),
+        key=lambda difference: (difference.is_far, difference.is_notable, difference.distance),
         default=Difference(*inputs),
     )
 

@@ -22,40 +22,50 @@ PARSERS: dict[str, Callable[[str], object]] = {
 _MAX_KEY_DEPTH = 4
 
 
-def _reads(traces: list[Trace]) -> Iterator[tuple[str, list[Line]]]:
-    return ((file, stack) for trace in traces for file, stacks in trace.reads.items() for stack in stacks)
+def _reads(traces: list[Trace]) -> dict[tuple[Line, ...], set[str]]:
+    """The files that each stack read or looked for."""
+    found: dict[tuple[Line, ...], set[str]] = {}
+    for trace in traces:
+        for file, stacks in trace.reads.items():
+            for stack in stacks:
+                found.setdefault(tuple(stack), set()).add(file)
+    return found
 
 
 def tables_of(site: Site, code: Codebase, traces: list[Trace], drivers: list[str]) -> dict[str, list[Symbol]]:
     """The files that the site was seen to read or look for, each with the site's code that did so."""
     found: dict[str, set[Symbol]] = {}
-    reached = code.reach(site.entries)
-    for file, stack in _reads(traces):
-        if readers := _readers(code, site, reached, stack, drivers):
-            found.setdefault(file, set()).update(readers)
+    for stack, files in _reads(traces).items():
+        if readers := _readers(code, site, stack, drivers):
+            for file in files:
+                found.setdefault(file, set()).update(readers)
     return {file: sorted(readers, key=str) for file, readers in sorted(found.items())}
 
 
 def shared_tables(sites: list[Site], code: Codebase, traces: list[Trace], drivers: list[str]) -> list[str]:
-    """The sites' tables that were also read from outside every site."""
-    owners = [(site, code.reach(site.entries)) for site in sites if site.tables]
-    return sorted(
-        {
-            file
-            for file, stack in _reads(traces)
-            if any(file in site.tables for site, _ in owners)
-            and not any(_readers(code, site, reached, stack, drivers) for site, reached in owners)
-        }
-    )
+    """Of the files that code outside every site read or looked for, the sites' tables and those that could be added."""
+    owners = [site for site in sites if site.tables]
+    outside = {
+        file
+        for stack, files in _reads(traces).items()
+        if not any(_readers(code, site, stack, drivers) for site in owners)
+        for file in files
+    }
+    absent = {file for file in outside if PurePosixPath(file).suffix in PARSERS and not (code.base / file).exists()}
+    return sorted(absent | {file for site in owners for file in outside & site.tables.keys()})
 
 
-def _readers(code: Codebase, site: Site, reached: set[Symbol], stack: list[Line], drivers: list[str]) -> list[Symbol]:
+def _readers(code: Codebase, site: Site, stack: tuple[Line, ...], drivers: list[str]) -> list[Symbol]:
     """The site's code on whose behalf a stack reads a file, if there is any."""
-    for frame in reversed(stack):
+    reached = code.reach(site.entries)
+    files = {symbol.file for symbol in reached}
+    for frame in (frame for frame in reversed(stack) if frame.file in files):
         source = code[frame.file]
         symbol, function = Symbol(file=frame.file, name=source.symbol_at(frame.line)), source.function_at(frame.line)
         if symbol.name == MODULE:
             return _users_of_statement(code, frame, reached, drivers)
+        if symbol.name in source.imports:
+            return []
         # A plain function with parameters, such as `load_json(path)`, reads on behalf of whoever calls it.
         serves_its_caller = function and parameters(function) and not function.decorator_list
         if symbol in reached and (symbol in site.entries or not serves_its_caller):

@@ -5,6 +5,7 @@ replay agrees, then the difference comes from what the patch carries over from e
 """
 
 import contextlib
+import statistics
 from dataclasses import dataclass
 
 from kernelhone.errors import SandboxError, UncheckableError
@@ -18,7 +19,7 @@ from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
 from kernelhone.records import Candidate, GateResult
 from kernelhone.sandbox.protocol import Captures
 
-# So many of a site's first suspects are replayed, as many of its worst, and as many whose inputs were the same.
+# So many of each kind of suspect are replayed: the first, the first on the same inputs, the worst, and the outliers.
 _SUSPECTS = 4
 # A difference is blamed on the patch only if it is this many times larger than any that has an innocent cause.
 _MARGIN = 8
@@ -41,7 +42,19 @@ class _Comparison:
     def to_replay(self) -> list[Difference]:
         worst = sorted(self.suspects, key=lambda suspect: -suspect.distance)
         alike = [suspect for suspect in self.suspects if suspect.has_same_inputs]
-        return list(dict.fromkeys(alike[:_SUSPECTS] + self.suspects[:_SUSPECTS] + worst[:_SUSPECTS]))
+        groups = (alike, self.suspects, worst, self._outliers)
+        return list(dict.fromkeys(suspect for group in groups for suspect in group[:_SUSPECTS]))
+
+    @property
+    def _outliers(self) -> list[Difference]:
+        """The calls that differ far more than most, as a fault in a few elements of a large result makes them."""
+        usual = statistics.median([difference.distance for difference in self.differences] or [0])
+        found = [
+            difference
+            for difference in self.differences
+            if difference.distance > _MARGIN * usual and (difference.has_same_inputs or difference.is_notable)
+        ]
+        return sorted(found, key=lambda difference: -difference.distance)
 
 
 def rule(case: GateInput) -> GateResult | None:
@@ -98,8 +111,8 @@ def _crash(case: GateInput) -> GateResult | None:
 
 def _examine(case: GateInput, baseline: list[Captures], comparisons: list[_Comparison]) -> GateResult | None:
     """Replays suspects, and takes those that are cleared off the list."""
-    wanted = {each.site.id: [suspect.number for suspect in each.to_replay] for each in comparisons if each.suspects}
-    if not wanted:
+    wanted = {found.site.id: [suspect.number for suspect in found.to_replay] for found in comparisons}
+    if not any(wanted.values()):
         return None
     case.log("  some calls differ, so they are captured and replayed")
     known = {call.id for site in case.sites for call in site.other_calls}
@@ -131,7 +144,7 @@ def _fault(
                 f"in the command, call {suspect.number + 1} of `{site.root.name}` {suspect.what}, unlike the baseline "
                 "on the same inputs. Alone that call is right, so the patch carries state between calls"
             )
-    if suspect.has_same_inputs and not suspect.is_far:
+    if suspect in comparison.suspects and suspect.has_same_inputs and not suspect.is_far:
         comparison.suspects.remove(suspect)
     return ""
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from .. import job
 
-_MAX_FILES = 2000
+# Tables get room of their own, since a data set can have any number of files.
+_MAX_FILES, _MAX_FILES_WITH_TABLES = 2000, 4000
+_TABLES = (".json", ".toml", ".yaml", ".yml")
 _MAX_STACKS = 16
 _CODE = (".py", ".pyc", ".so")
 # For each file, the stacks of the repository's lines that led to it, outermost first.
@@ -23,7 +25,8 @@ def _note(path: Any) -> None:
     if not isinstance(path, (str, os.PathLike)) or (name := str(path)).endswith(_CODE):
         return
     file = job.below(os.path.abspath(name), job.ROOTS[0])
-    if not file or (file not in found and len(found) >= _MAX_FILES):
+    limit = _MAX_FILES_WITH_TABLES if name.endswith(_TABLES) else _MAX_FILES
+    if not file or (file not in found and len(found) >= limit):
         return
     lines = []
     frame: FrameType | None = sys._getframe(1)
@@ -56,3 +59,5 @@ def install() -> None:
     for owner, names in ((os.path, ("exists", "isfile")), (pathlib.Path, ("exists", "is_file"))):
         for name in names:
             setattr(owner, name, _noting_absence(getattr(owner, name)))
+    # `pickle` must find these under their own names.
+    os.path.exists.__module__ = os.path.isfile.__module__ = os.path.__name__

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import itertools
 import os
 import shutil
 from dataclasses import dataclass, field
@@ -14,11 +13,10 @@ from ..runtime.compile_time import recording_graph
 from . import cuda_graphs
 from .serialize import NotCapturableError, Serialized
 
-_serials = itertools.count(1)
-
 
 def _new_id() -> str:
-    return f"{os.getpid()}-{next(_serials)}"
+    # A later run adds to the same folder, and may have the same process ids.
+    return os.urandom(6).hex()
 
 
 def free_bytes() -> float:

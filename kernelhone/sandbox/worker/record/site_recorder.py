@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -127,7 +128,7 @@ class SiteRecorder:
 
     def _add_other(self, saved: SavedCall) -> None:
         self._others.append(saved)
-        self._chooser.left_bytes -= saved.stored_bytes
+        self._chooser.charge(saved.stored_bytes)
 
     def _keep_evicted(self, saved: SavedCall) -> None:
         if saved.stored_bytes <= self._chooser.left_bytes:
@@ -139,7 +140,7 @@ class SiteRecorder:
         before = saved.stored_bytes
         saved.save("gradients", list(gradients), free_bytes())
         if saved in self._others:
-            self._chooser.left_bytes -= saved.stored_bytes - before
+            self._chooser.charge(saved.stored_bytes - before)
 
     def _watch_replays(self, call: dict[str, Any], named: dict[str, Any]) -> None:
         """Makes the graph copy the call's tensors, so that a replay with new traits can be kept. Nothing here waits."""
@@ -149,8 +150,8 @@ class SiteRecorder:
         self._watched_in_graphs.add(signature)
         with contextlib.suppress(NotCapturableError):
             copy = Serialized(_with_torch_state(call), self._chooser.left_bytes / 2)
-            self._chooser.left_bytes -= copy.stored_bytes
-            global_names, replays = list(call["globals"]), iter(range(1 << 62))
+            self._chooser.charge(copy.stored_bytes)
+            global_names, replays = list(call["globals"]), itertools.count()
 
             def look() -> None:
                 if not self._pace.admits(replay := next(replays)):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -11,6 +13,12 @@ import torch
 _MAX_SORTED_ELEMENTS = 1 << 16
 # Strings can be as many as the calls, as the ids of requests are. They fall into this many classes.
 _STRING_CLASSES = 251
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(name: str) -> str:
+    """An argument's name, but the same for all the later elements of a list, which may grow with every call."""
+    return re.sub(r"(?<=\])\[\d{2,}\]", "[…]", name)
 
 
 def _size_class(size: int) -> Hashable:
@@ -42,8 +50,9 @@ def signature(named: dict[str, Any]) -> Hashable:
 def of_arguments(named: dict[str, Any]) -> Iterator[Hashable]:
     """The traits of a call's options, sizes and numbers. The options count together, and each of the others alone."""
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-    yield (*map(_option, named.values()), torch.is_grad_enabled(), *autocast)
-    for name, value in named.items():
+    roles = [(_role(name), value) for name, value in named.items()]
+    yield (frozenset((name, _option(value)) for name, value in roles), torch.is_grad_enabled(), *autocast)
+    for name, value in roles:
         if isinstance(value, torch.Tensor):
             yield from ((name, axis, _size_class(size)) for axis, size in enumerate(value.shape))
             steps = tuple(min(step, 2) for step in value.stride())
@@ -59,7 +68,7 @@ def of_values(snapshots: dict[str, torch.Tensor]) -> Iterator[Hashable]:
     for name, values in snapshots.items():
         if values.numel() and not values.is_complex():
             found = _of_floats(values) if values.is_floating_point() else _of_integers(values)
-            yield from ((name, *trait) for trait in found.items())
+            yield from ((_role(name), *trait) for trait in found.items())
 
 
 def _of_floats(values: torch.Tensor) -> dict[str, Hashable]:
