@@ -192,6 +192,8 @@ class Capture(Model):
     id: str
     calls: int
     tensors: list[TensorSpec]
+    # How many calls of the site its process had made before the one that is saved.
+    number: int = 0
     restored_globals: list[str] = []
     # Output buffers that were captured with an earlier call's results in them. Replays clear them.
     stale_outputs: list[int] = []
@@ -334,6 +336,10 @@ class Site(Model):
     bytes_beside: int = 0
     # Its input domain in words, by argument. It is filled in when a candidate is first checked.
     domain: dict[str, str] = {}
+    # Calls that differ from the captures in something that could matter. They are replayed as they were, and not timed.
+    other_calls: list[Capture] = []
+    # The data files that it reads or looks for, such as tables of configurations, each with the code that does so.
+    tables: dict[str, list[Symbol]] = {}
 
     @property
     def id(self) -> str:
@@ -350,7 +356,7 @@ class Site(Model):
         return [*self.entries, *self.kernels]
 
     def capture(self, capture_id: str) -> Capture:
-        return next(capture for capture in self.captures if capture.id == capture_id)
+        return next(capture for capture in (*self.captures, *self.other_calls) if capture.id == capture_id)
 
     @property
     def moved_bytes(self) -> int:
@@ -403,6 +409,8 @@ class Profile(Model):
     peak_host_bytes: int = 0
     wall_s: float
     device_s: float
+    # The tables that code outside the sites reads or looks for, and that may therefore steer the workload.
+    shared_tables: list[str] = []
 
     @property
     def host_bound(self) -> bool:

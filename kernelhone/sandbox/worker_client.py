@@ -32,6 +32,7 @@ from kernelhone.sandbox.protocol import (
     Repeated,
     Replayed,
     Results,
+    Sketches,
     SourceSpan,
     Times,
 )
@@ -92,6 +93,10 @@ class Worker:
     def unread(self, call: Call) -> dict[int, list[tuple[int, int]]]:
         """The ranges of each partly read float tensor that no kernel loads. Only the interpreter can tell."""
         return self._request(dict[int, list[tuple[int, int]]], "unread", call=call)
+
+    def sketches(self, call: Call, poison: int = 0) -> Sketches:
+        """Sketches what the call gives when it is replayed alone. `poison`, 0 or 1, fills newly allocated memory."""
+        return self._request(Sketches, "sketches", call=call, poison=poison)
 
     def disagreement(self, call: Call) -> str:
         """Why the call's reference cannot be its oracle, if it cannot."""

@@ -136,10 +136,12 @@ def run_final_checks(
     test_command: str | None,
     log: Callable[[str], None] = lambda _: None,
 ) -> GateResult | None:
-    """Runs compute-sanitizer and then the user's tests on the accumulated patch, and returns the first failure."""
+    """Runs the command, compute-sanitizer and the user's tests on the accumulated patch. Returns the first failure."""
     tests = [f"`{test_command}`"] if test_command else []
     left = [_FINAL_CHECKS, *tests]
     try:
+        if failure := final_checks.run_command(workers, profile, wins, accumulated):
+            return failure
         if profile.device.can_time:
             log("running compute-sanitizer")
         failure = final_checks.sanitize(workers, profile, wins, accumulated)

@@ -19,8 +19,9 @@ from kernelhone.settings import Settings
 
 
 class JudgeHarness:
-    def __init__(self, repo: Path, command: list[str], settings: Settings) -> None:
-        self.repo, self.ledger = repo, Ledger.create(repo)
+    def __init__(self, repo: Path, command: list[str], settings: Settings, proposer: str = "suite") -> None:
+        """With the `proposer` "patch", candidates are judged as a user's own diffs are."""
+        self.repo, self.ledger, self._proposer = repo, Ledger.create(repo), proposer
         self.run = Run(
             id=self.ledger.run_id,
             kind="optimize",
@@ -44,7 +45,7 @@ class JudgeHarness:
                 yield self
 
     def case(self, sources: Sources, record: Record | None = None, shrinks: bool = False, **settings: Any) -> GateInput:
-        origin, files = Origin(proposer="suite", move="suite"), self.ledger.store(sources)
+        origin, files = Origin(proposer=self._proposer, move="suite"), self.ledger.store(sources)
         candidate = Candidate(number=1, site=None, title="", origin=origin, record=record, diff="", files=files)
         chosen = self.run.settings.model_copy(update=settings)
         return GateInput(candidate, sources, {}, self.workspaces.base, self.profile, chosen, self.workers, shrinks)

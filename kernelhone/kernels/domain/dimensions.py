@@ -147,15 +147,15 @@ class DimensionFinder:
 
         return [option for option, probes in scaled.items() if is_free(probes)]
 
-    def _sketches(self, probes: list[Probe]) -> list[DryRunResult]:
-        return self._workers.sketches(self._site, probes)
+    def _dry_runs(self, probes: list[Probe]) -> list[DryRunResult]:
+        return self._workers.dry_runs(self._site, probes)
 
     def _accepted(self, options: list[Dimension], is_wanted: Callable[[Dimension], bool] = bool) -> list[Dimension]:
         """The first few wanted options that the host code takes in some direction."""
         taken = (
             option
             for option in options
-            if not all(sketch.fault for sketch in self._sketches(self._scaled(option))) and is_wanted(option)
+            if not all(sketch.fault for sketch in self._dry_runs(self._scaled(option))) and is_wanted(option)
         )
         return list(itertools.islice(taken, _MAX_TRIES))
 
@@ -171,7 +171,7 @@ class DimensionFinder:
 
     def _is_passed_on(self, part: Dimension) -> bool:
         """Whether the host code reads the part's size and launches by it."""
-        base, *scaled = self._sketches([self._base, *self._scaled(part)])
+        base, *scaled = self._dry_runs([self._base, *self._scaled(part)])
         return any(not sketch.fault and _launched_sizes(sketch) != _launched_sizes(base) for sketch in scaled)
 
     def _parts(self, whole: Dimension) -> list[Dimension]:
@@ -189,8 +189,8 @@ class DimensionFinder:
         return self._accepted(options, lambda part: self._is_passed_on(part) and self._is_passed_on(rest_of(part)))
 
     def _ones(self) -> list[Dimension]:
-        """For each position of an axis, the first set of axes of size one that can grow. Others are for broadcasting."""
-        ones, found = self._members.get(1, []), []
+        """For each position, the first set of axes of size one that can grow. The others are for broadcasting."""
+        ones, found = self._members.get(1, []), list[Dimension]()
         for axis in dict.fromkeys(member.position[0] for member in ones if member.position):
             alike = [member for member in ones if member.position and member.position[0] == axis]
             # A vector of one length or one slot belongs to a batch of one.

@@ -70,7 +70,7 @@ class Guesser:
         return {name: found for name, groups in tries.items() if (found := self._sound(name, groups))}
 
     def _taken(self, probes: list[Probe]) -> list[Probe]:
-        sketches = self._workers.sketches(self._site, probes)
+        sketches = self._workers.dry_runs(self._site, probes)
         return [probe for probe, sketch in zip(probes, sketches, strict=True) if not sketch.fault][:_MAX_SHAPES]
 
     def _sound(self, name: str, groups: list[list[Probe]]) -> list[Probe]:

@@ -30,7 +30,7 @@ _CALLER_DEPTH = 2
 
 def key_of(expression: str) -> str:
     """The word by which code refers to an argument, whatever its case: `softcap` for `params.softcap`."""
-    return re.findall(r"\w+", expression)[-1].lower()
+    return str(re.findall(r"\w+", expression)[-1]).lower()
 
 
 class SourceEvidence:

@@ -82,7 +82,8 @@ class _Follower:
             self._pass_on(operands, results)
             if name in _COPIES:
                 self._copied[results[0]] = self._copied[operands[0]]
-                self._numbers |= {results[0]: self._numbers[source] for source in operands if source in self._numbers}
+                if operands[0] in self._numbers:
+                    self._numbers[results[0]] = self._numbers[operands[0]]
 
     def _visit_regions(self, operation: IrOperation) -> None:
         if operation.name == "scf.for":

@@ -82,7 +82,7 @@ class WorkerPool:
         self._kept: dict[str, Version] = {}
         # Each expectation is kept with whether it was strict.
         self._expectations: dict[str, tuple[Expectation, bool]] = {}
-        self._sketches: dict[str, DryRunResult] = {}
+        self._dry_runs: dict[str, DryRunResult] = {}
         self._faults_elsewhere: dict[tuple[object, ...], list[Fault | None]] = {}
 
     def is_known_undefined(self, site: Site, probe: Probe) -> bool:
@@ -119,16 +119,16 @@ class WorkerPool:
         results = self.expectations(site, probes)
         return [probe for probe, result in zip(probes, results, strict=True) if not result.undefined]
 
-    def sketches(self, site: Site, probes: list[Probe]) -> list[DryRunResult]:
+    def dry_runs(self, site: Site, probes: list[Probe]) -> list[DryRunResult]:
         """What the baseline's host code does on each probe."""
-        if unknown := [probe for probe in probes if _key(site, probe) not in self._sketches]:
+        if unknown := [probe for probe in probes if _key(site, probe) not in self._dry_runs]:
             try:
                 found = self.baseline.compiler.sketch([call_of(site, probe) for probe in unknown])
             except SandboxError as error:
                 fault = Fault(kind="lost", message=str(error))
                 found = [DryRunResult(launches=[], variants=[], reached=set(), terms={}, fault=fault)] * len(unknown)
-            self._sketches |= {_key(site, probe): sketch for probe, sketch in zip(unknown, found, strict=True)}
-        return [self._sketches[_key(site, probe)] for probe in probes]
+            self._dry_runs |= {_key(site, probe): sketch for probe, sketch in zip(unknown, found, strict=True)}
+        return [self._dry_runs[_key(site, probe)] for probe in probes]
 
     def unread(self, site: Site, probe: Probe) -> dict[int, list[tuple[int, int]]]:
         """The elements of partly read tensors that the baseline leaves unread. A GPU does not show them."""

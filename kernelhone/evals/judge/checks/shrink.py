@@ -10,8 +10,9 @@ from pydantic import ValidationError
 from kernelhone import cancel
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
-from kernelhone.evidence import Probe, Site
+from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.measure.input_generation import Sizes
+from kernelhone.kernels.profiling.capturing import MAX_CAPTURES
 from kernelhone.records import Counterexample
 
 _MAX_TRIES = 24
@@ -24,6 +25,9 @@ def _without(table: dict[Any, Any], key: Any) -> dict[Any, Any]:
 
 def _simpler(failure: ProbeFailure) -> Iterator[Probe]:
     """Yields simpler probes: first with one departure from the capture undone, then with one size made smaller."""
+    if not failure.capture.domains:
+        # One of the workload's other calls is only ever replayed as it was.
+        return
     probe, plain = failure.probe, Probe(capture=failure.probe.capture)
     for name, value in probe:
         if isinstance(value, dict) and name != "dtypes":
@@ -55,6 +59,11 @@ def shrink(checker: Checker, failure: ProbeFailure) -> ProbeFailure:
     return failure
 
 
+def _rank(site: Site, capture: Capture) -> int:
+    """A capture's id is not the same in the next run, but its rank is. Other calls follow, by their numbers."""
+    return site.captures.index(capture) if capture in site.captures else MAX_CAPTURES + capture.number
+
+
 def describe(failure: ProbeFailure) -> Counterexample:
     probe, site = failure.probe, failure.site
 
@@ -63,11 +72,11 @@ def describe(failure: ProbeFailure) -> Counterexample:
         return [probe.sizes.get(size, size) if changes else size for size, changes in zip(sizes, changing, strict=True)]
 
     tensors = [str(tensor.model_copy(update={"shape": shape(tensor.shape)})) for tensor in failure.capture.tensors]
-    # A capture's id is not the same in the next run, but its rank is.
-    fields = {"site": site.id, "call": site.captures.index(failure.capture)}
+    fields = {"site": site.id, "call": _rank(site, failure.capture)}
     fields |= probe.model_dump(mode="json", exclude_defaults=True, exclude={"capture"})
+    departures = probe.model_copy(update={"sizes": {}}).describe(failure.capture.domains)
     return Counterexample(
-        inputs=f"{site.root.name}({', '.join(tensors)}) with {probe.model_copy(update={'sizes': {}}).describe(failure.capture.domains)}",
+        inputs=f"{site.root.name}({', '.join(tensors)}) with {departures}",
         fault=failure.fault,
         probe=json.dumps(fields, separators=(",", ":")),
     )
@@ -86,6 +95,8 @@ def read_probe(text: str) -> tuple[str, int, Probe]:
 
 def find_probe(text: str, sites: list[Site]) -> tuple[Site, Probe]:
     site_id, rank, probe = read_probe(text)
-    for site in (site for site in sites if site.id == site_id and 0 <= rank < len(site.captures)):
-        return site, probe.model_copy(update={"capture": site.captures[rank].id})
+    for site in (site for site in sites if site.id == site_id):
+        for capture in (*site.captures, *site.other_calls):
+            if _rank(site, capture) == rank:
+                return site, probe.model_copy(update={"capture": capture.id})
     raise InputError(f"--probe names call {rank} of {site_id}, which this workload and patch do not reach")

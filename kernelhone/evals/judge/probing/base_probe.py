@@ -20,7 +20,7 @@ _ALIGNMENT = 16
 
 
 def _cuts(capture: Capture) -> list[tuple[int, int]]:
-    """Each size with a floor for it, in the order in which to cut them. Widths come last, since code is made for them."""
+    """Each size with a floor for it, in the order to cut them. Widths come last, since code is compiled for them."""
     widths = {tensor.shape[-1] for tensor in capture.tensors if len(tensor.shape) > 1 and tensor.is_float}
     sizes = sorted(members_by_size(capture), reverse=True)
     outer = [(size, floor) for floor in _OUTER_FLOORS for size in sizes if size not in widths]

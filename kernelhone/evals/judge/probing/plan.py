@@ -12,6 +12,7 @@ from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.probing.base_probe import PROBE_BYTES, BaseProbes
 from kernelhone.evals.judge.probing.combinations import combinations
 from kernelhone.evals.judge.probing.site_domain import domain_of
+from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain import probes as derive
 from kernelhone.kernels.domain.dimensions import with_others_cut
@@ -19,6 +20,7 @@ from kernelhone.kernels.measure.input_generation import blocks, probe_bytes, rag
 from kernelhone.kernels.measure.worker_pool import call_of
 
 _MAX_AUTOTUNE_CONFIGS = 64
+_MAX_TABLE_KEYS = 16
 _COMBINATIONS = 16
 _COMBINATIONS_TO_SEARCH = 128
 # A probe may be this many times as large as the base.
@@ -81,6 +83,10 @@ class Plan:
                 yield from itertools.islice(
                     filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1
                 )
+        # A size that is the key of a changed entry of a table is likely to select that entry.
+        for size, dimension in itertools.product(scope.changed_sizes(self._case)[:_MAX_TABLE_KEYS], dimensions):
+            cuts = with_others_cut(dimension.resized(self.base, size), dimension, dimensions)
+            yield from itertools.islice(filter(self._is_affordable, cuts), 1)
         yield from filter(self._is_affordable, derive.other_ratios(dimensions, self.base, constants))
 
     def _is_affordable(self, probe: Probe) -> bool:
@@ -88,7 +94,7 @@ class Plan:
             return False
         if self._case.profile.device.can_time:
             return True
-        sketches = self._case.workers.sketches(self._site, [self.base, probe])
+        sketches = self._case.workers.dry_runs(self._site, [self.base, probe])
         usual, programs = (sum(launch.programs for launch in sketch.launches) for sketch in sketches)
         return programs <= max(_CHEAP_PROGRAMS, 2 * usual)
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelhone.evals.judge.checks import branch_coverage, large_inputs
+from kernelhone.evals.judge.checks import branch_coverage, large_inputs, other_calls
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure, Runner
 from kernelhone.evals.judge.checks.representatives import representatives
@@ -37,6 +37,7 @@ class FaultSearch:
         counted = self.checker.counted
         return {
             "the captured calls": self._captured_calls,
+            "the other calls": lambda: other_calls.first_failure(self.checker, self.site, self._run),
             "the input domain": self._domain,
             "the thresholds": lambda: self._planned(Plan.around_thresholds),
             "the autotune configurations": lambda: self._planned(Plan.each_autotune_config),

@@ -5,7 +5,15 @@ import functools
 from collections.abc import Callable
 
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import branch_coverage, large_inputs, other_gpus, recompiles, shrink
+from kernelhone.evals.judge.checks import (
+    branch_coverage,
+    large_inputs,
+    other_calls,
+    other_gpus,
+    patched_command,
+    recompiles,
+    shrink,
+)
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
 from kernelhone.evals.judge.checks.representatives import representatives
@@ -13,7 +21,7 @@ from kernelhone.evals.judge.probing.base_probe import BaseProbes
 from kernelhone.evals.judge.probing.search import FaultSearch, Stage
 from kernelhone.evals.judge.probing.site_domain import prepare_tensors
 from kernelhone.evals.judge.stages import scope
-from kernelhone.evidence import Site
+from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.records import Correctness, GateResult
 
@@ -71,12 +79,16 @@ def _first_failure(checker: Checker, additions: Additions) -> tuple[ProbeFailure
 
 def _repeat_probe(case: GateInput, text: str) -> GateResult:
     """Checks only the probe that `--probe` names."""
+    other_calls.capture_probed(case, text)
     site, probe = shrink.find_probe(text, case.sites)
-    if large_inputs.is_oversized(site.capture(probe.capture), probe):
+    capture, run = site.capture(probe.capture), case.candidate_version.runner.run
+    if large_inputs.is_oversized(capture, probe):
         failure = large_inputs.check(case, site, probe)
+    elif probe == Probe(capture=capture.id) and capture in site.other_calls:
+        failure = other_calls.replay(Checker(case), site, capture, run)
     else:
         prepare_tensors(case, site)
-        failure = Checker(case).check(site, probe, case.candidate_version.runner.run) or _check_repeats(case, site)
+        failure = Checker(case).check(site, probe, run) or _check_repeats(case, site)
     if failure:
         return GateResult(verdict="rejected", gate="correctness", reason=str(failure))
     return GateResult(verdict="inconclusive", gate="correctness", reason="it passes that probe, and no other was run")
@@ -122,6 +134,8 @@ def rule(case: GateInput) -> GateResult | None:
     for check in CHECKS:
         if fault := check(case):
             return GateResult(verdict="rejected", gate="correctness", reason=fault)
+    if patched_command.is_users_diff(candidate) and (result := patched_command.rule(case)):
+        return result
     if gap := _coverage_gap(checker, additions):
         return GateResult(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
     if checker.rounding_error:
