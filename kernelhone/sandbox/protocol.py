@@ -300,6 +300,8 @@ class Comparison(BaseModel):
     # Whether a lower precision would explain the fault, and how many times the limit its error is.
     is_rounding: bool = False
     excess: float = 0
+    # Whether it was far enough from the baseline for the oracle to be asked.
+    needed_more_runs: bool = False
 
 
 class Repeated(BaseModel):

@@ -25,6 +25,7 @@ _ABOUT_THE_GENERATION = re.compile(r"\.m(aj|in)or\b|get_device_capability")
 # Without a GPU, kernels are compiled for this generation.
 _OFFLINE_GENERATION = 9
 _MAX_THRESHOLDS = 8
+_CLAMPS = ("min", "max", "minimum", "maximum")
 # The condition of a branch that is an exception handler.
 _EXCEPT = "except"
 # Past this, a block as wide as the row is slow to compile.
@@ -119,15 +120,15 @@ def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[
 
 def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | None) -> Iterator[Threshold]:
     """Yields the thresholds that are not among the `known` syntax. If that is None, all count as old ones."""
+    # Only a new division into blocks is of interest. The launches show the old ones.
+    functions = _CLAMPS if known is None else (*_CLAMPS, "cdiv")
     for node in ast.walk(root):
         parts: list[ast.expr] = []
         if isinstance(node, ast.Compare):
             parts = [node.left, *node.comparators]
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             parts = [node.left, node.right]
-        elif (isinstance(node, ast.Call) and last_name(node) in ("min", "max", "minimum", "maximum")) or (
-            isinstance(node, ast.Call) and last_name(node) == "cdiv" and known is not None
-        ):
+        elif isinstance(node, ast.Call) and last_name(node) in functions:
             parts = node.args
         if not parts or ast.dump(node) in (known or ()):
             continue

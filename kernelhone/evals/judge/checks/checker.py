@@ -48,7 +48,7 @@ class Checker:
     worst_error: float = 0
     # The largest error that is beyond the policy, and that a lower precision explains.
     rounding_error: float = 0
-    saw_other_bits: bool = False
+    needs_oracles: bool = False
     oracles: set[str] = field(default_factory=set)
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
     # What the latest run raised, if it failed.
@@ -83,8 +83,7 @@ class Checker:
         self.oracles.update(comparison.oracles)
         if is_real:
             self.worst_error = max(self.worst_error, comparison.worst_error)
-        if comparison.worst_error:
-            self.saw_other_bits = True
+        self.needs_oracles |= comparison.needed_more_runs and not is_real
         if not comparison.fault:
             return None
         return ProbeFailure(site, probe, comparison.fault, cost_a_worker=isinstance(error, WorkerLostError))

@@ -55,18 +55,8 @@ class BaseProbes:
         self._case, self._site, self._capture, self._watched = case, site, capture, watched
         self._limit_bytes = PROBE_BYTES[case.profile.device.can_time]
         captured = Probe(capture=capture.id)
-        # Values that are not centred on zero show a dropped mean or a mixed-up sign.
-        self.smallest = next(
-            (
-                small
-                for values in ("shifted", "fresh")
-                if self._is_sound(small := self._cut(captured.changed(values=values)))
-            ),
-            captured,
-        )
-
-    def _cut(self, probe: Probe) -> Probe:
-        return _smaller(self._capture, probe, self._limit_bytes, self._is_sound)
+        small = _smaller(capture, captured.changed(values="fresh"), self._limit_bytes, self._is_sound)
+        self.smallest = small if self._is_sound(small) else captured
 
     def _is_sound(self, probe: Probe) -> bool:
         return self._case.workers.expectations(self._site, [probe], strictly=bool(probe.sizes))[0].is_sound

@@ -8,8 +8,8 @@ from typing import Any
 from kernelhone.evidence import Probe
 
 # The chance that a combination has a change of each kind. Any other kind has an even chance.
-_CHANCES = {"values": 0.2, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3}
-_COMBINED_VALUES = ("fresh", "negative", "sparse")
+_CHANCES = {"values": 0.4, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3}
+_COMBINED_VALUES = ("shifted", "negative", "sparse")
 
 
 def _difference(probe: Probe, base: Probe) -> dict[str, Any]:
@@ -40,6 +40,8 @@ def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
     """An endless, seeded series of combinations. The first turns on every option that was off."""
     by_kind = defaultdict[str, list[dict[str, Any]]](list)
     for change in (_difference(probe, base) for probe in singles):
+        if change.get("values") == "shifted" and len(change) > 1:
+            del change["values"]
         if kind := _kind(change):
             by_kind[kind].append(change)
     everything = base

@@ -77,9 +77,11 @@ class Plan:
     def _other_sizes(self) -> Iterator[Probe]:
         dimensions, new_blocks = self.domain.dimensions, set(self._block_sizes) - set(blocks(self._capture.launches))
         constants = sorted(new_blocks | {threshold.number for threshold in self._additions.thresholds})
+        # Values that are not centred on zero show padding that enters a mean.
+        base = shifted if self._is_sound(shifted := self.base.changed(values="shifted")) else self.base
         for dimension in dimensions:
             block_sizes = self._block_sizes if not new_blocks else sorted({*new_blocks, *self._block_sizes[-1:]})
-            for probe in derive.other_sizes(dimension, self.base, block_sizes):
+            for probe in derive.other_sizes(dimension, base, block_sizes):
                 yield from itertools.islice(
                     filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1
                 )

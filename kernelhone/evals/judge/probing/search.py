@@ -54,10 +54,14 @@ class FaultSearch:
         return self._check_all([*probes, *(probe.changed(values="fresh") for probe in probes)])
 
     def _domain(self) -> ProbeFailure | None:
+        guesses = [probes for plan in self._plans for probes in plan.guesses()]
+        self._precompile([probes[0] for probes in guesses])
+        if failure := next(filter(None, map(self._check_guesses, guesses)), None):
+            return failure
+        # Planning needs the workers that compile, so it must end before they are given other work.
+        planned = {plan: plan.one_change_each() for plan in self._plans}
         with large_inputs.compiling_ahead(self.checker.case, self.site):
-            guesses = [probes for plan in self._plans for probes in plan.guesses()]
-            self._precompile([probes[0] for probes in guesses])
-            return next(filter(None, map(self._check_guesses, guesses)), None) or self._planned(Plan.one_change_each)
+            return self._planned(planned.__getitem__)
 
     def _check_guesses(self, probes: list[Probe]) -> ProbeFailure | None:
         """The candidate is wrong only if it fails on every guess at an argument, since most guesses are wrong too."""
@@ -84,8 +88,7 @@ class FaultSearch:
         checker, workers = self.checker, self.checker.case.workers
         due = [probe for probe in probes if not workers.is_known_undefined(self.site, probe)]
         expected = list(map(checker.for_baseline, due))
-        # The oracle is asked only about results that are not the baseline's own bits.
-        oracles = [probe.changed(widened=True) for probe in expected if checker.saw_other_bits]
+        oracles = [probe.changed(widened=True) for probe in expected if checker.needs_oracles]
         versions = (workers.baseline, expected + oracles), (checker.case.candidate_version, due)
         return workers.precompile(self.site, *versions)
 

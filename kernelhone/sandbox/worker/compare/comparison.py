@@ -48,6 +48,14 @@ class Comparer:
             if all(same_bits(*piece) for piece in tolerance.pieces(first, got)):
                 outcome["oracles"].append("the baseline's own bits")
                 continue
+            if (
+                not self._expected.is_captured_call
+                and self._policy != "exact"
+                and tolerance.is_within_floors(first, got)
+            ):
+                outcome["oracles"].append(_ITSELF)
+                continue
+            outcome["needed_more_runs"] = True
             self._expected.confirm()
             if fault := self._bug_in(name, got):
                 return outcome | {"fault": f"{name} {fault}", "is_rounding": False}

@@ -151,7 +151,8 @@ class FloatResult:
         self._cancels, self._is_noisy = cancels, is_noisy
         # The largest errors that the baseline itself has shown.
         self._worst = self._rms = 0.0
-        for run in runs:
+        self._count = 0
+        for run in runs if oracle is not None or runs[0] is not runs[1] else ():
             self.allow(run)
 
     def allow(self, own: torch.Tensor, weight: float = 1) -> None:
@@ -203,6 +204,15 @@ class FloatResult:
             mask &= theirs.isfinite()
             errors.add(torch.where(mask, (theirs - reference) / scale, 0), reference / scale, int(mask.sum()))
         return errors
+
+
+def is_within_floors(baseline: torch.Tensor, got: torch.Tensor) -> bool:
+    """Whether a result is so near the baseline's that it would pass against any oracle, so that none need be run."""
+    if not baseline.is_floating_point():
+        return False
+    result, eps = FloatResult((baseline, baseline), None), torch.finfo(baseline.dtype).eps
+    floors = _floors(baseline.dtype, 1, False) if baseline.element_size() >= 4 else (eps, eps / 16)
+    return Limits(*floors).excess(result.errors(got)) <= 1 and not result.special_fault(got)
 
 
 class IntegerResult:

@@ -53,7 +53,7 @@ class Integers:
         is_special = (resized < 0) | torch.isin(resized, torch.tensor(self.domain["special"], dtype=torch.int64))
         ordinary = self._lengths(resized) if kind == "lengths" else self._indices(resized, ~is_special)
         # An index one past the end may stand for padding, and moves with the end.
-        special = resized.masked_fill(resized == self._old_bound, self.bound) if self.bound else resized
+        special = resized.masked_fill(resized.eq(self._old_bound or 0), self.bound) if self.bound else resized
         built = torch.where(is_special, special, ordinary).contiguous()
         if isinstance(self.pattern, int):
             value = self.bound if self.pattern == self._old_bound else self.pattern
