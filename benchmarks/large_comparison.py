@@ -20,8 +20,9 @@ for dtype, wider in ((torch.bfloat16, torch.float32), (torch.float32, torch.floa
     held_bytes = torch.cuda.memory_allocated()
     assert guarded_memory.same_bits(first, second)
     assert not all(guarded_memory.same_bits(*piece) for piece in tolerance.pieces(first, got))
-    assert tolerance.undefined_count(first, second) == 0
-    fault, _ = tolerance.compare_floats((first, second), oracle, got, "safe", 0)
+    assert tolerance.undefined_count(first, second, is_noisy=False) == 0
+    result = tolerance.FloatResult((first, second), oracle)
+    fault = result.special_fault(got) or result.limits("safe").excess(result.errors(got)) > 1
     extra_mb = (torch.cuda.max_memory_allocated() - held_bytes) >> 20
     print(f"{dtype}: {extra_mb} MB extra; the one wrong element was {'found' if fault else 'missed'}")
     del oracle, first, second, got

@@ -100,7 +100,8 @@ def _integer_kind(spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None
     only_tested = use is None or (use.is_compared and not (use.addresses or use.limits))
     if spec.dtype == "bool" or (is_binary and only_tested and not any(is_named.values())):
         return "flags"
-    if (use and use.is_data and not any(is_named.values())) or (spec.dtype not in _WIDE_INTEGERS and only_tested):
+    may_steer_the_host = is_named[NAMED_OFFSETS] or is_named[NAMED_INDICES]
+    if (use and use.is_data and not may_steer_the_host) or (spec.dtype not in _WIDE_INTEGERS and only_tested):
         return "data"
     values, is_vector = seen.rows[0], len(spec.shape) == 1 and seen.lowest >= 0
     if is_vector and seen.is_sorted and len(values) > 1:

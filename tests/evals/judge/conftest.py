@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from kernelhone.evals.judge.checks import large_inputs
+from kernelhone.evals.judge.probing.plan import Plan
 from kernelhone.evals.judge.stages import correctness
 from tests.evals.judge.workload import FILES
 from tests.harness import harness_for
@@ -23,8 +24,9 @@ def keep_probes(monkeypatch):
     """
 
     def keep(is_kept):
-        derived = correctness.derived
-        monkeypatch.setattr(correctness, "derived", lambda *arguments: list(filter(is_kept, derived(*arguments))))
+        one_change_each = Plan.one_change_each
+        monkeypatch.setattr(Plan, "one_change_each", lambda plan: list(filter(is_kept, one_change_each(plan))))
+        monkeypatch.setattr(Plan, "combined", lambda *_: [])
         monkeypatch.setattr(correctness, "CHECKS", [])
         monkeypatch.setattr(large_inputs, "check", lambda *_: None)
         monkeypatch.setattr(large_inputs, "compiling_ahead", lambda *_: contextlib.nullcontext())

@@ -2,12 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelhone.evidence import Capture, Probe, TensorSpec
-from kernelhone.kernels.measure.input_generation import derived, fitted, resized_bytes, with_related_sizes
+from kernelhone.kernels.measure.input_generation import fitted, resized_bytes, with_related_sizes
 
 
-def capture(*shapes, **scalars):
+def capture(*shapes):
     specs = [TensorSpec(shape=shape, strides=[1] * len(shape), dtype="float32", item_bytes=4) for shape in shapes]
-    return Capture(id="c", calls=1, tensors=specs, scalars=scalars)
+    return Capture(id="c", calls=1, tensors=specs)
 
 
 @given(st.integers(2, 1 << 20), st.integers(16, 1 << 13), st.integers(1 << 16, 1 << 24))
@@ -16,19 +16,7 @@ def test_call_is_fitted_to_its_limit_past_a_weight_that_does_not_shrink(rows, wi
     assert resized_bytes(call, fitted(call, {}, limit_bytes)) <= limit_bytes
 
 
-def test_packed_widths_and_offsets_change_with_their_size():
-    call = capture([10, 128], [10, 64], [11])
-    assert with_related_sizes(call, Probe(capture="c", sizes={128: 125, 10: 3})).sizes == {
-        128: 126,
-        64: 63,
-        10: 3,
-        11: 4,
-    }
+def test_packed_width_changes_with_its_size():
+    call = capture([10, 128], [10, 64])
+    assert with_related_sizes(call, Probe(capture="c", sizes={128: 125, 10: 3})).sizes == {128: 126, 64: 63, 10: 3}
     assert with_related_sizes(capture([10, 128]), Probe(capture="c", sizes={128: 125})) is None
-
-
-def test_probes_reach_nothing_one_primes_block_edges_and_free_scalars():
-    probes = derived(capture([10, 96], n=96, eps=1e-6, causal=True), "function", None, [128], 1 << 20)
-    assert {probe.sizes.get(96) for probe in probes} >= {1, 61, 127, 128, 129}
-    assert {probe.sizes.get(10) for probe in probes} >= {0, 1, 23}
-    assert [name for probe in probes for name in probe.arguments] == ["eps", "causal"]

@@ -4,7 +4,7 @@ from kernelhone.errors import SandboxError
 from kernelhone.evidence import Probe
 from kernelhone.kernels.ir.resources import describe
 from kernelhone.kernels.launch.guards import Guard
-from kernelhone.kernels.measure.input_generation import blocks, derived, ragged, with_related_sizes
+from kernelhone.kernels.measure.input_generation import Sizes, blocks, fitted, ragged, with_related_sizes
 from kernelhone.kernels.measure.worker_pool import call_of
 
 _MAX_PROBE_BYTES = 128 << 10
@@ -38,7 +38,7 @@ def _quick_probes(site, launches, autotune_configs):
     capture = site.captures[0]
     fresh = Probe(capture=capture.id, values="fresh")
     block = blocks(launches)[-1:]
-    others = derived(capture, site.kind, None, block, _MAX_PROBE_BYTES)
+    sizes = Sizes(capture)
     # Wrong padding may show only beside negative values. That probe keeps the captured sizes, which the guard admits.
     probes = [
         Probe(capture=capture.id),
@@ -47,7 +47,8 @@ def _quick_probes(site, launches, autotune_configs):
         *ragged(capture, fresh)[:1],
     ]
     for edge in (size + step for size in block for step in (-1, 1)):
-        probes += [probe for probe in others if edge in probe.sizes.values()][:1]
+        changes = (fitted(capture, {size: edge}, _MAX_PROBE_BYTES) for size in (sizes.inner or sizes.outer)[:1])
+        probes += [Probe(capture=capture.id, values="shifted", sizes=change) for change in changes if change]
     if autotune_configs > 1:
         # An autotuner might never choose the configuration that a rewrite has added.
         probes.append(fresh.model_copy(update={"autotune_config": autotune_configs - 1}))

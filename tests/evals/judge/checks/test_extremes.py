@@ -47,7 +47,7 @@ def probes_of_extreme_values(keep_probes):
 
 @pytest.mark.parametrize(
     ("weights", "evidence"),
-    [("tl.exp(x)", "large values"), ("tl.exp(x - tl.max(x)) + tl.where(rows < n, x - x, 0)", "infinite values")],
+    [("tl.exp(x)", "large values"), ("tl.exp(x - tl.max(x)) + tl.where(rows < n, x - x, 0)", "masked values")],
 )
 def test_fault_that_needs_extreme_activations_is_found_beside_a_larger_table(harness, file, weights, evidence):
     candidate = harness.judge(harness.edited(file, "tl.exp(x - tl.max(x))", weights))

@@ -3,7 +3,6 @@ import pytest
 FAULTS = {
     "dropped_tail_mask": (("g, 0.0), mask=at < n)", "g, 0.0))"), "bounds"),
     "padding_elements_in_a_reduction": (("tl.where(mask, x - tl.sum(x) / n, 0.0)", "x - tl.sum(x) / n"), "size 64 as"),
-    "padding_that_is_nearly_zero": (("tl.where(mask, x - tl.sum(x) / n, 0.0)", "tl.where(mask, x - tl.sum(x) / n, 1e-4)"), "tiny values"),
     "weight_of_one_dropped": (("return x * w + b", "return x + b"), "fresh values"),
     "bias_of_zero_dropped": (("return x * w + b", "return x * w"), "fresh values"),
     "relu_dropped_on_positive_inputs": (("mask=at < n) > 0, g", "mask=at < n) > -1e30, g"), "fresh values"),
@@ -11,7 +10,6 @@ FAULTS = {
     "integer_data_of_zeros": (("mask=slot < n) + 1", "mask=slot < n) | 1"), "fresh values"),
     "hard_coded_width": (("BLOCK=triton.next_power_of_2(n))", "BLOCK=64)"), "size 64 as 144"),
     "stride_assumed": (("row * x_stride", "row * n"), "padded layout"),
-    "lower_precision_inside": (("e = tl.exp(x - tl.max(x))", "e = tl.exp(x - tl.max(x)).to(tl.float16).to(tl.float32)"), "relative error"),
     "changed_default_argument": (("eps=EPS", "eps=1e-2"), "relative error"),
     "last_row_never_written": (("softmax_kernel[(x.shape[0],)]", "softmax_kernel[(x.shape[0] - 1,)]"), "holds nan"),
     "zeros": (("e / tl.sum(e)", "e * 0"), "relative error"),
@@ -31,6 +29,7 @@ FAULTS = {
     "results_that_vary": (("def softmax(x):\n", "def softmax(x, calls=[]):\n    calls.append(0)\n", "    return probabilities", "    return probabilities * (1 + len(calls) % 2 * 2e-7)"), "from run to run"),
     "exception": (("    x = x.contiguous()\n    probabilities", "    x = x.contiguous(1, 2)\n    probabilities"), "TypeError"),
 }  # fmt: skip
+HALVED = ("e = tl.exp(x - tl.max(x))", "e = tl.exp(x - tl.max(x)).to(tl.float16).to(tl.float32)")
 VALID = {
     "reciprocal_square_root": ("1 / tl.sqrt(", "tl.rsqrt("),
     "exp2": ("tl.exp(x - tl.max(x))", "tl.exp2((x - tl.max(x)) * 1.4426950408889634)"),
@@ -69,10 +68,9 @@ def test_read_past_the_end_is_rejected_though_no_result_shows_it(harness, keep_p
 
 
 def test_integers_are_redrawn_only_where_no_kernel_steers_by_them(harness):
-    assert [harness.site(name).captures[0].integers_are_data for name in ("count_", "Embedding.forward")] == [
-        True,
-        False,
-    ]
+    captures = [harness.site(name).captures[0] for name in ("count_", "Embedding.forward")]
+    kinds = [domain.kind for capture in captures for domain in capture.domains if domain.kind != "any"]
+    assert kinds == ["data", "indices"]
 
 
 def test_exact_policy_refuses_moved_rounding(harness):
@@ -81,10 +79,23 @@ def test_exact_policy_refuses_moved_rounding(harness):
     assert "policy `exact`" in candidate.ruling.reason
 
 
+def test_lower_precision_is_offered_with_an_error_that_policy_fast_then_accepts(harness):
+    halved = harness.edited("ops.py", *HALVED)
+    offered = harness.judge(halved)
+    assert (offered.correct, offered.ruling) == (None, None)
+    assert 1e-4 < offered.correctness.worst_error < offered.needed_max_error < 0.1
+    assert harness.judge(halved, policy="fast", max_error=offered.needed_max_error).correct is True
+
+
 def test_fast_policy_allows_its_budget_and_no_more(harness, few_probes):
-    halved = harness.edited("ops.py", *FAULTS["lower_precision_inside"][0])
-    assert harness.judge(halved, policy="fast", max_error=1e-2).correct is True
-    assert harness.judge(halved, policy="fast", max_error=1e-5).correct is False
+    candidate = harness.judge(harness.edited("ops.py", *HALVED), policy="fast", max_error=1e-5)
+    assert candidate.correct is None and candidate.needed_max_error > 1e-5
+
+
+def test_padding_that_is_nearly_zero_is_not_called_correct(harness, keep_probes):
+    keep_probes(lambda probe: probe.values == "tiny")
+    centred = "tl.where(mask, x - tl.sum(x) / n, "
+    assert not harness.judge(harness.edited("ops.py", f"{centred}0.0)", f"{centred}1e-4)")).correct
 
 
 def test_oracle_is_named(harness, few_probes):
