@@ -22,7 +22,7 @@ Values = Literal[
     "infinite",
     "nan",
 ]
-Layout = Literal["captured", "padded", "offset", "transposed", "strided", "expanded", "dense", "wide"]
+Layout = Literal["captured", "padded", "offset", "transposed", "permuted", "strided", "expanded", "dense", "wide"]
 Scalar = bool | int | float
 # As a probe's `only`, this stands for the gradients that a backward pass receives.
 INCOMING_GRADIENTS = -1

@@ -93,7 +93,7 @@ class LocalExecutor:
             return []
 
     def summarize(self, marked: Instrumented, wanted: dict[str, list[int]] | None = None) -> Outcome:
-        open_env = functools.partial(self._envs.open, marked.sources, captures=bool(wanted))
+        open_env = functools.partial(self._envs.open, marked.sources, captures=bool(wanted), patch=marked.patch)
         return self._run(open_env, self._command, self._capture_job(marked, wanted or {}), _EAGER)
 
     def _capture_job(self, marked: Instrumented, wanted: dict[str, list[int]] | None) -> dict[str, Any]:
@@ -181,11 +181,11 @@ class LocalExecutor:
         pairs = [[candidate, baseline] if first else [baseline, candidate] for first in pairing.candidate_first]
         order = [sources for pair in pairs for sources in pair]
         groups = [order] if pairing.take_turns else [[sources] for sources in order]
-        runs = [run for group in groups for run in self._time(group, pairing)]
+        runs = [run for group in groups for run in self._time(group, pairing, candidate)]
         timed = zip(pairing.candidate_first, runs[::2], runs[1::2], strict=True)
         return [(second, first) if swapped else (first, second) for swapped, first, second in timed]
 
-    def _time(self, group: list[Sources], pairing: Pairing) -> list[TimedRun]:
+    def _time(self, group: list[Sources], pairing: Pairing, candidate: Sources) -> list[TimedRun]:
         with contextlib.ExitStack() as stack:
             sides, processes = [], []
             stack.callback(self._envs.copy_on_write.remove_temporary_files)
@@ -193,7 +193,8 @@ class LocalExecutor:
                 # The script times itself, at moments that it does not report.
                 stack.enter_context(gpu_lock.held(drained=True))
             for sources in group:
-                env, listener = self._envs.open(sources), stack.enter_context(socket.socket(socket.AF_UNIX))
+                env = self._envs.open(sources, patch=pairing.patch if sources is candidate else None)
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 # By way of a descriptor, since a socket's path may have only 107 bytes.
                 stack.callback(os.close, folder := os.open(env.scratch, os.O_PATH))
                 listener.bind(f"/proc/self/fd/{folder}/clock")

@@ -93,12 +93,19 @@ class ProcessEnvs:
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._temporary))
 
-    def open(self, sources: Sources, confined: bool = True, captures: bool = False) -> ProcessEnv:
-        """Makes the workspace of one process, with `sources` laid over the base. A capture run writes `captures`."""
+    def open(
+        self, sources: Sources, confined: bool = True, captures: bool = False, patch: Sources | None = None
+    ) -> ProcessEnv:
+        """Makes the workspace of one process, with `sources` laid over the base. A capture run writes `captures`.
+
+        If the sources are a `patch` with hooks in it, the process shares that patch's compile caches.
+        """
         guard = self._isolation if confined else None
         folder, scratch = self._workspaces.folder().resolve(), self.scratch()
         # Inductor's caches have at times missed an edit to a user's kernel, so each source gets its own.
-        caches = self._work / "caches" / hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:12]
+        caches = (
+            self._work / "caches" / hashlib.sha256(repr(sorted((patch or sources).items())).encode()).hexdigest()[:12]
+        )
         # Of isolated code, only the unchanged source may add to the compile cache that all the others read.
         triton_cache = caches / "triton" if guard and sources else self._triton_cache
         shared = [self._captures, self._bytecode, self._workspaces.variants.resolve()]

@@ -22,6 +22,8 @@ class Pairing:
     stops: list[int]
     take_turns: bool
     candidate_first: list[bool]
+    # The candidate's files without the hooks that time it.
+    patch: Sources | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Instrumented:
     sources: Sources
     site_ids: list[str]
     launch_sites: list[str]
+    # The edited files without the hooks.
+    patch: Sources
 
 
 class Executor(Protocol):

@@ -154,12 +154,13 @@ class Worker:
         """Why `torch.compile(fullgraph=True)` cannot trace the call, if it cannot."""
         return self._request(str, "graph_break", call=call, dynamic=dynamic)
 
-    def expect(self, call: Call, strictly: bool = False) -> Expectation:
+    def expect(self, call: Call, input_band_bytes: int | None = None) -> Expectation:
         """Runs the baseline's call, and keeps its results for `compare`.
 
-        `strictly` runs it on both poisons at once. Otherwise the second run waits until a candidate differs.
+        A call that may be no valid one gets `input_band_bytes` of poison after each input, and runs on both poisons at
+        once. Otherwise the second run waits until a candidate differs.
         """
-        return self._request(Expectation, "expect", call=call, strictly=strictly)
+        return self._request(Expectation, "expect", call=call, input_band_bytes=input_band_bytes)
 
     def run(self, call: Call, watched: Sequence[SourceSpan] = (), variant: str | None = None) -> Replayed:
         """Runs the call and puts its results in shared memory. The reply says which of the `watched` stretches ran."""

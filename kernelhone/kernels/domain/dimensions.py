@@ -7,15 +7,17 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.measure.worker_pool import WorkerPool
-from kernelhone.sandbox.protocol import DryRunResult
+from kernelhone.sandbox.protocol import DryRunResult, Expectation
 
 _MAX_SIZES = 8
-_MAX_TRIES = 10
-_MAX_MEMBERS_FOR_ALL_SUBSETS = 6
+_MAX_TRIES = 12
+_MAX_PARTS_TRIED = 24
+_MAX_LOOSE_MEMBERS = 3
+_MAX_SUBSETS = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Member:
     position: tuple[int, int] | None = None
     # Whether its tensor has a single element.
     is_alone: bool = False
+    # This is the same for the same axis of all tensors of one shape.
+    twins: str = ""
+    # The part of its size that stays, as when it is the sum of this dimension and another.
+    fixed: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,12 @@ class Dimension:
     @property
     def size(self) -> int:
         """The captured size of the largest member."""
-        return max(member.size for member in self.members)
+        return max(member.size for member in self.members if not member.fixed)
 
     @property
     def step(self) -> int:
         """What that size must be a multiple of, for the smaller members to follow."""
-        return self.size // math.gcd(*(member.size for member in self.members))
+        return self.size // math.gcd(*(member.size - member.fixed for member in self.members))
 
     @property
     def positions(self) -> set[tuple[int, int]]:
@@ -56,13 +62,13 @@ class Dimension:
         return any(first > 0 and last == -1 for first, last in self.positions)
 
     def size_in(self, probe: Probe) -> int:
-        largest = max(self.members, key=lambda member: member.size)
+        largest = next(member for member in self.members if member.size == self.size)
         return probe.dimensions.get(largest.name, probe.sizes.get(largest.size, largest.size))
 
     def resized(self, probe: Probe, size: int) -> Probe:
         """The probe with this dimension at that size, or at the next one that its members can follow."""
         size = -(-size // self.step) * self.step
-        new = {member: member.size * size // self.size for member in self.members}
+        new = {member: (member.size - member.fixed) * size // self.size + member.fixed for member in self.members}
         if self.is_set_apart:
             return probe.changed(dimensions={member.name: value for member, value in new.items()})
         return probe.changed(sizes={member.size: value for member, value in new.items()})
@@ -90,10 +96,11 @@ def members_by_size(capture: Capture) -> dict[int, list[Member]]:
     for tensor, domain in zip(capture.tensors, capture.domains, strict=True):
         for axis, size in enumerate(tensor.shape):
             size -= domain.kind == "offsets"
-            position = (axis, axis - len(tensor.shape))
-            found[size].append(Member(f"{domain.name}.shape[{axis}]", size, position, tensor.elements == 1))
+            name, position = f"{domain.name}.shape[{axis}]", (axis, axis - len(tensor.shape))
+            found[size].append(Member(name, size, position, tensor.elements == 1, f"{tensor.shape} {axis}"))
+    bounds = [domain.bound for domain in capture.domains]
     for name, value in capture.options.items():
-        if type(value) is int and value > 1 and value in found:
+        if type(value) is int and value > 1 and (value in found or [value] in bounds):
             found[value].append(Member(name, value))
     by_bytes = sorted(capture.tensors, key=lambda tensor: -tensor.stored_bytes)
     order = dict.fromkeys([*(size for tensor in by_bytes for size in tensor.shape), *found])
@@ -109,14 +116,17 @@ class DimensionFinder:
 
     def find(self) -> list[Dimension]:
         wholes = [Dimension(tuple(members)) for size, members in self._members.items() if size > 1][:_MAX_SIZES]
-        free = self._free(wholes)
-        tied = [whole for whole in wholes if whole not in free]
-        joined = self._free([option for whole in tied for option in self._with_companions(whole, wholes)])
-        found = list(free)
+        found = self._free(wholes)
+        tied = [whole for whole in wholes if whole not in found]
+        options = {whole: self._with_companions(whole, wholes) for whole in tied}
+        self._workers.compile_for_baseline(
+            self._site, [probe for joined in options.values() for option in joined for probe in self._scaled(option)]
+        )
         for whole in tied:
-            with_companions = [option for option in joined if set(whole.members) <= set(option.members)]
-            # Some kernels are sound only on multiples of their block, so a size that only grows well is kept too.
-            found += with_companions[:1] or ([whole] if self._is_sound(self._scaled(whole)[0]) else [])
+            found += itertools.islice((option for option in options[whole] if self._mends(whole, option)), 1)
+            # It may only have to be at least as large as another, or a multiple of a block.
+            if self._results(whole)[0].is_sound and self._is_passed_on(whole):
+                found.append(whole)
         parts = self._free([part for whole in wholes for part in self._parts(whole)])
         found += [part for part in parts if not any(set(other.members) < set(part.members) for other in parts)]
         found += self._free(self._ones())
@@ -128,46 +138,65 @@ class DimensionFinder:
         smaller = [size // 2] if size // 2 >= dimension.step else []
         return [dimension.resized(self._base, new) for new in (2 * size, *smaller)]
 
-    def _is_sound(self, probe: Probe) -> bool:
-        return self._workers.expectations(self._site, [probe], strictly=True)[0].is_sound
+    def _results(self, dimension: Dimension) -> list[Expectation]:
+        """How the baseline fares on the scaled probes, up to the first on which it strays."""
+        results: list[Expectation] = []
+        for probe in self._scaled(dimension):
+            if not any(result.strays for result in results):
+                results += self._workers.expectations(self._site, [probe], strictly=True)
+        return results
 
-    def _free(self, options: list[Dimension]) -> list[Dimension]:
-        """The options that can change by themselves. The baseline may refuse one direction, but must never stray.
+    def _is_free(self, dimension: Dimension) -> bool:
+        """Whether it can change by itself. The baseline may refuse one direction, but must never stray.
 
         A size that another tensor's must equal makes it stray in one direction, and leave a part unread in the other.
         """
-        scaled = {option: self._scaled(option) for option in options}
-        every = [probe for probes in scaled.values() for probe in probes]
-        self._workers.compile_for_baseline(self._site, every)
+        results = self._results(dimension)
+        return not any(result.strays for result in results) and any(result.is_sound for result in results)
 
-        def is_free(probes: list[Probe]) -> bool:
-            results = (self._workers.expectations(self._site, [probe], strictly=True)[0] for probe in probes)
-            calm = list(itertools.takewhile(lambda result: not result.strays, results))
-            return len(calm) == len(probes) and any(result.is_sound for result in calm)
+    def _free(self, options: list[Dimension]) -> list[Dimension]:
+        self._workers.compile_for_baseline(self._site, [probe for option in options for probe in self._scaled(option)])
+        return list(filter(self._is_free, options))
 
-        return [option for option, probes in scaled.items() if is_free(probes)]
+    def _mends(self, alone: Dimension, joined: Dimension) -> bool:
+        """Whether the joined dimension is free, and sound in the direction in which the one alone strayed."""
+        if not self._is_free(joined):
+            return False
+        pairs = zip(self._results(alone), self._results(joined), strict=False)
+        return all(new.is_sound for old, new in pairs if old.strays)
 
     def _dry_runs(self, probes: list[Probe]) -> list[DryRunResult]:
         return self._workers.dry_runs(self._site, probes)
 
-    def _accepted(self, options: list[Dimension], is_wanted: Callable[[Dimension], bool] = bool) -> list[Dimension]:
+    def _accepted(
+        self, options: list[Dimension], is_wanted: Callable[[Dimension], bool] = bool, count: int = _MAX_TRIES
+    ) -> list[Dimension]:
         """The first few wanted options that the host code takes in some direction."""
         taken = (
             option
             for option in options
             if not all(sketch.fault for sketch in self._dry_runs(self._scaled(option))) and is_wanted(option)
         )
-        return list(itertools.islice(taken, _MAX_TRIES))
+        return list(itertools.islice(taken, count))
 
     def _with_companions(self, whole: Dimension, wholes: list[Dimension]) -> list[Dimension]:
-        related = [
-            other
-            for other in wholes
-            if other != whole and max(other.size, whole.size) % min(other.size, whole.size) == 0
+        """The dimension joined with sizes that may be its multiples, its parts, or its sums with something else."""
+        others = [other for other in wholes if other != whole]
+        related = [other.members for other in others if max(other.size, whole.size) % min(other.size, whole.size) == 0]
+        addends = {-1, 1, *(other.size for other in others)}
+        sums = [
+            tuple(replace(member, fixed=other.size - whole.size) for member in other.members)
+            for other in others
+            if other.size - whole.size in addends
         ]
-        groups = [[whole, *chosen] for count in (1, 2, 3) for chosen in itertools.combinations(related, count)]
-        ordered = (sorted(group, key=wholes.index) for group in groups[: 4 * _MAX_TRIES])
-        return self._accepted([Dimension(tuple(item for part in group for item in part.members)) for group in ordered])
+        groups = [chosen for count in (1, 2, 3) for chosen in itertools.combinations([*sums, *related], count)]
+        found = [Dimension(sum(group, whole.members)) for group in groups[: 4 * _MAX_TRIES]]
+        # An argument may equal the size by chance.
+        axes = tuple(member for member in whole.members if member.position)
+        if axes and axes != whole.members:
+            found += [Dimension(sum(group, axes), is_set_apart=True) for group in [(), *groups[:_MAX_TRIES]]]
+        found = [option for option in found if len({member.name for member in option.members}) == len(option.members)]
+        return self._accepted(sorted(found, key=lambda option: len({member.size for member in option.members})))
 
     def _is_passed_on(self, part: Dimension) -> bool:
         """Whether the host code reads the part's size and launches by it."""
@@ -186,7 +215,9 @@ class DimensionFinder:
             return []
         options = [Dimension(subset, True) for subset in dict.fromkeys(_subsets(whole.members))]
         options = [option for option in options if 0 < len(option.members) < len(whole.members)]
-        return self._accepted(options, lambda part: self._is_passed_on(part) and self._is_passed_on(rest_of(part)))
+        return self._accepted(
+            options, lambda part: self._is_passed_on(part) and self._is_passed_on(rest_of(part)), _MAX_PARTS_TRIED
+        )
 
     def _ones(self) -> list[Dimension]:
         """For each position, the first set of axes of size one that can grow. The others are for broadcasting."""
@@ -209,13 +240,22 @@ def _launched_sizes(sketch: DryRunResult) -> list[object]:
     ]
 
 
-def _subsets(members: tuple[Member, ...]) -> Iterator[tuple[Member, ...]]:
+def _subsets(members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
     """Subsets that may be a dimension of their own, the likeliest first."""
-    for end in (0, 1):
-        for axis in dict.fromkeys(member.position[end] for member in members if member.position):
-            yield tuple(member for member in members if member.position and member.position[end] == axis)
-    for cut in range(1, len(members)):
-        yield from (members[:cut], members[cut:])
-    yield from ((member,) for member in members)
-    for count in range(2, len(members) - 1 if len(members) <= _MAX_MEMBERS_FOR_ALL_SUBSETS else 3):
-        yield from itertools.combinations(members, count)
+    # A vector or an argument may go with any axis of the larger tensors.
+    loose = [member for member in members if member.position in (None, (0, -1))][:_MAX_LOOSE_MEMBERS]
+    extras = [chosen for count in range(len(loose) + 1) for chosen in itertools.combinations(loose, count)]
+    axes = [(member, member.position) for member in members if member.position and member not in loose]
+    groups = [
+        [member for member, position in axes if position[end] == axis]
+        for end in (0, 1)
+        for axis in dict.fromkeys(position[end] for _, position in axes)
+    ]
+    # Keys and values have one shape, and change together.
+    names = dict.fromkeys(member.twins for member, _ in axes)
+    twins = [[member for member, _ in axes if member.twins == name] for name in names]
+    groups += [sum(chosen, []) for count in (1, 2, 3) for chosen in itertools.combinations(twins, count)]
+    cuts = [part for cut in range(1, len(members)) for part in (members[:cut], members[cut:])]
+    joined = (tuple(sorted([*group, *extra], key=members.index)) for group in groups for extra in extras)
+    likely, half = list(dict.fromkeys(joined))[:_MAX_SUBSETS], _MAX_SUBSETS // 2
+    return [*likely[:half], *cuts, *((member,) for member in members), *likely[half:]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kernelhone.domain import Kind, Option
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
-from kernelhone.kernels.domain.options import Guesser, other_values, with_option
+from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
 from kernelhone.kernels.domain.source import SourceEvidence
 from kernelhone.kernels.measure.worker_pool import WorkerPool
 
@@ -31,6 +31,8 @@ class Domain:
     # The tensors in which -inf acts as a mask, and those whose NaNs the baseline passes on or handles.
     maskable: list[int] = field(default_factory=list)
     takes_nan: list[int] = field(default_factory=list)
+    # The tensors that the documentation requires to be contiguous, or that every caller makes so.
+    contiguous: list[int] = field(default_factory=list)
     # The probes that fill a tensor's unread elements with NaN.
     unread: list[Probe] = field(default_factory=list)
 
@@ -61,6 +63,8 @@ class Inference:
         domain.guesses = guesser.guess(list(filter(self._source.is_read, absent))[:_MAX_OPTIONS])
         domain.dimensions = DimensionFinder(self._workers, self._site, self._base).find()
         self._find_special_values(domain)
+        names = [tensor.name for tensor in self._capture.domains]
+        domain.contiguous = [index for index, name in enumerate(names) if self._source.is_always_contiguous(name)]
         return domain
 
     def _first_sound(self, tries: list[list[Probe]]) -> list[Probe]:
@@ -76,11 +80,15 @@ class Inference:
         capture = self._capture
         tied = {size for tensor in capture.tensors for size in (*tensor.shape, *tensor.strides, tensor.elements)}
         tied |= {domain.longest for domain in capture.domains if domain.longest}
-        free = [
-            name
-            for name, value in capture.options.items()
-            if value is not None and self._source.is_read(name) and not (type(value) is int and 1 < value in tied)
-        ]
+        tied |= {size for domain in capture.domains for size in domain.bound}
+
+        def is_free(name: str, value: Option) -> bool:
+            # One for which the source lists other values equals a size only by chance.
+            listed = [other for other in self._source.values(name, value) if type(other) is int and 1 < other != value]
+            return type(value) is not int or value < 2 or value not in tied or bool(listed)
+
+        read = {name: value for name, value in capture.options.items() if self._source.is_read(name)}
+        free = [name for name, value in read.items() if value is not None and is_free(name, value)]
         optional = [domain.name for domain in capture.domains if self._source.may_be_none(domain.name)]
         stated = [name for name in self._stated if name in capture.options]
         return list(dict.fromkeys([*stated, *free[:_MAX_OPTIONS], *optional]))
@@ -91,7 +99,12 @@ class Inference:
         if name in capture.options:
             values = other_values(capture, name, self._source) if stated is None else []
             values += stated if isinstance(stated, list) else []
-        return (with_option(capture, self._base, name, value) for value in values)
+        marked = marked_by(capture, name)
+        for value in values:
+            probes = with_option(capture, self._base, name, value)
+            # Where the option names a special index, the indices must hold its new value for it to matter.
+            patterns = dict.fromkeys(marked, value) if type(value) is int else {}
+            yield [probe.changed(patterns=patterns) for probe in probes]
 
     def _dtype_probes(self, domain: Domain) -> Iterator[tuple[str, list[Probe]]]:
         """Each other dtype: for all tensors of the main one, or else only for those of the most dimensions."""

@@ -19,6 +19,16 @@ _NAMED_GATE = re.compile(r"^(g|g[kv]|g_\w+)$|log_|decay")
 _NAMED_FLOAT = re.compile(r"scale|eps|prob|temp|cap|alpha|beta|smooth|limit|clip|thresh|^(top_|min_|dropout_)?p$")
 
 
+def _sizes(capture: Capture) -> set[int]:
+    return {size for tensor in capture.tensors for size in tensor.shape if size > 1}
+
+
+def marked_by(capture: Capture, name: str) -> list[int]:
+    """The tensors in which the option's value is a special one, as an `ignore_index` is among targets."""
+    value = capture.options.get(name)
+    return [index for index, tensor in enumerate(capture.domains) if type(value) is int and value in tensor.special]
+
+
 def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Option]:
     """The values to try for an option that is not None. Those that the source names come first."""
     current = capture.options[name]
@@ -28,30 +38,40 @@ def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Op
     if isinstance(current, bool):
         found = [not current]
     elif isinstance(current, int):
-        found = [*found[: _MAX_VALUES // 2], *_other_integers(current)]
+        found = [*found[:_MAX_VALUES], *_other_integers(current, _sizes(capture))]
     elif isinstance(current, float):
         # A probability stays one, and an epsilon grows large enough to show.
         found = [*found[: _MAX_VALUES // 2], current / 2 + 0.125, current / 2 if current >= 0.25 else 0.5]
+    # Zero is a value like any other here, though a careless test takes it for None.
+    if type(current) is int and (source.may_be_none(name) or marked_by(capture, name)):
+        found.insert(0, 0)
     if source.may_be_none(name):
         found.insert(0, None)
-    return [value for value in dict.fromkeys(found) if value != current][:_MAX_VALUES]
+    return [value for value in dict.fromkeys(found) if value != current][: 2 * _MAX_VALUES]
 
 
-def _other_integers(value: int) -> list[int]:
+def _other_integers(value: int, sizes: set[int]) -> list[int]:
     if value <= 0:
         return [1, 5, 19]
-    is_a_block = value >= 8 and value & (value - 1) == 0
-    return [value // 2, value * 3 // 2, value * 2] if is_a_block else [value + 1, 1, value * 2 + 1]
+    # The size of a group or of a block is seldom meant to be odd.
+    is_a_block = value >= 8 and value & (value - 1) == 0 and any(size % value == 0 for size in sizes)
+    return [value // 2, value * 3 // 4, value * 2] if is_a_block else [value + 1, 1, value * 2 + 1, value // 2 or 1]
 
 
 def with_option(capture: Capture, base: Probe, name: str, value: Option) -> list[Probe]:
-    """The probe with that option, and then with each size that may count its groups changed to fit."""
+    """The probe with that option. If the option is the size of a group, other sizes may have to change with it.
+
+    Either the number of groups changes, or the sizes that are made of groups do.
+    """
     probe, current = base.changed(arguments={name: value}), capture.options.get(name)
-    if type(current) is not int or type(value) is not int or min(current, value) < 2:
+    if type(current) is not int or type(value) is not int or current < 2 or value < 1:
         return [probe]
-    sizes = {size for tensor in capture.tensors for size in tensor.shape}
-    counts = [size for size in sorted(sizes) if size * current in sizes and size > 1]
-    return [probe, *(probe.changed(sizes={size: -(-base.sizes.get(size, size) * current // value)}) for size in counts)]
+    now = {size: base.sizes.get(size, size) for size in sorted(_sizes(capture))}
+    counts = [{size: -(-now[size] * current // value)} for size in now if size * current in now]
+    wholes = [{size: now[size] // current * value} for size in now if size % current == 0 and now[size] >= current]
+    together = [{size: new for change in wholes for size, new in change.items()}] if len(wholes) > 1 else []
+    # A count that is too large only leaves some data unread, so the changed counts are tried first.
+    return [probe.changed(sizes=change) for change in [*counts, {}, *wholes, *together]]
 
 
 class Guesser:

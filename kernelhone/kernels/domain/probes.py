@@ -23,6 +23,7 @@ _PATTERNS: dict[str, list[Pattern]] = {
     "permutation": ["shuffled"],
     "lengths": ["shorter", "empty", "uneven", "full"],
 }
+_REFILLS = {"segments": "full", "lengths": "full", "flags": "flipped", "indices": "shuffled", "permutation": "shuffled"}
 
 
 def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
@@ -101,10 +102,13 @@ def other_integers(capture: Capture, base: Probe) -> Iterator[Probe]:
         yield from (base.changed(patterns={index: pattern}) for pattern in _patterns_of(tensor))
     # Tensors that divide a size into segments must agree with each other.
     segments = [index for index, tensor in domains.items() if tensor.kind in SEGMENTS]
-    for pattern in ("empty", "uneven", "full", "shorter") if segments else ():
-        is_bounded = all(domains[index].bound for index in segments)
-        if pattern == "empty" or (pattern == "shorter") != is_bounded:
-            yield base.changed(patterns=dict.fromkeys(segments, pattern))
+    is_bounded = all(domains[index].bound for index in segments)
+    for name in (["empty", "uneven", "full"] if is_bounded else ["empty", "shorter"]) if segments else []:
+        yield base.changed(patterns=dict.fromkeys(segments, name))
+    # A caller may refill the same buffer for the next batch, which outdates anything remembered about it.
+    for indices in filter(None, [segments, *([index] for index in domains if index not in segments)]):
+        if pattern := _REFILLS.get("segments" if indices is segments else domains[indices[0]].kind):
+            yield base.changed(patterns=dict.fromkeys(indices, pattern), stale=indices[0])
     has_table = any(len(capture.tensors[index].shape) == 2 for index in _indices(capture))
     for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
         # An argument that states the longest length may also size a buffer.
@@ -116,18 +120,25 @@ def _indices(capture: Capture) -> list[int]:
     return [index for index, tensor in enumerate(capture.domains) if tensor.kind in ("indices", "permutation")]
 
 
-def other_layouts(capture: Capture, base: Probe, has_backward: bool) -> Iterator[Probe]:
+def other_layouts(capture: Capture, domain: Domain, base: Probe, has_backward: bool) -> Iterator[Probe]:
     """A baseline may honour the strides of one tensor and not of another, and a candidate may mix two tensors' up."""
-    if float_tensors(capture):
-        yield from (base.changed(layout=layout) for layout in ("padded", "offset", "transposed", "strided"))
-    tensors = [(index, tensor) for index, tensor in enumerate(capture.tensors) if tensor.elements > 1]
-    for index, tensor in tensors[:_MAX_STRIDED_TENSORS]:
-        if len(tensors) > 1 or not tensor.is_float:
-            layouts = ("strided", "padded", "transposed") if len(tensor.shape) > 1 else ("strided",)
-            yield from (base.changed(layout=layout, only=index) for layout in layouts)
+
+    def layouts_for(rank: int) -> list[str]:
+        return ["strided", "padded", "transposed", "permuted"][: {0: 0, 1: 1, 2: 3}.get(rank, 4)]
+
+    rank = max(len(tensor.shape) for tensor in capture.tensors)
+    if (floats := float_tensors(capture)) and not domain.contiguous:
+        yield from (base.changed(layout=layout) for layout in ["offset", *layouts_for(rank)])
+    free = [
+        index for index, tensor in enumerate(capture.tensors) if tensor.elements > 1 and index not in domain.contiguous
+    ]
+    for index in free[:_MAX_STRIDED_TENSORS] if free != floats or len(floats) > 1 else ():
+        yield from (
+            base.changed(layout=layout, only=index) for layout in layouts_for(len(capture.tensors[index].shape))
+        )
     if has_backward:
         yield from (base.changed(layout=layout) for layout in ("expanded", "dense"))
-        yield from (base.changed(layout=layout, only=INCOMING_GRADIENTS) for layout in ("padded", "transposed"))
+        yield from (base.changed(layout=layout, only=INCOMING_GRADIENTS) for layout in layouts_for(rank))
 
 
 def other_gradients(capture: Capture, base: Probe, is_autograd: bool) -> Iterator[Probe]:

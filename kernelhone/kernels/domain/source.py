@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from kernelhone.domain import Option
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.kernels.source.module import Function, last_name
+from kernelhone.kernels.source.module import Function, calls, last_name, stores
 
 _DTYPE_WORDS = {
     "float32": "float32|fp32",
@@ -24,6 +24,7 @@ _ONE_DTYPE = rf"[`'\"]*(?:torch\.)?\b(?:{'|'.join(_DTYPE_WORDS.values())})\b[`'\
 _DTYPE_LIST = re.compile(rf"{_ONE_DTYPE}(?:(?:\s*[,/]\s*|,?\s+(?:and|or)\s+){_ONE_DTYPE})+", re.IGNORECASE)
 _CONVERTS = re.compile(r"\.to\((?:tl|torch)\.float32\)|\.float\(\)|element_ty")
 _HANDLES_NAN = re.compile(r"isnan|nan_to_num|isfinite|propagate_nan|\bNaNs?\b|\b(\w+) [!=]= \1\b")
+_ASKS_FOR_CONTIGUOUS = re.compile(r"\b(?:all|every|both)\b[^.]*\b(?:are|is|must be) contiguous", re.IGNORECASE)
 _QUOTED = re.compile(r"[\"'`]+(\w+)[\"'`]+")
 _CALLER_DEPTH = 2
 
@@ -41,12 +42,22 @@ class SourceEvidence:
         for _ in range(_CALLER_DEPTH):
             callers |= {user for symbol in callers for user in code.users(symbol)}
         self._callers = _definitions(code, callers - {site.root})
+        self._wrappers = _definitions(code, {caller for caller in callers if caller.file == site.root.file})
+        # A class in the site's file may describe an argument, though the site never names it.
+        classes = [node for node in code[site.root.file].tree.body if isinstance(node, ast.ClassDef)]
+        documented = [
+            node for node in [*self._own, *self._callers, *classes] if isinstance(node, Function | ast.ClassDef)
+        ]
+        self._docstrings = list(filter(None, map(ast.get_docstring, documented)))
         self._values = defaultdict[str, list[Option]](list)
         self._groups: list[list[Option]] = []
         self._annotations: dict[str, str] = {}
+        self._is_passed_contiguous: dict[str, bool] = {}
         for definition in [*self._own, *self._callers]:
             for node in ast.walk(definition):
                 self._read(node)
+                if isinstance(node, ast.Call) and self._calls_the_site(node):
+                    self._read_arguments(node, definition)
 
     def values(self, expression: str, current: Option) -> list[Option]:
         """The constants that the argument is compared with, declared with or given somewhere."""
@@ -89,13 +100,19 @@ class SourceEvidence:
         """Whether the code converts dtypes, which it would not need to if it took only one."""
         return bool(_CONVERTS.search(self._text))
 
+    def is_always_contiguous(self, expression: str) -> bool:
+        """Whether a docstring asks for that or every caller sees to it, and the site's code takes no other layout."""
+        if re.search(rf"\b{key_of(expression)}\.(contiguous|stride)\(", self._text, re.IGNORECASE):
+            return False
+        is_documented = any(_ASKS_FOR_CONTIGUOUS.search(text) for text in self._docstrings)
+        return is_documented or self._is_passed_contiguous.get(expression, False)
+
     @property
     def handles_nan(self) -> bool:
         return bool(_HANDLES_NAN.search(self._text))
 
     def _quoted_in_docstrings(self) -> list[list[Option]]:
-        texts = (ast.get_docstring(node) or "" for node in self._own if isinstance(node, Function | ast.ClassDef))
-        return [_QUOTED.findall(paragraph) for text in texts for paragraph in re.split(r"\n\s*\n", text)]
+        return [_QUOTED.findall(paragraph) for text in self._docstrings for paragraph in re.split(r"\n\s*\n", text)]
 
     def _read(self, node: ast.AST) -> None:
         if isinstance(node, ast.Compare):
@@ -117,19 +134,25 @@ class SourceEvidence:
             self._note(last_name(node.subject), *(getattr(case.pattern, "value", node) for case in node.cases))
         elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict):
             self._groups.append(list(self._constants(node)))
-        elif isinstance(node, ast.Call):
-            self._read_call(node)
-
-    def _read_call(self, call: ast.Call) -> None:
-        root = self._site.root.name.rpartition(".")[2]
-        if root in (last_name(call), last_name(getattr(call.func, "value", call))):
-            for name, argument in zip(self._site.parameters, call.args, strict=False):
-                self._note(name, argument)
-        elif last_name(call) == "parametrize" and len(call.args) > 1:
-            names = [name for text in self._constants(call.args[0]) for name in re.findall(r"\w+", str(text))]
-            for row in getattr(call.args[1], "elts", []):
+        elif isinstance(node, ast.Call) and last_name(node) == "parametrize" and len(node.args) > 1:
+            names = [name for text in self._constants(node.args[0]) for name in re.findall(r"\w+", str(text))]
+            for row in getattr(node.args[1], "elts", []):
                 for name, value in zip(names, getattr(row, "elts", []) if names[1:] else [row], strict=False):
                     self._note(name, value)
+
+    def _calls_the_site(self, call: ast.Call) -> bool:
+        root = self._site.root.name.rpartition(".")[2]
+        return root in (last_name(call), last_name(getattr(call.func, "value", call)))
+
+    def _read_arguments(self, call: ast.Call, caller: ast.AST) -> None:
+        assignments = [node for node in ast.walk(caller) if isinstance(node, ast.Assign) and calls(node, "contiguous")]
+        made_contiguous = {name for assignment in assignments for name in stores(assignment)}
+        # A script's own tensors say nothing about those of other callers.
+        is_a_wrapper = isinstance(caller, Function) and caller in self._wrappers
+        for name, argument in zip(self._site.parameters, call.args, strict=False):
+            self._note(name, argument)
+            is_contiguous = is_a_wrapper and (last_name(argument) in {"contiguous", *made_contiguous})
+            self._is_passed_contiguous[name] = is_contiguous and self._is_passed_contiguous.get(name, True)
 
     def _note(self, name: str, *values: ast.AST) -> None:
         if name:

@@ -15,6 +15,7 @@ from kernelhone.sandbox.protocol import CompiledLaunch, ObservedTensor
 NAMED_OFFSETS = re.compile(r"cu_|cum|offs|indptr|start|bound", re.IGNORECASE)
 NAMED_LENGTHS = re.compile(r"len|count|size|num_", re.IGNORECASE)
 NAMED_INDICES = re.compile(r"idx|ind(ex|ices)|ids?\b|slot|table|map|order|target|label|pos", re.IGNORECASE)
+_NAMED_COUNT = re.compile(r"(\b|_)(n|num|total)_|vocab|experts|classes|bins|\bE$", re.IGNORECASE)
 _WIDE_INTEGERS = ("int16", "int32", "int64")
 # Among fewer values than this, one sign or one order may be chance.
 _MIN_EVIDENCE = 8
@@ -28,8 +29,13 @@ def observe(site: Site, workers: WorkerPool) -> None:
         observed = baseline.runner.observed_inputs(call)
         has_integers = not all(tensor.is_float for tensor in capture.tensors)
         launches = baseline.compiler.compile([(call, None)], describe=True)[0].launches if has_integers else []
-        capture.domains = infer(capture.tensors, observed.tensors, _uses_by_input(capture, launches))
         capture.options, capture.scalars, capture.members = observed.options, observed.scalars, observed.members
+        uses = _uses_by_input(capture, launches)
+        if uses and workers.expectations(site, [call.probe])[0].changes_inputs:
+            # The host may write where the kernels read.
+            for use in (use for use in uses.values() if use.addresses == {"load"}):
+                use.addresses.add("store")
+        capture.domains = infer(capture, observed.tensors, uses)
         _free_chance_signs(site, capture, workers)
 
 
@@ -65,15 +71,18 @@ def _uses_by_input(capture: Capture, launches: list[CompiledLaunch]) -> dict[int
     return dict(found)
 
 
-def infer(specs: list[TensorSpec], observed: list[ObservedTensor], uses: dict[int, IntegerUse]) -> list[TensorDomain]:
-    domains = []
+def infer(capture: Capture, observed: list[ObservedTensor], uses: dict[int, IntegerUse]) -> list[TensorDomain]:
+    domains, specs = [], capture.tensors
+    # An argument such as `num_experts` bounds indices just as an axis does.
+    counts = [value for name, value in capture.options.items() if type(value) is int and _NAMED_COUNT.search(name)]
+    stated = [TensorSpec(shape=[count], strides=[1], dtype="float32", item_bytes=4) for count in counts if count > 1]
     for index, (spec, seen) in enumerate(zip(specs, observed, strict=True)):
         domain = TensorDomain(name=seen.name, requires_grad=seen.requires_grad)
         if spec.is_float:
             domain.kind = _float_kind(spec, seen)
         elif seen.rows:
             others = [other for number, other in enumerate(specs) if number != index]
-            _describe_integers(domain, spec, seen, uses.get(index), others)
+            _describe_integers(domain, spec, seen, uses.get(index), others + stated)
         domains.append(domain)
     _find_starts(domains, observed)
     return domains
@@ -106,13 +115,18 @@ def _integer_kind(spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None
     values, is_vector = seen.rows[0], len(spec.shape) == 1 and seen.lowest >= 0
     if is_vector and seen.is_sorted and len(values) > 1:
         has_an_extra_entry = len(values) not in sizes and (values[-1] in sizes or len(values) - 1 in sizes)
-        if values[0] == 0 and (has_an_extra_entry or (is_named[NAMED_OFFSETS] and values[-1] in sizes)):
+        fills_a_size = is_named[NAMED_OFFSETS] and values[-1] in sizes and values[-1] > len(values)
+        if values[0] == 0 and (has_an_extra_entry or fills_a_size):
             return "offsets"
-        if values[-1] in sizes and is_named[NAMED_OFFSETS]:
+        if fills_a_size:
             return "ends"
     is_a_limit = is_named[NAMED_LENGTHS] or bool(use and use.limits and not is_named[NAMED_INDICES])
+    # Where no kernel takes it, the host may have turned it into offsets.
+    may_be_counts = is_a_limit or (use is None and not is_named[NAMED_INDICES])
+    if may_be_counts and is_vector and len(values) > 1 and sum(values) in sizes:
+        return "counts"
     if is_a_limit:
-        return "counts" if is_vector and len(values) > 1 and sum(values) in sizes else "lengths"
+        return "lengths"
     everything = sorted(itertools.chain(*seen.rows))
     return "permutation" if spec.elements > 2 and everything == list(range(spec.elements)) else "indices"
 

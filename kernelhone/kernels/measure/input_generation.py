@@ -35,7 +35,6 @@ class Sizes:
             outer = [tensor.shape[0] for tensor in indices]
         self.outer = [size for size in dict.fromkeys(outer) if size > 1][:_MAX_OUTER_SIZES]
         self.inner = list(dict.fromkeys(widths))[:2]
-        self.has_floats = any(tensor.is_float for tensor in capture.tensors)
         self.has_halves = any(tensor.is_float and tensor.item_bytes == 2 for tensor in capture.tensors)
 
 

@@ -8,10 +8,14 @@ from kernelhone import cancel
 from kernelhone.errors import CompileError, SandboxError, WorkerLostError
 from kernelhone.evidence import Capture, Device, Interpreter, Launch, Probe, Site, Symbol
 from kernelhone.kernels.ir.resources import describe
+from kernelhone.kernels.measure.input_generation import probe_bytes
 from kernelhone.ledger import Sources
 from kernelhone.sandbox.protocol import Call, DryRunResult, Expectation, Fault, Gpu, Outcome
 from kernelhone.sandbox.requests import Executor, Inspection
 from kernelhone.sandbox.worker_client import Worker, error_for
+
+_MAX_BAND_BYTES = 64 << 20
+_PAGE_BYTES = 4096
 
 
 def call_of(site: Site, probe: Probe) -> Call:
@@ -91,8 +95,11 @@ class WorkerPool:
 
     def expect(self, site: Site, probe: Probe, strictly: bool = False) -> Expectation:
         """Runs the baseline on the probe, and leaves its results in its worker."""
+        # A tensor that is too small for a guess at the sizes is overrun by about as much as the others hold.
+        capture = site.capture(probe.capture)
+        band_bytes = min(_MAX_BAND_BYTES, _PAGE_BYTES * (4 + 4 * probe_bytes(capture, probe) // _PAGE_BYTES))
         try:
-            expectation = self.baseline.runner.expect(call_of(site, probe), strictly)
+            expectation = self.baseline.runner.expect(call_of(site, probe), band_bytes if strictly else None)
         except SandboxError as error:
             # A kernel that runs far outside its tensors takes its process with it.
             strays, does_not_compile = isinstance(error, WorkerLostError), isinstance(error, CompileError)

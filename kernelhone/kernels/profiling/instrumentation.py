@@ -36,7 +36,8 @@ def instrumented_sources(code: Codebase, marks: list[StepPoint], sites: list[Sit
 def with_sites_recorded(code: Codebase, marks: list[StepPoint], sites: list[Site], patch: Sources) -> Instrumented:
     """The files for a run that records the sites' calls. `patch` holds the files in which `code` is not the base."""
     launch_sites = [site.id for site in sites if site.kind == "launch"]
-    return Instrumented(patch | instrumented_sources(code, marks, sites), [site.id for site in sites], launch_sites)
+    sources = patch | instrumented_sources(code, marks, sites)
+    return Instrumented(sources, [site.id for site in sites], launch_sites, patch)
 
 
 def _bodies(source: SourceFile, mark: StepPoint) -> list[list[ast.stmt]]:

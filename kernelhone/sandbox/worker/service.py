@@ -23,7 +23,7 @@ from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
 from .replay.other_gpus import OtherGpus
 from .replay.perturb import StrayProbeError, UndefinedProbeError
-from .runtime.guarded_memory import Arena, trim
+from .runtime.guarded_memory import GUARD_BYTES, Arena, trim
 from .triton_compat import autotuner, compiler
 
 Document = dict[str, Any]
@@ -142,13 +142,13 @@ class Service:
     def graph_break(self, call: Document, dynamic: bool) -> str:
         return dynamo.graph_break(self._replay(call), dynamic)
 
-    def expect(self, call: Document, strictly: bool) -> Document:
+    def expect(self, call: Document, input_band_bytes: int | None) -> Document:
         self._expected = self._cached_replay = None
         hot_swap.activate(None)
         try:
             with launches.noting() as noted:
-                self._expected = expected = Expected(call)
-            if strictly:
+                self._expected = expected = Expected(call, input_band_bytes or GUARD_BYTES)
+            if input_band_bytes:
                 expected.confirm()
         except UndefinedProbeError as error:
             return {"undefined": str(error), "strays": isinstance(error, StrayProbeError)}

@@ -20,6 +20,7 @@ from kernelhone.sandbox.protocol import DryRunResult
 
 _MAX_WIDTH = 1 << 17
 _MAX_PROBES = 32
+_SEVERAL = 3
 _MAX_SKETCHES = 400
 # These limits are keyed by whether there is a GPU. The interpreter takes milliseconds for each program.
 _MAX_BYTES = {True: 1 << 30, False: 8 << 20}
@@ -54,6 +55,10 @@ def _sizes_around(capture: Capture, base: Probe, dimension: Dimension, threshold
 def _features(branch_count: int, thresholds: list[Threshold], sketch: DryRunResult) -> set[_Feature]:
     """What one dry run exercised. A sketch numbers the watched branches first, and the thresholds after them."""
     features = {_Feature(branch, 1) for branch in sketch.reached if branch < branch_count}
+    if any(threshold.is_new for threshold in thresholds):
+        # Work may be split by a threshold in ways that its own term does not show.
+        axes = [(launch.kernel, *axis) for launch in sketch.launches for axis in enumerate(launch.grid)]
+        features |= {_Feature((kernel, axis), min(_SEVERAL, programs) - _SEVERAL) for kernel, axis, programs in axes}
     for index, threshold in enumerate(thresholds, branch_count):
         if not threshold.is_new:
             if sketch.terms.get(index, 0) > threshold.number:

@@ -19,6 +19,16 @@ def _compiled_branches(checker: Checker, additions: Additions, call: Call, repla
     return sketch.reached | {number for number, branch in enumerate(additions.branches) if branch.symbol in missed}
 
 
+def _reached_by_refused_empty_inputs(checker: Checker, additions: Additions) -> set[int]:
+    """The host branches that handle an empty input on which the baseline fails, so that nothing can be compared."""
+    empty = [call for call in checker.undefined if 0 in call.probe.sizes.values()]
+    try:
+        sketches = checker.case.candidate_version.compiler.sketch(empty, additions.stretches)
+    except SandboxError:
+        return set()
+    return {number for sketch in sketches for number in sketch.reached if not additions.branches[number].kernel}
+
+
 def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[int]]:
     """The numbers of the branches that no counted probe ran, in two lists: gaps and notes.
 
@@ -44,11 +54,12 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
         if in_kernels := {number for number in found if remaining[number].kernel}:
             found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
+    for_empty_inputs = _reached_by_refused_empty_inputs(checker, additions) if remaining else set()
     gaps: list[int] = []
     notes: list[int] = []
     for number, branch in remaining.items():
         needs_a_gpu = branch.is_about_the_device and not can_time
-        if branch.fallback or needs_a_gpu:
+        if branch.fallback or needs_a_gpu or number in for_empty_inputs:
             notes.append(number)
         else:
             gaps.append(number)

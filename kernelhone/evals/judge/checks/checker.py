@@ -43,7 +43,7 @@ class Checker:
 
     case: GateInput
     counted: list[Probe] = field(default_factory=list)
-    undefined: int = 0
+    undefined: list[Call] = field(default_factory=list)
     # Only the workload's own calls count here. Where a probe's result cancels to nothing, any version's error is huge.
     worst_error: float = 0
     # The largest error that is beyond the policy, and that a lower precision explains.
@@ -77,7 +77,7 @@ class Checker:
         if comparison.undefined and is_real:
             raise UncheckableError(f"on the workload's own call of `{site.root.name}`, {comparison.undefined}")
         if comparison.undefined:
-            self.undefined += 1
+            self.undefined.append(call_of(site, probe))
         elif not comparison.fault:
             self.counted.append(probe)
         self.oracles.update(comparison.oracles)
@@ -106,7 +106,8 @@ class Checker:
         expectation = workers.expect(site, expected)
         if expectation.undefined:
             return Comparison(undefined=expectation.undefined)
-        changes_structure = probe.patterns or probe.arguments or probe.given or probe.dimensions
+        is_ordinary = probe.values in ("captured", "fresh", "shifted")
+        changes_structure = is_ordinary and (probe.patterns or probe.arguments or probe.given or probe.dimensions)
         if changes_structure and not expectation.is_sound:
             return Comparison(undefined="the baseline strays or gives NaN")
         return self._compare(call_of(site, probe), run)

@@ -16,12 +16,13 @@ from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.ir.range_analysis import overflowing_offset
 from kernelhone.kernels.measure.input_generation import Sizes, resized_bytes, with_related_sizes
 from kernelhone.kernels.measure.worker_pool import Version, call_of
-from kernelhone.sandbox.protocol import Compilation
+from kernelhone.sandbox.protocol import Call, Compilation
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 # This is 1.5 times what 32 bits can index, so that the offsets that overflow are not just a masked tail.
 _ELEMENTS = 3 << 30
 _ROWS = 70_000
+_MAX_WIDE_TENSORS = 2
 # Host code that raises one of these exceptions is refusing the call on purpose.
 _REFUSALS = ("AssertionError", "ValueError")
 
@@ -44,8 +45,13 @@ def _probes(capture: Capture) -> Iterator[Probe]:
             for new in (_ROWS, _ELEMENTS // (holder.elements // size)):
                 # With the same remainder, Triton can reuse the kernel that it has compiled.
                 yield Probe(capture=capture.id, sizes={size: new + (size - new) % 16}, axes=axes)
-    if sizes.inner and sizes.has_floats:
-        yield Probe(capture=capture.id, layout="wide")
+    # A few scales are no view of a tensor of billions of elements.
+    matrices = [
+        index
+        for index, tensor in enumerate(capture.tensors)
+        if tensor.is_float and tensor.shape[1:] and tensor.shape[-1] > 1 and 4 * tensor.elements >= largest.elements
+    ]
+    yield from (Probe(capture=capture.id, layout="wide", only=index) for index in matrices[:_MAX_WIDE_TENSORS])
 
 
 def _site_probes(case: GateInput, site: Site) -> list[Probe]:
@@ -67,7 +73,8 @@ def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
 
 
 def _compile(version: Version, site: Site, probes: list[Probe], describe: bool = True) -> list[Compilation]:
-    return version.compiler.compile([(call_of(site, probe), None) for probe in probes], describe=describe, meta=True)
+    jobs: list[tuple[Call, str | None]] = [(call_of(site, probe), None) for probe in probes]
+    return version.compiler.compile(jobs, describe=describe, meta=True, optional=True)
 
 
 @contextlib.contextmanager

@@ -18,8 +18,8 @@ def _difference(probe: Probe, base: Probe) -> dict[str, Any]:
     for name, value in probe:
         if value != (old := getattr(base, name)):
             is_table = isinstance(value, dict)
-            found[name] = {key: item for key, item in value.items() if old.get(key) != item} if is_table else value
-    return found
+            found[name] = dict(entry for entry in value.items() if entry not in old.items()) if is_table else value
+    return {name: value for name, value in found.items() if value != {}}
 
 
 def _kind(change: dict[str, Any]) -> str | None:
@@ -28,12 +28,14 @@ def _kind(change: dict[str, Any]) -> str | None:
     sizes = {**change.get("sizes", {}), **change.get("dimensions", {})}
     if not change or is_extreme or 0 in sizes.values() or change.keys() & {"stale", "unread", "autotune_config"}:
         return None
+    if len(change.keys() & {"patterns", "dtypes"}) > 1:
+        return None
     if given := change.get("given"):
         return str(given[0].name)
     for name in ("arguments", "patterns"):
         if name in change:
             return f"{name} {next(iter(change[name]))}"
-    return str(sorted(map(str, sizes))) if sizes else next(name for name in _CHANCES if name in change)
+    return str(sorted(map(str, sizes))) if sizes else next((name for name in _CHANCES if name in change), None)
 
 
 def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:

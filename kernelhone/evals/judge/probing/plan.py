@@ -16,7 +16,7 @@ from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain import probes as derive
 from kernelhone.kernels.domain.dimensions import with_others_cut
-from kernelhone.kernels.measure.input_generation import blocks, probe_bytes, ragged
+from kernelhone.kernels.measure.input_generation import Sizes, blocks, probe_bytes, ragged
 from kernelhone.kernels.measure.worker_pool import call_of
 
 _MAX_AUTOTUNE_CONFIGS = 64
@@ -27,6 +27,8 @@ _COMBINATIONS_TO_SEARCH = 128
 _MAX_GROWTH = 4
 # The interpreter takes milliseconds for each program.
 _CHEAP_PROGRAMS = 128
+# A dimension of this size is long enough as it is.
+_LONG = 64
 
 
 class Plan:
@@ -40,11 +42,21 @@ class Plan:
         is_affordable = case.profile.device.can_time or probe_bytes(capture, self._on_path) <= _MAX_GROWTH * limit_bytes
         self.base = self._on_path if is_affordable else self.domain.base
         self._max_bytes = _MAX_GROWTH * max(limit_bytes, probe_bytes(capture, self.base))
+        self._is_base_on_path = is_affordable
+        self._grow_axes_of_one()
+
+    def _grow_axes_of_one(self) -> None:
+        """A batch of one hides a wrong stride or a wrong index, so the base gets two wherever it can."""
+        for dimension in (dimension for dimension in self.domain.dimensions if dimension.size == 1):
+            grown = dimension.resized(self.base, 2)
+            keeps_path = self._bases.path(self.base) <= self._bases.path(grown)
+            if keeps_path and self._is_affordable(grown) and self._is_sound(grown):
+                self.base = grown
 
     def _moved(self, probe: Probe) -> Probe:
         """A probe of the domain, which departs from the smallest call, as the same departure from the base."""
         own = {size: new for size, new in probe.sizes.items() if self.domain.base.sizes.get(size) != new}
-        return probe.model_copy(update={"sizes": self.base.sizes | own})
+        return probe.model_copy(update={"sizes": self.base.sizes | own, "dimensions": self.base.dimensions})
 
     def judges_precision(self, probe: Probe) -> bool:
         """Huge values are there to show overflow, and an unstated dtype to show that it still works."""
@@ -60,12 +72,13 @@ class Plan:
             *derive.other_integers(capture, base),
             *(self._moved(probe) for probes in domain.options.values() for probe in probes),
             *derive.other_values(capture, domain, base),
-            *(derive.other_values(capture, domain, self._on_path) if self._on_path != base else ()),
+            *(derive.other_values(capture, domain, self._on_path) if not self._is_base_on_path else ()),
             *domain.unread,
             *derive.other_gradients(capture, base, self._site.kind == "autograd"),
             *self._other_sizes(),
-            *derive.other_layouts(capture, base, has_backward=self._site.kind == "autograd"),
+            *derive.other_layouts(capture, domain, base, has_backward=self._site.kind == "autograd"),
             *derive.other_dtypes(capture, domain, base),
+            *self._long_sums(),
         ]
         return _distinct(probes)
 
@@ -91,14 +104,27 @@ class Plan:
             yield from itertools.islice(filter(self._is_affordable, cuts), 1)
         yield from filter(self._is_affordable, derive.other_ratios(dimensions, self.base, constants))
 
-    def _is_affordable(self, probe: Probe) -> bool:
+    def _long_sums(self) -> Iterator[Probe]:
+        """In half precision, each dimension much longer. A sum that is kept in that precision then falls behind."""
+        capture, dimensions = self._capture, self.domain.dimensions
+        half = self.domain.dtypes.get("float16")
+        if not (half or Sizes(capture).has_halves):
+            return
+        repeats = {index: "repeated" for index, tensor in enumerate(capture.domains) if tensor.may_repeat}
+        base = self.base.changed(values="shifted", patterns=repeats, dtypes=half.dtypes if half else {})
+        for dimension in (dimension for dimension in dimensions if dimension.size_in(base) < _LONG):
+            longer = (dimension.resized(base, dimension.size_in(base) * factor) for factor in (16, 8, 4))
+            cuts = (cut for probe in longer for cut in with_others_cut(probe, dimension, dimensions))
+            yield from itertools.islice((cut for cut in cuts if self._is_affordable(cut, 2)), 1)
+
+    def _is_affordable(self, probe: Probe, times: int = 1) -> bool:
         if probe_bytes(self._capture, probe) > self._max_bytes:
             return False
         if self._case.profile.device.can_time:
             return True
         sketches = self._case.workers.dry_runs(self._site, [self.base, probe])
         usual, programs = (sum(launch.programs for launch in sketch.launches) for sketch in sketches)
-        return programs <= max(_CHEAP_PROGRAMS, 2 * usual)
+        return programs <= times * max(_CHEAP_PROGRAMS, 2 * usual)
 
     def around_thresholds(self) -> list[Probe]:
         """Probes on both sides of the new tests of a size or of the GPU's generation."""

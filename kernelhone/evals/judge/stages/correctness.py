@@ -124,7 +124,7 @@ def rule(case: GateInput) -> GateResult | None:
     failures = _first_failure(checker, additions)
     candidate.correctness = Correctness(
         probes=len(checker.counted),
-        undefined_probes=checker.undefined,
+        undefined_probes=len(checker.undefined),
         oracles=sorted(checker.oracles),
         worst_error=checker.worst_error,
     )

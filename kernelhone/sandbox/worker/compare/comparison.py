@@ -13,7 +13,7 @@ import torch
 
 from ..runtime.guarded_memory import same_bits
 from . import tolerance
-from .expected import Expected, count_where
+from .expected import Expected
 from .shared_memory import SharedResults
 
 _WIDENED = "the baseline on widened inputs"
@@ -101,10 +101,7 @@ class Comparer:
         """What is wrong with the result beyond its precision. A lack of that is noted in the outcome."""
         expected = self._expected
         if self._probe["values"] == "nan" and expected.has_nan:
-            # How far a NaN spreads depends on the tiling, so it need only come out.
-            had_nan = not name.startswith("gradient") and count_where(self._first.tensors[name], torch.isnan)
-            is_lost = had_nan and not count_where(got, lambda piece: ~piece.isfinite())
-            return "is finite, where the baseline passes on a NaN of its input" if is_lost else ""
+            return self._lost_nan(name, got)
         runs = (_real(self._first.tensors[name]), _real(expected.second[name]))
         if runs[0].is_floating_point():
             return self._bug_in_floats(name, runs, _real(got))
@@ -115,6 +112,16 @@ class Comparer:
         for own in self._draws(name, range(_DRAWS), 0) if result.fault(got) else ():
             result.allow(own)
         return result.fault(got)
+
+    def _lost_nan(self, name: str, got: torch.Tensor) -> str:
+        """A NaN must come out wherever its input matters. How much further it spreads depends on the tiling."""
+        first = self._first.tensors[name]
+        if name.startswith("gradient") or not first.is_floating_point():
+            return ""
+        is_lost = first.float().isnan() & got.to(first.device).float().isfinite()
+        if is_lost.any() and (is_lost & self._expected.moved_by_the_nans.get(name, False)).any():
+            return "is finite, where the baseline passes on a NaN of its input"
+        return ""
 
     def _draws(self, name: str, numbers: range, jitter: float | None) -> Iterator[torch.Tensor]:
         """More results of the baseline. Under `exact`, its inputs never move."""

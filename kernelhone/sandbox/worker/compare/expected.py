@@ -12,8 +12,9 @@ from ..errors import explain
 from ..replay import deserialize
 from ..replay.backward import SECOND_BACKWARD
 from ..replay.call import Observation, Replay
+from ..replay.deserialize import Precision
 from ..replay.perturb import StrayProbeError, UndefinedProbeError
-from ..runtime.guarded_memory import Arena, poison_value, same_bits
+from ..runtime.guarded_memory import GUARD_BYTES, Arena, poison_value, same_bits
 from . import tolerance
 
 # For each capture, the flaws of the workload's own call: the names of the results that it leaves partly unwritten, and
@@ -38,7 +39,7 @@ def _may_hold_poison(tensor: torch.Tensor) -> bool:
     return bool((tensor == poison_value(tensor.dtype, 0)).any())
 
 
-def count_where(tensor: torch.Tensor, test: Any) -> int:
+def _count_where(tensor: torch.Tensor, test: Any) -> int:
     """How many of a float tensor's elements pass a test such as `torch.isnan`."""
     return sum(int(test(piece.float()).sum()) for (piece,) in tolerance.pieces(tensor) if piece.is_floating_point())
 
@@ -55,8 +56,8 @@ def stays_near(baseline: torch.Tensor, other: torch.Tensor) -> bool:
 class Expected:
     """The baseline's results on one probe. Making one raises `UndefinedProbeError` unless they are well defined."""
 
-    def __init__(self, request: dict[str, Any]) -> None:
-        self.request, probe = request, request["probe"]
+    def __init__(self, request: dict[str, Any], input_band_bytes: int = GUARD_BYTES) -> None:
+        self.request, self._input_band_bytes, probe = request, input_band_bytes, request["probe"]
         self.is_captured_call = probe | _CAPTURED == probe
         if not self.is_captured_call and probe["capture"] not in _captured_flaws:
             with contextlib.suppress(UndefinedProbeError):
@@ -79,16 +80,16 @@ class Expected:
         results = [
             tensor for name, tensor in self.first.tensors.items() if name in self.first.facts or not probe["unread"]
         ]
-        self.has_nan = may_be_unwritten and any(count_where(tensor, torch.isnan) for tensor in results)
+        self.has_nan = may_be_unwritten and any(_count_where(tensor, torch.isnan) for tensor in results)
         self.has_nan = self.has_nan and self._is_new(_NAN)
         self.spreads_infinity = probe["values"] == "masked" and self._spreads_infinity()
 
     def _spreads_infinity(self) -> bool:
-        given = sum(count_where(tensor.detach(), torch.isinf) for tensor in Replay(self.request).load()[1])
-        return any(count_where(tensor, torch.isinf) > given for tensor in self.first.tensors.values())
+        given = sum(_count_where(tensor.detach(), torch.isinf) for tensor in Replay(self.request).load()[1])
+        return any(_count_where(tensor, torch.isinf) > given for tensor in self.first.tensors.values())
 
     def _run(self, poison: int) -> Observation:
-        observation = Replay(self.request, Arena(poison)).observe()
+        observation = Replay(self.request, Arena(poison, input_band_bytes=self._input_band_bytes)).observe()
         if not observation.in_bounds and not self.is_captured_call:
             # The write may have gone past the guard band, into a capture that is held in memory.
             deserialize.read.cache_clear()
@@ -141,9 +142,17 @@ class Expected:
     def other_run(self, number: int, jitter: float | None) -> dict[str, torch.Tensor]:
         """The results of one more run. With a `jitter`, each input moves by that fraction or by its last place."""
         if (number, jitter) not in self._other_runs:
-            observation = Replay(self.request, jitter=None if jitter is None else (number, jitter)).observe()
-            self._other_runs[number, jitter] = observation.tensors
+            precision = Precision(jitter=None if jitter is None else (number, jitter))
+            self._other_runs[number, jitter] = Replay(self.request, precision=precision).observe().tensors
         return self._other_runs[number, jitter]
+
+    @functools.cached_property
+    def moved_by_the_nans(self) -> dict[str, torch.Tensor]:
+        """The elements that really depend on the inputs that are NaN. Others are NaN only by way of `0 * NaN`."""
+        low, high = (Replay(self.request, precision=Precision(nan_as=value)).observe().tensors for value in (0.0, 60.0))
+        return {
+            name: low[name] != high[name] for name in low.keys() & high.keys() if low[name].shape == high[name].shape
+        }
 
     def written_bytes(self) -> int:
         """A floor on the bytes that any correct call writes: its largest result in memory of its own."""

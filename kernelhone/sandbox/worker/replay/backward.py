@@ -8,22 +8,26 @@ from typing import Any
 import torch
 
 from ..runtime.pytree import leaves
-from .perturb import redraw
+from .perturb import gradient_layout, lay_out, redraw
 
 SECOND_BACKWARD = " in a second backward"
 
 
 class Backward:
-    """The backward pass of one probe. `mode` is the probe's `backward`."""
+    """The backward pass of one probe."""
 
-    def __init__(self, mode: str) -> None:
-        self._mode = mode
+    def __init__(self, probe: dict[str, Any]) -> None:
+        self._mode, self._layout = probe["backward"], gradient_layout(probe)
         # These are kept, so that a timed call does not pay for drawing them.
         self._drawn: dict[int, torch.Tensor] = {}
 
     def _draw(self, number: int, output: torch.Tensor) -> torch.Tensor:
         if number not in self._drawn or self._drawn[number].shape != output.shape:
-            self._drawn[number] = redraw(torch.ones_like(output), "fresh", number)
+            drawn = redraw(torch.ones(output.shape, dtype=output.dtype, device=output.device), "fresh", number)
+            strides, _ = lay_out(drawn.shape, drawn.stride(), self._layout)
+            if 0 not in strides:
+                drawn = torch.empty_strided(drawn.shape, strides, dtype=drawn.dtype, device=drawn.device).copy_(drawn)
+            self._drawn[number] = drawn.as_strided(drawn.shape, strides)
         return self._drawn[number]
 
     def _pairs(self, result: Any, incoming: list[Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -57,18 +57,18 @@ class Replay:
         arena: Arena | None = None,
         oracle: Literal["", "baseline", "reference"] = "",
         kind: type[Deserialized] = Deserialized,
-        jitter: tuple[int, float] | None = None,
+        precision: Precision | None = None,
     ) -> None:
         self.request, self.probe = request, request["probe"]
         self.arena, self._oracle = arena or Arena(0), oracle
         call, gradients = capture_folders(request)
         self.widened = bool(oracle) or self.probe["widened"]
-        precision = Precision(narrowest_floats(call, self.probe) if self.widened else (), jitter)
+        precision = replace(precision or Precision(), widen=narrowest_floats(call, self.probe) if self.widened else ())
         # Tuning would compile every configuration for each call that the workload never made.
         self.is_synthetic = self.widened or any(self.probe[field] for field in _SYNTHETIC)
         self._call = kind(call, request, self.arena, precision)
         self._gradients = kind(gradients, request, self.arena, precision) if os.path.isdir(gradients) else None
-        self._backward = Backward(self.probe["backward"])
+        self._backward = Backward(self.probe)
         self._kept: tuple[dict[str, Any], list[torch.Tensor]] | None = None
         if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
             raise UndefinedProbeError("the call has no incoming gradient")
@@ -248,9 +248,16 @@ class Replay:
         if (region := self._call.regions.get(index)) is None:
             raise UndefinedProbeError("the tensor shares its memory")
         self._kept, self.mutated = self.load(), []
-        region.copy_(redraw(region, "shifted", index))
+        # Integers held the captured values before they got the probe's pattern.
+        refilled = [int(number) for number in self.probe["patterns"]] or [index]
+        if self.probe["patterns"]:
+            earlier = Replay(self.request | {"probe": self.probe | {"patterns": {}, "stale": None}}).load()[1]
+            for number in refilled:
+                self._call.regions[number].copy_(earlier[number])
+        else:
+            region.copy_(redraw(region, "shifted", index, self.request["domains"][index]["kind"]))
         self.prepare(Observation())()
-        torch.autograd.graph.increment_version(self._kept[1][index])
+        torch.autograd.graph.increment_version([self._kept[1][number] for number in refilled])
         self.mutated = self.inputs
         # The true values now arrive late, so work on a stream that does not wait for them reads the others.
         hold_stream()

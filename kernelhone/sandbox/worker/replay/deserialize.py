@@ -41,10 +41,12 @@ def read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
 
 @dataclass(frozen=True)
 class Precision:
-    """How a replay's floats differ from the probe's: the dtypes to widen, and the seed and least size of a jitter."""
+    """How a replay's floats differ from the probe's."""
 
     widen: tuple[torch.dtype, ...] = ()
+    # A seed, and the least fraction to move each value by.
     jitter: tuple[int, float] | None = None
+    nan_as: float | None = None
 
 
 def narrowest_floats(folder: str, probe: dict[str, Any]) -> tuple[torch.dtype, ...]:
@@ -90,8 +92,8 @@ class Deserialized:
         self._domains = list((self._is_call and request["domains"]) or [_FREE] * len(self._specs))
         self._seed = zlib.crc32(f"{self._is_call} {probe['values']} {probe['sizes']} {probe['seed']}".encode())
         for given in probe["given"] if self._is_call else []:
-            pieces = [*pieces, self._invent(given, len(pieces))]
-            sizes.append(pieces[-1].numel())
+            piece, size = self._invent(given, len(pieces))
+            pieces, sizes = [*pieces, piece], [*sizes, size]
         self._shapes = [self._shape(index) for index in range(len(self._specs))]
         self._views: dict[int, torch.Tensor] = {}
         # The memory that is watched for changes: each view or else its whole storage, by its first tensor's index.
@@ -100,14 +102,15 @@ class Deserialized:
         self._longest: dict[int, int] = {}
         self._build(sizes, pieces)
 
-    def _invent(self, given: dict[str, Any], storage: int) -> torch.Tensor:
-        """Adds a tensor that the workload never passed as if it had been captured, and returns its bytes."""
+    def _invent(self, given: dict[str, Any], storage: int) -> tuple[torch.Tensor, int]:
+        """Adds a tensor that the workload never passed as if it had been captured. Returns a sample and its size."""
         device = max(self._specs, key=lambda spec: math.prod(spec["shape"]))["device"]
-        tensor = integers.invent(given).to(device, getattr(torch, given["dtype"])).contiguous()
+        dtype = getattr(torch, given["dtype"])
+        whole = torch.empty(given["shape"], dtype=dtype, device="meta")
         placement = {"storage": storage, "offset": 0, "device": device, "leaf": True, "parameter": False}
-        self._specs.append(describe(tensor) | placement | {"requires_grad": given["requires_grad"]})
+        self._specs.append(describe(whole) | placement | {"requires_grad": given["requires_grad"]})
         self._domains.append(given)
-        return raw_bytes(tensor)
+        return raw_bytes(integers.invent(given).to(device, dtype)), whole.nbytes
 
     def _shape(self, index: int) -> list[int]:
         shape = perturb.resized_shape(self._specs[index]["shape"], self._probe, self._domains[index])
@@ -139,14 +142,12 @@ class Deserialized:
                 self._build_storage(raw, specs, values)
 
     def _layout(self, index: int) -> str:
-        layout: str = self._probe["layout"]
-        if layout in ("expanded", "dense"):
-            # Autograd hands over an expanded gradient after a sum, and a dense one elsewhere.
-            return "captured" if self._is_call else layout
-        if self._probe["only"] is None:
-            return layout if "float" in self._specs[index]["dtype"] else "captured"
-        # The number -1 stands for the incoming gradients.
-        return layout if self._probe["only"] == (index if self._is_call else -1) else "captured"
+        if not self._is_call:
+            return perturb.gradient_layout(self._probe)
+        layout, only = str(self._probe["layout"]), self._probe["only"]
+        is_chosen = "float" in self._specs[index]["dtype"] if only is None else only == index
+        # Autograd hands over an expanded gradient after a sum, and a dense one elsewhere.
+        return layout if is_chosen and layout not in ("expanded", "dense") else "captured"
 
     def ties(self) -> dict[int, int]:
         """Maps each captured size, stride, longest length, and count of elements or rows to its new value."""
@@ -196,6 +197,8 @@ class Deserialized:
             drawn = drawn.clone(memory_format=torch.contiguous_format)
             for start, stop in ranges:
                 drawn.view(-1)[start:stop] = float("nan")
+        if self._precision.nan_as is not None and not is_integer and drawn.element_size() > 1:
+            drawn = drawn.masked_fill(drawn.isnan(), self._precision.nan_as)
         if self._precision.jitter:
             drawn = perturb.jitter(drawn, *self._precision.jitter)
         return drawn.to(_WIDER[drawn.dtype]) if drawn.dtype in self._precision.widen else drawn

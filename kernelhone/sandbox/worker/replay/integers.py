@@ -15,6 +15,7 @@ _SEGMENTS = ("counts", "offsets", "starts", "ends")
 _DRAWN_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Segments that are all multiples of this much or more were padded to a block.
 _MIN_ALIGNMENT = 8
+_SAMPLE_ELEMENTS = 4099
 
 
 @dataclass
@@ -75,12 +76,13 @@ class Integers:
         return 1 - flags if self.pattern == "flipped" else flags
 
     def _lengths(self, lengths: torch.Tensor) -> torch.Tensor:
-        limit = int(lengths.max())
+        longest = limit = int(self.captured.max())
         if self._old_bound and self.bound is not None:
             # Where no length reached the bound, they may be positions, which must stay below it.
-            limit = self.bound if limit == self._old_bound else self.bound - 1
-            lengths = (lengths * self.bound // self._old_bound).clamp(min=1).where(lengths > 0, lengths)
-            lengths = lengths.clamp(max=max(0, limit))
+            limit = max(0, self.bound if longest == self._old_bound else self.bound - 1)
+            # The longest reaches the new bound, or a size just past a threshold would change nothing.
+            if self.bound != self._old_bound and longest > 0:
+                lengths = (lengths * limit // longest).clamp(min=min(1, limit)).where(lengths > 0, lengths)
         if self.pattern == "full":
             return torch.full_like(lengths, limit)
         if self.pattern == "uneven":
@@ -176,6 +178,8 @@ def segment_lengths(tensor: torch.Tensor, kind: str, total: int | None) -> torch
 
 def _adding_up_to(weights: torch.Tensor, total: int, alignment: int) -> torch.Tensor:
     """Counts of `alignment` each, in proportion to the weights. Only a weight of zero gives an empty segment."""
+    if not total:
+        return torch.zeros_like(weights)
     is_used = weights > 0
     spare = total // alignment - int(is_used.sum())
     if total % alignment or spare < 0 or not is_used.any():
@@ -199,7 +203,7 @@ def _redrawn(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
 
 
 def invent(domain: dict[str, Any]) -> torch.Tensor:
-    """Contents for a tensor that the workload never passed."""
+    """Contents for a tensor that the workload never passed. Of floats and flags it gives a sample, to be repeated."""
     shape, kind, bound = domain["shape"], domain["kind"], math.prod(domain["bound"])
     count, generator = math.prod(shape), torch.Generator().manual_seed(0)
     with torch.device("cpu"):
@@ -211,5 +215,7 @@ def invent(domain: dict[str, Any]) -> torch.Tensor:
         if kind == "indices":
             return resize(torch.randperm(bound, generator=generator), [count]).view(shape)
         if kind == "flags":
-            return (torch.arange(count) % 3 != 1).view(shape)
-        return (torch.rand(shape, generator=generator) + 0.25) * (-0.5 if kind == "negative" else 1)
+            return torch.arange(min(count, _SAMPLE_ELEMENTS)) % 3 != 1
+        return (torch.rand(min(count, _SAMPLE_ELEMENTS), generator=generator) + 0.25) * (
+            -0.5 if kind == "negative" else 1
+        )

@@ -138,6 +138,11 @@ def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+def gradient_layout(probe: dict[str, Any]) -> str:
+    """The layout of the probe's incoming gradients. As its `only`, -1 stands for them."""
+    return str(probe["layout"]) if probe["only"] in (None, -1) else "captured"
+
+
 def lay_out(shape: Sequence[int], captured: Sequence[int], layout: str) -> tuple[list[int], int]:
     """The strides and offset of a layout. Gaps hold poison, which shows if the baseline ignores strides."""
     if layout == "dense" and 0 in captured:
@@ -145,11 +150,14 @@ def lay_out(shape: Sequence[int], captured: Sequence[int], layout: str) -> tuple
     order = sorted((axis for axis in range(len(shape)) if captured[axis]), key=lambda axis: (captured[axis], -axis))
     if layout == "transposed" and len(order) > 1:
         order[:2] = order[1], order[0]
+    if layout == "permuted" and len(order) > 2:
+        # Heads and positions change places, as they do between the two usual layouts of attention.
+        order[1:3] = order[2], order[1]
     strides, step = [0] * len(shape), 2 if layout == "strided" else 1
     for position, axis in enumerate(order if layout != "expanded" else []):
         strides[axis] = step
         step *= max(1, shape[axis])
-        if position == 0 and layout in ("padded", "transposed"):
+        if (position == 0 and layout in ("padded", "transposed")) or (position == 1 and layout == "permuted"):
             step += 16
     if layout == "wide" and len(order) > 1 and (rows := shape[order[-1]]) > 2:
         # A narrow view of a tensor so wide that its last rows lie past 2**31 elements.

@@ -75,29 +75,36 @@ class _GuardedCopy:
 
 
 class Arena:
-    """Allocates one call's tensors. If `banded` is off, each allocation has its exact size, as a sanitizer needs."""
+    """Allocates one call's tensors. If `banded` is off, each allocation has its exact size, as a sanitizer needs.
 
-    def __init__(self, poison: int, banded: bool = True) -> None:
-        self.poison, self._banded = poison, banded
+    The band after each input has `input_band_bytes`. A wide one keeps a kernel that is given too small a tensor from
+    leaving the process's memory.
+    """
+
+    def __init__(self, poison: int, banded: bool = True, input_band_bytes: int = GUARD_BYTES) -> None:
+        self.poison, self._banded, self._input_band_bytes = poison, banded, input_band_bytes
         # Only the interpreter can show these two.
         self.band_was_read = self.saw_race = False
-        # The addresses at which a buffer's two bands start, by the address of each buffer in use.
-        self._band_starts: dict[int, list[int]] = {}
+        # The addresses that a buffer's two bands cover, by the address of each buffer in use.
+        self._band_ranges: dict[int, list[range]] = {}
         self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def allocate(self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None) -> torch.Tensor:
-        guard = GUARD_BYTES // dtype.itemsize if self._banded else 0
-        buffer = _empty(elements + 2 * guard, dtype=dtype, device=device)
+    def allocate(
+        self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None, after_bytes: int = GUARD_BYTES
+    ) -> torch.Tensor:
+        before, after = (size // dtype.itemsize if self._banded else 0 for size in (GUARD_BYTES, after_bytes))
+        buffer = _empty(before + elements + after, dtype=dtype, device=device)
         buffer.fill_(poison_value(dtype, self.poison) if fill is None else fill)
         # As integers, bands of NaN compare equal.
-        bands = buffer[:guard].view(torch.uint8), buffer[guard + elements :].view(torch.uint8)
+        bands = buffer[:before].view(torch.uint8), buffer[before + elements :].view(torch.uint8)
         self._bands += [(band, band.clone()) for band in bands]
-        self._band_starts[buffer.data_ptr()] = [band.data_ptr() for band in bands]
-        return buffer[guard : guard + elements]
+        self._band_ranges[buffer.data_ptr()] = [range(band.data_ptr(), band.data_ptr() + len(band)) for band in bands]
+        return buffer[before : before + elements]
 
     def allocate_input(self, elements: int, like: torch.Tensor) -> torch.Tensor:
         # An index read from a guard band must stay in bounds, and still differ between the two poisons.
-        return self.allocate(elements, like.dtype, like.device, None if like.is_floating_point() else 1 - self.poison)
+        fill = None if like.is_floating_point() else 1 - self.poison
+        return self.allocate(elements, like.dtype, like.device, fill, self._input_band_bytes)
 
     @contextlib.contextmanager
     def guarded_copies(self, tensors: Sequence[torch.Tensor]) -> Iterator[dict[int, torch.Tensor]]:
@@ -107,7 +114,7 @@ class Arena:
         for tensor in tensors:
             storage = tensor.untyped_storage()
             address, size = storage.data_ptr(), storage.nbytes()
-            if self._banded and 0 < size <= _MAX_COPIED_BYTES and address not in self._band_starts:
+            if self._banded and 0 < size <= _MAX_COPIED_BYTES and address not in self._band_ranges:
                 if address not in copies:
                     copies[address] = _GuardedCopy(
                         storage, self.allocate_input(-(-size // tensor.element_size()), tensor)
@@ -120,11 +127,11 @@ class Arena:
         self._bands[new_bands] = [(band.clone(), before) for band, before in self._bands[new_bands]]
         for guarded in copies.values():
             guarded.write_back()
-            del self._band_starts[guarded.copy.untyped_storage().data_ptr()]
+            del self._band_ranges[guarded.copy.untyped_storage().data_ptr()]
 
     def note_read(self, addresses: tuple[int, ...]) -> None:
-        starts = [start for pair in self._band_starts.values() for start in pair]
-        self.band_was_read |= any(0 <= address - start < GUARD_BYTES for start in starts for address in addresses)
+        bands = [band for pair in self._band_ranges.values() for band in pair]
+        self.band_was_read |= any(address in band for band in bands for address in addresses)
 
     def intact(self) -> bool:
         return all(torch.equal(band, before) for band, before in self._bands)
