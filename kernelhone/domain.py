@@ -13,7 +13,9 @@ Kind = FloatKind | IntegerKind | Literal["fixed"]
 SEGMENTS = ("counts", "offsets", "starts", "ends")
 # What a probe does to an integer tensor. A number puts that special value in some of its places.
 Pattern = (
-    Literal["shorter", "longer", "empty", "full", "uneven", "shuffled", "repeated", "edges", "flipped", "all", "none"]
+    Literal["shorter", "longer", "empty", "full", "uneven"]
+    | Literal["shuffled", "repeated", "edges", "mostly special", "all special"]
+    | Literal["flipped", "all", "none"]
     | int
 )
 

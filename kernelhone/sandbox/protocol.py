@@ -267,6 +267,8 @@ class Expectation(BaseModel):
     has_nan: bool = False
     spreads_infinity: bool = False
     result_shapes: list[list[int]] = []
+    # The sum of each result's magnitudes, which shows whether a change to the call had any effect.
+    result_sums: list[float] = []
 
     @property
     def is_sound(self) -> bool:
@@ -300,8 +302,6 @@ class Comparison(BaseModel):
     # Whether a lower precision would explain the fault, and how many times the limit its error is.
     is_rounding: bool = False
     excess: float = 0
-    # Whether it was far enough from the baseline for the oracle to be asked.
-    needed_more_runs: bool = False
 
 
 class Repeated(BaseModel):

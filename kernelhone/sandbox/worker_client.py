@@ -110,16 +110,20 @@ class Worker:
         meta: bool = False,
         settled: bool = False,
         optional: bool = False,
+        within_s: float | None = None,
     ) -> list[Compilation]:
         """Compiles the launches of each job, which is a call and the variant to compile it under.
 
         `meta` uses tensors that have sizes and no memory. `settled` makes an autotuner that has chosen compile only
         what a check would launch. An `optional` kernel is given up after a part of the request's time, so that it
-        costs the others little.
+        costs the others little. `within_s` is such a limit on each kernel, and on starting any more of them.
         """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
         options = {"describe": describe, "sass": sass, "meta": meta, "settled": settled}
-        return self._request(list[Compilation], "compile", jobs=documents, **self._compile_limits(optional), **options)
+        limits = self._compile_limits(optional) | ({"limit_s": within_s} if within_s else {})
+        return self._request(
+            list[Compilation], "compile", jobs=documents, is_hurried=bool(within_s), **limits, **options
+        )
 
     def _compile_limits(self, optional: bool = True) -> dict[str, float | None]:
         return {

@@ -128,7 +128,12 @@ class DimensionFinder:
             if self._results(whole)[0].is_sound and self._is_passed_on(whole):
                 found.append(whole)
         parts = self._free([part for whole in wholes for part in self._parts(whole)])
-        found += [part for part in parts if not any(set(other.members) < set(part.members) for other in parts)]
+        # A part that is sound both ways needs no more members. Where the baseline refuses one way, a part may seem
+        # free only because the members that it leaves behind go unread.
+        both_ways = [part for part in parts if all(result.is_sound for result in self._results(part))]
+        one_way = [part for part in parts if part not in both_ways]
+        found += [part for part in both_ways if not any(set(other.members) < set(part.members) for other in both_ways)]
+        found += [part for part in one_way if not any(set(other.members) > set(part.members) for other in one_way)]
         found += self._free(self._ones())
         return list({frozenset(dimension.members): dimension for dimension in found}.values())
 
@@ -254,7 +259,7 @@ def _subsets(members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
     # Keys and values have one shape, and change together.
     names = dict.fromkeys(member.twins for member, _ in axes)
     twins = [[member for member, _ in axes if member.twins == name] for name in names]
-    groups += [sum(chosen, []) for count in (1, 2, 3) for chosen in itertools.combinations(twins, count)]
+    groups += [[*itertools.chain(*chosen)] for count in (1, 2, 3) for chosen in itertools.combinations(twins, count)]
     cuts = [part for cut in range(1, len(members)) for part in (members[:cut], members[cut:])]
     joined = (tuple(sorted([*group, *extra], key=members.index)) for group in groups for extra in extras)
     likely, half = list(dict.fromkeys(joined))[:_MAX_SUBSETS], _MAX_SUBSETS // 2

@@ -10,9 +10,13 @@ from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.source import SourceEvidence, key_of
 from kernelhone.kernels.domain.tensors import NAMED_INDICES, NAMED_LENGTHS, NAMED_OFFSETS
 from kernelhone.kernels.measure.worker_pool import WorkerPool
+from kernelhone.sandbox.protocol import Expectation
 
 _MAX_VALUES = 6
-_MAX_SHAPES = 24
+_MAX_SHAPES = 40
+# A guess has at most this many elements more than the largest tensor, and this many if they are integers.
+_MAX_EXTRA_ELEMENTS = 1 << 24
+_MAX_INTEGERS = 1 << 18
 _MAX_GUESSES = 3
 _NAMED_FLAGS = re.compile(r"mask|^(has|is)_|reset")
 _NAMED_GATE = re.compile(r"^(g|g[kv]|g_\w+)$|log_|decay")
@@ -84,21 +88,24 @@ class Guesser:
 
     def guess(self, names: list[str]) -> dict[str, list[Probe]]:
         """For each option, a few probes of which at least one passes what is meant."""
-        tries = {name: [self._taken(group) for group in self._groups(name)] for name in names}
-        firsts = [group[0] for groups in tries.values() for group in groups if group]
-        self._workers.compile_for_baseline(self._site, firsts)
-        return {name: found for name, groups in tries.items() if (found := self._sound(name, groups))}
+        groups = {name: list(self._groups(name)) for name in names}
+        likeliest = [self._taken(group)[:1] for found in groups.values() for group in found[:1]]
+        self._workers.compile_for_baseline(self._site, list(itertools.chain(*likeliest)))
+        return {name: found for name in names if (found := self._sound(groups[name]))}
 
     def _taken(self, probes: list[Probe]) -> list[Probe]:
-        sketches = self._workers.dry_runs(self._site, probes)
-        return [probe for probe, sketch in zip(probes, sketches, strict=True) if not sketch.fault][:_MAX_SHAPES]
+        sketches = self._workers.dry_runs(self._site, probes[:_MAX_SHAPES])
+        return [probe for probe, sketch in zip(probes, sketches, strict=False) if not sketch.fault]
 
-    def _sound(self, name: str, groups: list[list[Probe]]) -> list[Probe]:
+    def _sound(self, groups: list[list[Probe]]) -> list[Probe]:
         def sound(probes: list[Probe]) -> Iterator[Probe]:
             for probe in probes:
                 (result,) = self._workers.expectations(self._site, [probe], strictly=True)
-                if result.is_sound:
+                if result.is_sound and self._has_an_effect(probe, result):
                     yield probe
+                elif result.is_sound:
+                    # The argument is ignored here, so nothing shows what it is meant to be.
+                    return
                 elif result.does_not_compile:
                     # Then neither would another shape of this dtype.
                     return
@@ -107,11 +114,20 @@ class Guesser:
         for group in groups:
             has_a_tensor = any(probe.given for probe in found)
             if group and not (group[0].given and has_a_tensor):
+                group = self._taken(group)
                 found += itertools.islice(sound(group), _MAX_GUESSES - 1)
                 # The host may broadcast a tensor that is too small, so one like a result is kept too.
                 like_results = [probe for probe in group if probe.given and probe.given[0].shape in self._result_shapes]
                 found += itertools.islice(sound(like_results), 1) if found else ()
         return list({str(probe): probe for probe in found}.values())
+
+    def _has_an_effect(self, probe: Probe, result: Expectation) -> bool:
+        """Whether the guess changes the results or the launches. A string need not, since the source names it."""
+        if any(isinstance(value, str) for value in probe.arguments.values()):
+            return True
+        (plain,) = self._workers.expectations(self._site, [self._base], strictly=True)
+        before, after = self._workers.dry_runs(self._site, [self._base, probe])
+        return result.result_sums != plain.result_sums or before.variants != after.variants
 
     def _groups(self, name: str) -> Iterator[list[Probe]]:
         """Probes for each type that the option may have, the likeliest type first."""
@@ -164,7 +180,9 @@ class Guesser:
             options.sort(key=lambda option: math.prod(option[0]))
         else:
             options = [(shape, []) for shape in (self._result_shapes if name.startswith("out") else _shapes(shapes))]
-        for shape, bound in options:
+        largest = max(tensor.elements for tensor in self._capture.tensors)
+        limit = _MAX_INTEGERS if kind in ("offsets", "lengths", "indices") else largest + _MAX_EXTRA_ELEMENTS
+        for shape, bound in (option for option in options if math.prod(option[0]) <= limit):
             yield tensor.model_copy(update={"shape": shape, "bound": bound, "distinct": "everywhere"})
 
 

@@ -91,6 +91,8 @@ def other_ratios(dimensions: list[Dimension], base: Probe, constants: list[int])
 
 def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
     patterns = [*tensor.special, *_PATTERNS.get(tensor.kind, [])]
+    if tensor.special:
+        patterns += ["mostly special", "all special"]
     if tensor.may_repeat:
         patterns.append("repeated")
     return patterns

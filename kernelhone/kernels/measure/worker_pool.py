@@ -16,6 +16,7 @@ from kernelhone.sandbox.worker_client import Worker, error_for
 
 _MAX_BAND_BYTES = 64 << 20
 _PAGE_BYTES = 4096
+_MIN_COMPILE_S, _MAX_COMPILE_S, _COMPILE_SHARE = 6, 20, 1 / 60
 
 
 def call_of(site: Site, probe: Probe) -> Call:
@@ -30,6 +31,11 @@ def call_of(site: Site, probe: Probe) -> Call:
         reference=site.reference,
         stale_outputs=capture.stale_outputs,
     )
+
+
+def compile_limit_s() -> float:
+    """How long one probe's kernel may take to compile. A larger budget allows more."""
+    return min(_MAX_COMPILE_S, max(_MIN_COMPILE_S, cancel.left_s() * _COMPILE_SHARE))
 
 
 def _key(site: Site, probe: Probe) -> str:
@@ -160,7 +166,9 @@ class WorkerPool:
         def compile_all(version: Version, probes: list[Probe]) -> None:
             with contextlib.suppress(SandboxError):
                 jobs: list[tuple[Call, str | None]] = [(call_of(site, probe), None) for probe in probes]
-                results = version.runner.compile(jobs, settled=not to_time, optional=not to_time)
+                results = version.runner.compile(
+                    jobs, settled=not to_time, within_s=None if to_time else compile_limit_s()
+                )
                 for probe, result in zip(probes, results, strict=True):
                     is_own_call = probe == Probe(capture=probe.capture, values=probe.values)
                     if result.fault and result.fault.exception == "TimeoutError" and not is_own_call:

@@ -18,7 +18,7 @@ from .compare.expected import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
 from .record import snapshots
-from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, timing
+from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, perturb, timing
 from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
 from .replay.other_gpus import OtherGpus
@@ -88,6 +88,7 @@ class Service:
         settled: bool,
         max_cores: int,
         limit_s: float | None,
+        is_hurried: bool,
     ) -> list[Document]:
         """Runs each call's host code, and compiles its launches in parallel without running them."""
         compiler.warm_up_compiler()
@@ -98,7 +99,7 @@ class Service:
             for job in jobs
         ]
         given_up = parallel_compile.in_parallel(
-            [compile_launch for run in runs for compile_launch in run.noted.compilers], max_cores, limit_s
+            [compile_launch for run in runs for compile_launch in run.noted.compilers], max_cores, limit_s, is_hurried
         )
         limit_bytes = timing.properties(self._has_gpu).shared_memory_per_block_optin
         results = []
@@ -161,6 +162,7 @@ class Service:
             "changes_inputs": any(name.startswith("input ") for name in results.tensors),
             "has_nan": expected.has_nan,
             "spreads_infinity": expected.spreads_infinity,
+            "result_sums": [_magnitude(tensor) for tensor in results.tensors.values()] if input_band_bytes else [],
             "result_shapes": [list(tensor.shape) for name, tensor in results.tensors.items() if name in results.facts],
         }
 
@@ -275,6 +277,10 @@ def _count_operations(invoke: Callable[[], Any]) -> Document:
         invoke()
     names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
     return Counter(names + ["synchronize"] * waits.call_count)
+
+
+def _magnitude(tensor: torch.Tensor) -> float:
+    return float(perturb.sample(tensor if not tensor.is_complex() else tensor.abs()).nan_to_num(0, 0, 0).abs().sum())
 
 
 def _kernels(noted: launches.Noted) -> list[Document]:

@@ -36,7 +36,7 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
     arguments. For a test of a dtype, and for any branch in a helper, the compiler is asked.
     """
     compiled_into = functools.cache(checker.case.after.compiled_into)
-    compiled, can_time = compiled_into(frozenset(checker.launched)), checker.case.profile.device.can_time
+    compiled = compiled_into(frozenset(checker.launched))
     # A kernel that no probe launched is reported by `scope.unchecked`.
     remaining = {
         number: branch
@@ -55,12 +55,23 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
             found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
     for_empty_inputs = _reached_by_refused_empty_inputs(checker, additions) if remaining else set()
-    gaps: list[int] = []
-    notes: list[int] = []
-    for number, branch in remaining.items():
-        needs_a_gpu = branch.is_about_the_device and not can_time
-        if branch.fallback or needs_a_gpu or number in for_empty_inputs:
-            notes.append(number)
-        else:
-            gaps.append(number)
-    return gaps, notes
+    reached = [branch for number, branch in enumerate(additions.branches) if number not in remaining]
+    tested = {(branch.symbol, branch.condition, branch.is_taken_if_true) for branch in reached}
+    excused = {
+        number: branch
+        for number, branch in remaining.items()
+        if branch.fallback
+        or number in for_empty_inputs
+        or additions.is_beyond_probes(branch)
+        # Unedited code may make the same test in several places.
+        or (branch.is_unedited and (branch.symbol, branch.condition, branch.is_taken_if_true) in tested)
+    }
+    # An arm inside an excused one shares its fate, and needs no line of its own.
+    outermost = [
+        number
+        for number, branch in remaining.items()
+        if not any(outer is not branch and outer.holds(branch) for outer in excused.values())
+    ]
+    return [number for number in outermost if number not in excused], [
+        number for number in outermost if number in excused
+    ]

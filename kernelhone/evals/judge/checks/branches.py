@@ -1,6 +1,7 @@
 """Finds the branches that a candidate adds or changes, and the thresholds that its code tests."""
 
 import ast
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -44,6 +45,12 @@ class Branch:
     kernel: str | None
     # Whether its code and its test are the baseline's, and only the values that it works on may have changed.
     is_unedited: bool = False
+    # Whether it is the arm that runs when the test holds.
+    is_taken_if_true: bool = True
+
+    def holds(self, other: "Branch") -> bool:
+        ours, theirs = self.stretch, other.stretch
+        return ours.file == theirs.file and ours.start <= theirs.start and theirs.end <= ours.end
 
     @property
     def is_about_the_device(self) -> bool:
@@ -102,6 +109,8 @@ def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[
     """Yields the arms whose code or test is not among the `known` syntax, or that use a `changed` variable."""
     kernels = (node for node in ast.walk(function) if isinstance(node, Function) and is_kernel(node))
     owners = {node: kernel.name for kernel in kernels for statement in kernel.body for node in ast.walk(statement)}
+    conditionals = [node for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp)]
+    first_arms = {node.body[0] if isinstance(node.body, list) else node.body for node in conditionals}
     for test, arm in _arms(function):
         is_new = any(ast.dump(statement) not in known for statement in arm)
         has_new_test = test is not None and ast.dump(test) not in known
@@ -115,6 +124,7 @@ def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[
                 symbol=symbol,
                 kernel=owners.get(arm[0]),
                 is_unedited=not (is_new or has_new_test),
+                is_taken_if_true=arm[0] in first_arms,
             )
 
 
@@ -160,14 +170,16 @@ class Additions:
                 self.thresholds += _thresholds(symbol.file, after, node, known)
                 self._calls += [call for call in calls(node) if ast.dump(call) not in known]
         self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
-        if any(branch.is_unedited for branch in self.branches):
-            flow = ArgumentFlow(case.after, case.sites)
-            self.branches = [
-                branch
-                for branch in self.branches
-                if not branch.is_unedited
-                or (flow.depends_on_arguments(branch.condition) and not branch.is_about_the_device)
-            ]
+
+    @functools.cached_property
+    def _flow(self) -> ArgumentFlow:
+        return ArgumentFlow(self._case.after, self._case.sites)
+
+    def is_beyond_probes(self, branch: Branch) -> bool:
+        """Whether no call of the site on this machine could change the outcome of the branch's test."""
+        if not branch.is_unedited:
+            return branch.is_about_the_device and not self._case.profile.device.can_time
+        return branch.is_about_the_device or not self._flow.depends_on_arguments(branch.condition)
 
     def thresholds_of(self, site: Site) -> list[Threshold]:
         """The new thresholds, then the old ones in the site's host code and in the kernels that are edited.

@@ -12,6 +12,9 @@ from kernelhone.sandbox.protocol import Call, Comparison, Replayed
 Runner = Callable[[Call], Replayed]
 # An error within this many times its limit may be one unlucky draw.
 _NEAR_THE_LIMIT = 3
+_FAR_FROM_THE_LIMIT = 100
+_MIN_BUG_ERROR = 2e-3
+_ORDINARY = ("captured", "fresh", "shifted")
 _RETRY_SEEDS = (1001, 1002)
 # Once a candidate is known to be this imprecise, smaller errors need not be told from bugs one by one.
 _MAX_UNEXAMINED_ERROR = 0.03
@@ -48,7 +51,6 @@ class Checker:
     worst_error: float = 0
     # The largest error that is beyond the policy, and that a lower precision explains.
     rounding_error: float = 0
-    needs_oracles: bool = False
     oracles: set[str] = field(default_factory=set)
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
     # What the latest run raised, if it failed.
@@ -68,9 +70,10 @@ class Checker:
         comparison = self._attempt(site, probe, run)
         is_real, error = probe == Probe(capture=probe.capture), self._error
         if comparison.is_rounding:
-            if judges_precision and self._is_repeatable(site, probe, run, comparison):
-                self.rounding_error = max(self.rounding_error, comparison.worst_error)
-            comparison.fault = ""
+            counts = judges_precision and self._is_repeatable(site, probe, run, comparison)
+            if not (counts and self._is_a_small_bug(probe, comparison)):
+                self.rounding_error = max(self.rounding_error, comparison.worst_error if counts else 0)
+                comparison.fault = ""
         crashed_on_real = is_real and error is not None
         if comparison.fault and not crashed_on_real and (fault := self._second_baseline_fault(site, probe)):
             comparison = Comparison(undefined=f"the baseline disagrees with itself in another process ({fault})")
@@ -83,7 +86,6 @@ class Checker:
         self.oracles.update(comparison.oracles)
         if is_real:
             self.worst_error = max(self.worst_error, comparison.worst_error)
-        self.needs_oracles |= comparison.needed_more_runs and not is_real
         if not comparison.fault:
             return None
         return ProbeFailure(site, probe, comparison.fault, cost_a_worker=isinstance(error, WorkerLostError))
@@ -99,6 +101,13 @@ class Checker:
         )
         return all(failures) if is_near else any(failures)
 
+    def _is_a_small_bug(self, probe: Probe, comparison: Comparison) -> bool:
+        """Whether a candidate that was precise so far is far off on ordinary values. Rounding would have shown."""
+        is_ordinary = probe.values in _ORDINARY and probe.values != "captured" and not probe.dtypes
+        is_far = comparison.excess > _FAR_FROM_THE_LIMIT and comparison.worst_error > _MIN_BUG_ERROR
+        is_a_departure = probe != Probe(capture=probe.capture, values=probe.values)
+        return is_ordinary and is_far and is_a_departure and bool(self.counted) and not self.rounding_error
+
     def _attempt(self, site: Site, probe: Probe, run: Runner) -> Comparison:
         workers = self.case.workers
         if workers.is_known_undefined(site, expected := self.for_baseline(probe)):
@@ -106,7 +115,7 @@ class Checker:
         expectation = workers.expect(site, expected)
         if expectation.undefined:
             return Comparison(undefined=expectation.undefined)
-        is_ordinary = probe.values in ("captured", "fresh", "shifted")
+        is_ordinary = probe.values in _ORDINARY
         changes_structure = is_ordinary and (probe.patterns or probe.arguments or probe.given or probe.dimensions)
         if changes_structure and not expectation.is_sound:
             return Comparison(undefined="the baseline strays or gives NaN")

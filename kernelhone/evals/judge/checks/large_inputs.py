@@ -15,13 +15,15 @@ from kernelhone.evals.judge.checks.representatives import representatives
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.ir.range_analysis import overflowing_offset
 from kernelhone.kernels.measure.input_generation import Sizes, resized_bytes, with_related_sizes
-from kernelhone.kernels.measure.worker_pool import Version, call_of
+from kernelhone.kernels.measure.worker_pool import Version, call_of, compile_limit_s
 from kernelhone.sandbox.protocol import Call, Compilation
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 # This is 1.5 times what 32 bits can index, so that the offsets that overflow are not just a masked tail.
 _ELEMENTS = 3 << 30
 _ROWS = 70_000
+# A batch is never as long as that, but its product with a few heads may be.
+_BATCH = 11_000
 _MAX_WIDE_TENSORS = 2
 # Host code that raises one of these exceptions is refusing the call on purpose.
 _REFUSALS = ("AssertionError", "ValueError")
@@ -32,8 +34,16 @@ def is_oversized(capture: Capture, probe: Probe) -> bool:
     return (
         probe.layout == "wide"
         or resized_bytes(capture, probe.sizes) > max(capture.stored_bytes, 1 << 30)
-        or any(_ROWS <= new < _ROWS + 16 for new in probe.sizes.values())
+        or any(0 <= new - count < 16 for new in probe.sizes.values() for count in (_ROWS, _BATCH))
     )
+
+
+def _counts_rows(capture: Capture, size: int) -> bool:
+    """Whether the size is the longest outer axis of a tensor of data, as a count of tokens is."""
+    shapes = [
+        tensor.shape for tensor in capture.tensors if tensor.shape and (tensor.is_float or tensor.item_bytes == 1)
+    ]
+    return not any(len(shape) > 2 for shape in shapes) or any(size == max(shape[:-1], default=0) for shape in shapes)
 
 
 def _probes(capture: Capture) -> Iterator[Probe]:
@@ -42,7 +52,7 @@ def _probes(capture: Capture) -> Iterator[Probe]:
         holder = max((tensor for tensor in capture.tensors if size in tensor.shape), key=lambda tensor: tensor.elements)
         if size > 1 and holder.elements:
             axes = "outer" if size in sizes.inner else "all"
-            for new in (_ROWS, _ELEMENTS // (holder.elements // size)):
+            for new in (_ROWS if _counts_rows(capture, size) else _BATCH, _ELEMENTS // (holder.elements // size)):
                 # With the same remainder, Triton can reuse the kernel that it has compiled.
                 yield Probe(capture=capture.id, sizes={size: new + (size - new) % 16}, axes=axes)
     # A few scales are no view of a tensor of billions of elements.
@@ -63,9 +73,10 @@ def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
     # An index may point to the last row of a table that has grown.
     index_sizes = {size for tensor in capture.tensors if not tensor.is_float for size in tensor.shape}
     index = next((new - 1 for old, new in probe.sizes.items() if old not in index_sizes), None)
+    is_plausible = all(new < _ROWS or _counts_rows(capture, old) for old, new in probe.sizes.items())
     for launch in compilation.launches:
         for axis, (size, limit) in enumerate(zip(launch.grid, GRID_LIMITS, strict=False)):
-            if size > limit:
+            if size > limit and is_plausible:
                 return f"`{launch.kernel.name}` would need {size} programs on axis {axis}, which stops at {limit}"
         if launch.artifact and (offset := overflowing_offset(launch.artifact.ttir, launch, index)) is not None:
             return f"`{launch.kernel.name}` would reach an offset of {offset} by way of 32 bits, which overflow"
@@ -74,7 +85,7 @@ def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
 
 def _compile(version: Version, site: Site, probes: list[Probe], describe: bool = True) -> list[Compilation]:
     jobs: list[tuple[Call, str | None]] = [(call_of(site, probe), None) for probe in probes]
-    return version.compiler.compile(jobs, describe=describe, meta=True, optional=True)
+    return version.compiler.compile(jobs, describe=describe, meta=True, within_s=compile_limit_s())
 
 
 @contextlib.contextmanager

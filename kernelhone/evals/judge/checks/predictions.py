@@ -22,10 +22,8 @@ _RELATIONS = {
     ">": operator.gt,
 }
 _SUMMED = ("launches", "programs", "requested_bytes")
-# What ncu gets for each side. It gets less where no condition names a counter, since they then only describe a change.
-_NCU_S, _UNASKED_NCU_S = 60, 15
-# ncu replays each launch several times, so it would not get through more than this in that time.
-_MAX_UNASKED_LAUNCHES = 32
+# What ncu gets for each side.
+_NCU_S = 60
 
 
 def measure(metric: Metric, launches: list[Launch], device: Device) -> float | None:
@@ -75,24 +73,20 @@ class Contrast:
             ]
         # A guard leaves some calls as they were, and a record says nothing of those.
         self.changed = [call for call in self.calls if differ(*call[1:])]
-        self._heaviest, before_heaviest, after_heaviest = (self.changed or self.calls)[0]
-        self._most_launches = max(len(before_heaviest), len(after_heaviest))
+        self._heaviest = (self.changed or self.calls)[0][0]
 
     @functools.cached_property
     def counts(self) -> list[ncu.Counts] | str:
         """The hardware counters of the heaviest changed call, before and after, or why they cannot be read."""
         if not self.device.can_time:
             return "there is no GPU"
-        is_asked = bool(self._case.candidate.record or self._case.candidate.required)
-        if not is_asked and self._most_launches > _MAX_UNASKED_LAUNCHES:
-            return f"ncu would take too long over {self._most_launches} launches"
         self._case.log("  reading hardware counters")
         self._case.workers.release()
         sides = []
         # The counters are those of the whole GPU, so the two sides cannot run at once.
         for version in (self._case.current_best, self._case.candidate_version):
             found: ncu.Counts | str = CUT_SHORT
-            with cancel.optional(_NCU_S if is_asked else _UNASKED_NCU_S):
+            with cancel.optional(_NCU_S):
                 found = ncu.read(self._case.workers, version.sources, self._heaviest)
             if isinstance(found, str):
                 return found

@@ -10,7 +10,9 @@ from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import Function, is_launch, last_name, loads, parameters, stores
 
 # No probe changes an argument's class or the installed versions, and probes have only the usual dtypes.
-_BEYOND_PROBES = re.compile(r"isinstance|hasattr|getattr|version|dtype|element_ty|is_compiling|autocast", re.IGNORECASE)
+_BEYOND_PROBES = re.compile(
+    r"isinstance|hasattr|getattr|version|dtype|element_ty|is_compiling|autocast|is_cuda|capability", re.IGNORECASE
+)
 
 
 def _parts(function: ast.AST) -> list[ast.AST]:
@@ -50,7 +52,7 @@ class ArgumentFlow:
         self._functions = {node.name: node for node in nodes if isinstance(node, Function)}
         for node in (inner for outer in nodes for inner in ast.walk(outer)):
             for name, value in self._bindings(node):
-                self._sources[name] |= _names(value)
+                self._sources[name] |= self._names(value)
 
     def _bindings(self, node: ast.AST) -> Iterable[tuple[str, ast.AST]]:
         if isinstance(node, ast.Assign):
@@ -67,18 +69,17 @@ class ArgumentFlow:
 
     def depends_on_arguments(self, condition: str) -> bool:
         """Whether some call of the site could change the outcome of this test."""
-        if _BEYOND_PROBES.search(condition):
-            return False
-        names = _names(ast.parse(condition))
+        names = self._names(ast.parse(condition))
         while more := {source for name in names for source in self._sources[name]} - names:
             names |= more
         return not self._arguments.isdisjoint(names)
 
-
-def _names(node: ast.AST) -> set[str]:
-    """The variables, attributes and keys that an expression reads. A dtype says nothing that a probe could change."""
-    if _BEYOND_PROBES.search(ast.unparse(node)):
-        return set()
-    found = loads(node) | {inner.attr for inner in ast.walk(node) if isinstance(inner, ast.Attribute)}
-    keys = (inner.slice for inner in ast.walk(node) if isinstance(inner, ast.Subscript))
-    return found | {str(key.value) for key in keys if isinstance(key, ast.Constant)}
+    def _names(self, node: ast.AST) -> set[str]:
+        """The variables, attributes and keys that an expression reads, unless it asks what no probe can change."""
+        called = [self._functions[name] for name in loads(node) & self._functions.keys()]
+        predicates = [function for function in called if not any(map(is_launch, ast.walk(function)))]
+        if any(_BEYOND_PROBES.search(ast.unparse(part)) for part in [node, *predicates]):
+            return set()
+        found = loads(node) | {inner.attr for inner in ast.walk(node) if isinstance(inner, ast.Attribute)}
+        keys = (inner.slice for inner in ast.walk(node) if isinstance(inner, ast.Subscript))
+        return found | {str(key.value) for key in keys if isinstance(key, ast.Constant)}

@@ -32,7 +32,7 @@ def _kind(change: dict[str, Any]) -> str | None:
         return None
     if given := change.get("given"):
         return str(given[0].name)
-    for name in ("arguments", "patterns"):
+    for name in ("patterns", "arguments"):
         if name in change:
             return f"{name} {next(iter(change[name]))}"
     return str(sorted(map(str, sizes))) if sizes else next((name for name in _CHANCES if name in change), None)

@@ -49,8 +49,8 @@ class Plan:
         """A batch of one hides a wrong stride or a wrong index, so the base gets two wherever it can."""
         for dimension in (dimension for dimension in self.domain.dimensions if dimension.size == 1):
             grown = dimension.resized(self.base, 2)
-            keeps_path = self._bases.path(self.base) <= self._bases.path(grown)
-            if keeps_path and self._is_affordable(grown) and self._is_sound(grown):
+            keeps_kernels = all(isinstance(part, int) for part in self._bases.path(self.base) - self._bases.path(grown))
+            if keeps_kernels and self._is_affordable(grown) and self._is_sound(grown):
                 self.base = grown
 
     def _moved(self, probe: Probe) -> Probe:
@@ -85,7 +85,11 @@ class Plan:
     @functools.cached_property
     def _block_sizes(self) -> list[int]:
         launches = self._case.candidate_version.launches(self._site, self._case.profile.device)[self._capture.id]
-        return blocks(launches) or blocks(self._capture.launches)
+        found = blocks(launches) or blocks(self._capture.launches)
+        # A length may have a name in capitals too.
+        lengths = {size for tensor in self._capture.tensors for size in tensor.shape[:-1] if size > _LONG}
+        widths = {tensor.shape[-1] for tensor in self._capture.tensors if tensor.shape}
+        return [size for size in found if size not in lengths - widths]
 
     def _other_sizes(self) -> Iterator[Probe]:
         dimensions, new_blocks = self.domain.dimensions, set(self._block_sizes) - set(blocks(self._capture.launches))

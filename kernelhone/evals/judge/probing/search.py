@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kernelhone.errors import UncheckableError
 from kernelhone.evals.judge.checks import branch_coverage, large_inputs, other_calls
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure, Runner
@@ -88,9 +89,7 @@ class FaultSearch:
         checker, workers = self.checker, self.checker.case.workers
         due = [probe for probe in probes if not workers.is_known_undefined(self.site, probe)]
         expected = list(map(checker.for_baseline, due))
-        oracles = [probe.changed(widened=True) for probe in expected if checker.needs_oracles]
-        versions = (workers.baseline, expected + oracles), (checker.case.candidate_version, due)
-        return workers.precompile(self.site, *versions)
+        return workers.precompile(self.site, (workers.baseline, expected), (checker.case.candidate_version, due))
 
     def _check_all(
         self, probes: list[Probe], judges_precision: Callable[[Probe], bool] = lambda _: True
@@ -99,11 +98,13 @@ class FaultSearch:
         for start in range(0, len(probes), _BATCH):
             too_slow = self._precompile(batch := probes[start : start + _BATCH])
             for probe in batch:
-                if probe in too_slow or probe.changed(widened=True) in too_slow:
+                if probe in too_slow:
                     skipped.append(probe)
                 elif failure := checker.check(self.site, probe, self._run, judges_precision(probe)):
                     return failure
             checker.case.log(f"    {len(checker.counted)} probes agree")
+        if 2 * len(skipped) > max(len(probes), _BATCH):
+            raise UncheckableError(f"for this `--budget`, most probes of `{self.site.root.name}` compile too slowly")
         if skipped:
             first = skipped[0].describe(self.site.capture(skipped[0].capture).domains)
             checker.case.candidate.unchecked.append(

@@ -81,7 +81,7 @@ def rule(case: GateInput) -> GateResult | None:
     if new_bytes > old_bytes * _MAX_GROWTH + _NEGLIGIBLE_BYTES:
         candidate.warnings.append(f"a call needs {new_bytes >> 20} MB of memory at its peak, up from {old_bytes >> 20}")
     # ncu takes some ten seconds for each side, so a record must ask for it.
-    if not candidate.record or any(prediction.metric in COUNTERS for prediction in predicted):
+    if any(prediction.metric in COUNTERS for prediction in predicted):
         candidate.observed += _counter_changes(contrast)
         if isinstance(contrast.counts, str):
             candidate.unchecked.append(f"hardware counters: {contrast.counts}")

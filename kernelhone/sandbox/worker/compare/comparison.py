@@ -55,7 +55,6 @@ class Comparer:
             ):
                 outcome["oracles"].append(_ITSELF)
                 continue
-            outcome["needed_more_runs"] = True
             self._expected.confirm()
             if fault := self._bug_in(name, got):
                 return outcome | {"fault": f"{name} {fault}", "is_rounding": False}
@@ -131,7 +130,14 @@ class Comparer:
                 yield _real(own)
 
     def _bug_in_floats(self, name: str, runs: tuple[torch.Tensor, torch.Tensor], got: torch.Tensor) -> str:
-        result, outcome = self._float_result(name, runs), self._outcome
+        outcome = self._outcome
+        if self._expected.needs_other_kernels and self._policy != "exact":
+            # The oracle would need kernels of its own too, so it is asked only if the baseline cannot settle this.
+            result = tolerance.FloatResult(runs, None, self._specials, is_noisy=self._expected.is_noisy)
+            if not result.special_fault(got) and self._passes(result, result.errors(got), name, range(_FIRST_DRAWS)):
+                outcome["oracles"].append(_ITSELF)
+                return ""
+        result = self._float_result(name, runs)
         if fault := result.special_fault(got):
             return fault
         errors = result.errors(got)
@@ -182,9 +188,13 @@ class Comparer:
         if cancels:
             oracle, title = expected.oracle("baseline", name, near=False), _WIDENED
         self._outcome["oracles"].append(title)
-        specials: tolerance.Specials = "none" if self._probe["values"] in _OVERFLOWING else "infinities"
-        specials = "all" if expected.is_captured_call else specials
-        return tolerance.FloatResult(runs, oracle, specials, cancels, expected.is_noisy)
+        return tolerance.FloatResult(runs, oracle, self._specials, cancels, expected.is_noisy)
+
+    @property
+    def _specials(self) -> tolerance.Specials:
+        if self._expected.is_captured_call:
+            return "all"
+        return "none" if self._probe["values"] in _OVERFLOWING else "infinities"
 
     def _best_oracle(self, name: str) -> tuple[torch.Tensor | None, str]:
         expected = self._expected

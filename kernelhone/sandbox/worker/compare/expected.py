@@ -89,7 +89,8 @@ class Expected:
         return any(_count_where(tensor, torch.isinf) > given for tensor in self.first.tensors.values())
 
     def _run(self, poison: int) -> Observation:
-        observation = Replay(self.request, Arena(poison, input_band_bytes=self._input_band_bytes)).observe()
+        replay = Replay(self.request, Arena(poison, input_band_bytes=self._input_band_bytes))
+        observation, self.needs_other_kernels = replay.observe(), replay.is_synthetic
         if not observation.in_bounds and not self.is_captured_call:
             # The write may have gone past the guard band, into a capture that is held in memory.
             deserialize.read.cache_clear()

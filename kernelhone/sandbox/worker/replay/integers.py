@@ -15,6 +15,7 @@ _SEGMENTS = ("counts", "offsets", "starts", "ends")
 _DRAWN_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Segments that are all multiples of this much or more were padded to a block.
 _MIN_ALIGNMENT = 8
+_MAX_CHOICES = 8
 _SAMPLE_ELEMENTS = 4099
 
 
@@ -53,13 +54,21 @@ class Integers:
             return self._flags(resized)
         is_special = (resized < 0) | torch.isin(resized, torch.tensor(self.domain["special"], dtype=torch.int64))
         ordinary = self._lengths(resized) if kind == "lengths" else self._indices(resized, ~is_special)
-        # An index one past the end may stand for padding, and moves with the end.
-        special = resized.masked_fill(resized.eq(self._old_bound or 0), self.bound) if self.bound else resized
+        special = resized.masked_fill(resized.eq(end := self._old_bound or 0), self._moved(end))
         built = torch.where(is_special, special, ordinary).contiguous()
         if isinstance(self.pattern, int):
-            value = self.bound if self.pattern == self._old_bound else self.pattern
-            built.masked_fill_(self._some_places(), value or 0)
+            # A value that is new to the domain comes from an option, and replaces the option's old one.
+            is_new = self.pattern not in self.domain["special"]
+            built.masked_fill_(self._some_places() | (is_special & is_new), self._moved(self.pattern))
+        if self.pattern in ("mostly special", "all special"):
+            # A long run of padding leaves whole blocks and chunks with nothing to do.
+            count = built.numel() if self.pattern == "all special" else built.numel() * 3 // 4
+            built.view(-1)[:count] = self._moved(self.domain["special"][0])
         return built
+
+    def _moved(self, special: int) -> int:
+        """An index one past the end may stand for padding, and moves with the end."""
+        return self.bound if self.bound is not None and special == self._old_bound else special
 
     def _some_places(self) -> torch.Tensor:
         """The first place, the last, and about a quarter of the others. The second is left, so that some work is."""
@@ -149,6 +158,8 @@ class Integers:
         """Indices from the pool, which are distinct where the domain's are. The pool's two ends are among them."""
         distinct, count = self.domain["distinct"], int(is_ordinary.sum())
         width = self.shape[-1] if len(self.shape) > 1 and distinct != "nowhere" else 1
+        # Long rows of indices that may repeat were distinct by chance. Short ones may be a choice of experts.
+        width = 1 if distinct == "everywhere" and self.domain["may_repeat"] and width > _MAX_CHOICES else width
         inner = pool[1:-1][torch.randperm(max(0, len(pool) - 2), generator=self._generator)]
         pool = torch.cat([pool[-1:], pool[:-1][:1], inner])
         drawn = torch.zeros(self.shape, dtype=torch.int64)

@@ -13,6 +13,7 @@ import os
 import resource
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..triton_compat import compiler
 Compiler = Callable[[], Any]
 # Another run may be timing. On Linux this lowers the priority of one thread and of the assemblers that it starts.
 _NICENESS = 10
+_USUAL_CORES = 16
 _WAITING, _BEGUN, _ENDED = range(3)
 
 
@@ -58,9 +60,9 @@ def _build_in_time(build: Compiler, limit_s: float | None) -> bool:
     return True
 
 
-def _claim_builds(states: mmap.mmap, lock: IO[bytes]) -> Iterator[int]:
+def _claim_builds(states: mmap.mmap, lock: IO[bytes], until: float) -> Iterator[int]:
     """Yields the indices of this fork's builds. Builds differ in length, so a fork claims one only when it is free."""
-    while True:
+    while time.monotonic() < until:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if (number := states.find(bytes([_WAITING]))) >= 0:
             states[number] = _BEGUN
@@ -70,35 +72,38 @@ def _claim_builds(states: mmap.mmap, lock: IO[bytes]) -> Iterator[int]:
         yield number
 
 
-def _work(builds: list[Compiler], states: mmap.mmap, lock: IO[bytes], target: Any, limit_s: float | None) -> NoReturn:
+def _work(
+    builds: list[Compiler], claims: Iterator[int], states: mmap.mmap, target: Any, limit_s: float | None
+) -> NoReturn:
     try:
         # A fork cannot use the GPU, not even to free a tensor.
         gc.disable()
         compiler.fix_target(target)
         os.nice(_NICENESS)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        for number in _claim_builds(states, lock):
+        for number in claims:
             if _build_in_time(builds[number], limit_s):
                 states[number] = _ENDED
     finally:
         os._exit(0)
 
 
-def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None) -> list[int]:
-    """Builds into the cache on disk, in forks. Returns the indices of the builds that crashed or took too long."""
-    target, earlier = compiler.current_target(), None
+def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None, start_within_s: float = math.inf) -> list[int]:
+    """Builds into the cache on disk, in forks. Returns the indices of those that crashed, or had too little time."""
+    target, earlier, until = compiler.current_target(), None, time.monotonic() + start_within_s
     with mmap.mmap(-1, len(builds)) as states, tempfile.TemporaryFile() as lock:
         while (waiting := states[:].count(_WAITING)) != earlier:
             children, earlier = [], waiting
             with contextlib.suppress(OSError):
                 for _ in range(min(cores, waiting)):
                     if (pid := os.fork()) == 0:
-                        _work(builds, states, lock, target, limit_s)
+                        _work(builds, _claim_builds(states, lock, until), states, target, limit_s)
                     children.append(pid)
             for pid in children:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(pid, 0)
-        return [number for number in range(len(builds)) if states[number] == _BEGUN]
+        unfinished = (_BEGUN, _WAITING) if time.monotonic() >= until else (_BEGUN,)
+        return [number for number in range(len(builds)) if states[number] in unfinished]
 
 
 def _usable_cores(max_cores: int) -> int:
@@ -121,15 +126,19 @@ def results_from_forks(tasks: list[Compiler], max_cores: int, limit_s: float) ->
         return [json.loads(path.read_text()) if path.exists() else None for path in paths]
 
 
-def in_parallel(compilers: list[Compiler], max_cores: int, limit_s: float | None = None) -> set[Hashable]:
+def in_parallel(
+    compilers: list[Compiler], max_cores: int, limit_s: float | None = None, is_hurried: bool = False
+) -> set[Hashable]:
     """Compiles ahead, so that calling a compiler afterwards gives its kernel at once, or its error free of any race.
 
-    Returns the keys of the kernels that were given up, which happens only under a time limit.
+    Returns the keys of the kernels that were given up, which happens only under a time limit. If `is_hurried` is set,
+    no kernel is begun after that limit, which is stretched on a machine with few cores.
     """
     cores, missing = _usable_cores(max_cores), compiler.missing_builds(compilers)
     keys, given_up = list(missing), set()
     if missing and (limit_s or min(cores, len(missing)) > 1):
-        unfinished = _in_forks(list(missing.values()), cores, limit_s)
+        start_within_s = limit_s * max(1, _USUAL_CORES / cores) if limit_s and is_hurried else math.inf
+        unfinished = _in_forks(list(missing.values()), cores, limit_s, start_within_s)
         given_up = {keys[number] for number in unfinished if limit_s}
     builds = [build for key, build in missing.items() if key not in given_up]
     with ThreadPoolExecutor(cores, initializer=os.nice, initargs=(_NICENESS,)) as pool:
