@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from typing import TypeVar
 
 _signal = contextvars.ContextVar[threading.Event | None]("signal", default=None)
 # When all work must end, and when optional work must, by `time.monotonic`.
 _deadlines = contextvars.ContextVar("deadlines", default=(math.inf, math.inf))
 _POLL_S = 0.25
+_Result = TypeVar("_Result")
 # With more time than this before the deadline, each allowance grows in proportion.
 _USUAL_S = 480
 
@@ -80,6 +82,28 @@ def check() -> None:
         raise Cancelled
     if left_s() <= 0:
         raise OutOfTime
+
+
+@contextlib.contextmanager
+def in_background(step: Callable[[], _Result]) -> Iterator[Callable[[], _Result]]:
+    """Starts the step in a thread, and yields a function that waits for its result. Leaving the block stops it."""
+    finished = threading.Event()
+
+    def run_step() -> _Result:
+        with when(finished):
+            return step()
+
+    def result() -> _Result:
+        while futures.wait([running], _POLL_S).not_done:
+            check()
+        return running.result()
+
+    with futures.ThreadPoolExecutor(1) as pool:
+        try:
+            running = pool.submit(contextvars.copy_context().run, run_step)
+            yield result
+        finally:
+            finished.set()
 
 
 def together(steps: Sequence[Callable[[], None]]) -> None:

@@ -14,6 +14,7 @@ Values = Literal[
     "shifted",
     "negative",
     "distant",
+    "far negative",
     "large",
     "huge",
     "tiny",
@@ -22,7 +23,9 @@ Values = Literal[
     "infinite",
     "nan",
 ]
-Layout = Literal["captured", "padded", "offset", "transposed", "permuted", "strided", "expanded", "dense", "wide"]
+Layout = Literal[
+    "captured", "padded", "offset", "transposed", "permuted", "spaced", "strided", "expanded", "dense", "wide"
+]
 Scalar = bool | int | float
 # As a probe's `only`, this stands for the gradients that a backward pass receives.
 INCOMING_GRADIENTS = -1
@@ -237,7 +240,9 @@ class Probe(Model):
     given: list[GivenTensor] = []
     # The tensors that require a gradient, if they are not the captured ones.
     trainable: list[int] | None = None
-    backward: Literal["once", "twice", "after another call", "from every output"] = "once"
+    backward: Literal["once", "twice", "after another call", "from every output", "into an earlier layer"] = "once"
+    # The tensors that share the first one's leading sizes get an axis more, or have their first two merged.
+    rank: Literal["captured", "higher", "lower"] = "captured"
     widened: bool = False
     autotune_config: int | None = None
     # The repository's code is told that the GPU is of this generation.
@@ -290,6 +295,8 @@ class Probe(Model):
         parts += [f"{dimension}={size}" for dimension, size in self.dimensions.items()]
         if self.layout != "captured":
             parts.append(f"{self.layout} layout")
+        if self.rank != "captured":
+            parts.append(f"{self.rank} rank")
         if self.widened:
             parts.append("widened dtypes")
         if self.only is not None:
@@ -301,7 +308,7 @@ class Probe(Model):
             for index, pattern in self.patterns.items()
         ]
         parts += [f"{name(index)} as {dtype}" for index, dtype in self.dtypes.items()]
-        parts += [f"NaN where the baseline never reads {name(index)}" for index in self.unread]
+        parts += [f"NaN where the baseline ignores {name(index)}" for index in self.unread]
         parts += [f"{argument}={value}" for argument, value in self.arguments.items()]
         parts += map(str, self.given)
         if self.trainable is not None:

@@ -90,9 +90,9 @@ class Worker:
     def observed_inputs(self, call: Call) -> ObservedInputs:
         return self._request(ObservedInputs, "observed_inputs", call=call)
 
-    def unread(self, call: Call) -> dict[int, list[tuple[int, int]]]:
-        """The ranges of each partly read float tensor that no kernel loads. Only the interpreter can tell."""
-        return self._request(dict[int, list[tuple[int, int]]], "unread", call=call)
+    def ignored(self, call: Call) -> list[tuple[int, list[tuple[int, int]]]]:
+        """Guesses at the parts of float tensors that the call ignores: a tensor's index, and ranges of its elements."""
+        return self._request(list[tuple[int, list[tuple[int, int]]]], "ignored", call=call)
 
     def sketches(self, call: Call, poison: int = 0) -> Sketches:
         """Sketches what the call gives when it is replayed alone. `poison`, 0 or 1, fills newly allocated memory."""

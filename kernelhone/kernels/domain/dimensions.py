@@ -118,6 +118,7 @@ class DimensionFinder:
         wholes = [Dimension(tuple(members)) for size, members in self._members.items() if size > 1][:_MAX_SIZES]
         found = self._free(wholes)
         tied = [whole for whole in wholes if whole not in found]
+        parts = self._split(wholes)
         options = {whole: self._with_companions(whole, wholes) for whole in tied}
         self._workers.compile_for_baseline(
             self._site, [probe for joined in options.values() for option in joined for probe in self._scaled(option)]
@@ -125,17 +126,28 @@ class DimensionFinder:
         for whole in tied:
             found += itertools.islice((option for option in options[whole] if self._mends(whole, option)), 1)
             # It may only have to be at least as large as another, or a multiple of a block.
-            if self._results(whole)[0].is_sound and self._is_passed_on(whole):
+            is_split = any(set(part.members) < set(whole.members) for part in parts)
+            if not is_split and self._results(whole)[0].is_sound and self._is_passed_on(whole):
                 found.append(whole)
-        parts = self._free([part for whole in wholes for part in self._parts(whole)])
-        # A part that is sound both ways needs no more members. Where the baseline refuses one way, a part may seem
-        # free only because the members that it leaves behind go unread.
-        both_ways = [part for part in parts if all(result.is_sound for result in self._results(part))]
-        one_way = [part for part in parts if part not in both_ways]
-        found += [part for part in both_ways if not any(set(other.members) < set(part.members) for other in both_ways)]
-        found += [part for part in one_way if not any(set(other.members) > set(part.members) for other in one_way)]
+        # Heads may be as many as the batch by chance, and those of keys as many as those of values too.
+        found += [*parts, *self._split([part for part in parts if len(part.members) > 1])]
         found += self._free(self._ones())
         return list({frozenset(dimension.members): dimension for dimension in found}.values())
+
+    def _split(self, wholes: list[Dimension]) -> list[Dimension]:
+        """The parts of these dimensions that are free by themselves. No two overlap."""
+        parts = self._free([part for whole in wholes for part in self._parts(whole)])
+        # Members that are too large merely go unread. So of the parts that can grow the smallest is right, and of those
+        # that can only shrink the largest.
+        growing = [part for part in parts if self._results(part)[0].is_sound]
+        shrinking = [part for part in parts if part not in growing]
+        likely = [part for part in growing if not any(set(other.members) < set(part.members) for other in growing)]
+        likely += [part for part in shrinking if not any(set(other.members) > set(part.members) for other in shrinking)]
+        found: list[Dimension] = []
+        for part in likely:
+            if all(set(part.members).isdisjoint(other.members) for other in found):
+                found.append(part)
+        return found
 
     def _scaled(self, dimension: Dimension) -> list[Probe]:
         """Probes with the dimension doubled, and halved if it can be."""
@@ -209,19 +221,23 @@ class DimensionFinder:
         return any(not sketch.fault and _launched_sizes(sketch) != _launched_sizes(base) for sketch in scaled)
 
     def _parts(self, whole: Dimension) -> list[Dimension]:
-        """Subsets of equal sizes which the host code reads, while it also reads one of the others."""
+        """Subsets of equal sizes which the host code reads, while it also reads one of the others or they are fixed."""
 
         def rest_of(part: Dimension) -> Dimension:
             return Dimension(tuple(member for member in whole.members if member not in part.members), True)
 
         singles = [Dimension((member,), True) for member in whole.members]
         active = [single for single in singles if self._is_passed_on(single) or not self._accepted([single])]
-        if len(active) < 2:
+        # Where the whole cannot change, the rest may be axes of a fixed size, such as one for keys and values.
+        is_free = self._is_free(whole)
+        if len(active) < (2 if is_free else 1):
             return []
         options = [Dimension(subset, True) for subset in dict.fromkeys(_subsets(whole.members))]
         options = [option for option in options if 0 < len(option.members) < len(whole.members)]
         return self._accepted(
-            options, lambda part: self._is_passed_on(part) and self._is_passed_on(rest_of(part)), _MAX_PARTS_TRIED
+            options,
+            lambda part: self._is_passed_on(part) and (not is_free or self._is_passed_on(rest_of(part))),
+            _MAX_PARTS_TRIED,
         )
 
     def _ones(self) -> list[Dimension]:

@@ -1,17 +1,25 @@
 """Infers the domain of one captured call. Each guess about it is put to the baseline before it counts."""
 
+import contextlib
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kernelhone.domain import Kind, Option
+from kernelhone.domain import SEGMENTS, Kind, Option, Pattern
+from kernelhone.errors import SandboxError
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
 from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
 from kernelhone.kernels.domain.source import SourceEvidence
-from kernelhone.kernels.measure.worker_pool import WorkerPool
+from kernelhone.kernels.domain.tensors import widen
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.sandbox.protocol import Expectation
 
 _MAX_OPTIONS = 24
 _MAX_MAIN_TENSORS = 3
+_MAX_IGNORED_PARTS = 4
+_LEAVING_GAPS: dict[str, list[Pattern]] = {"flags": ["shuffled"], "lengths": ["shorter"]}
 _FLOATS = ("float16", "bfloat16", "float32")
 Stated = dict[str, Kind | list[Option]]
 
@@ -33,7 +41,11 @@ class Domain:
     takes_nan: list[int] = field(default_factory=list)
     # The tensors that the documentation requires to be contiguous, or that every caller makes so.
     contiguous: list[int] = field(default_factory=list)
-    # The probes that fill a tensor's unread elements with NaN.
+    # Whether segments may stop short of the size that they divide.
+    may_end_early: bool = False
+    # The probes with another rank, or with an axis of one that is broadcast.
+    shapes: list[Probe] = field(default_factory=list)
+    # The probes that fill a tensor's ignored elements with NaN.
     unread: list[Probe] = field(default_factory=list)
 
 
@@ -52,6 +64,7 @@ class Inference:
 
     def infer(self) -> Domain:
         domain = Domain(self._base)
+        widen(self._capture, self._base, self._source, self._is_sound, self._stated)
         options = {name: list(self._option_probes(name)) for name in self._option_names()}
         dtypes = dict(self._dtype_probes(domain))
         tries = [*(alternatives for probes in options.values() for alternatives in probes), *dtypes.values()]
@@ -62,18 +75,35 @@ class Inference:
         guesser = Guesser(self._workers, self._site, self._base, self._source)
         domain.guesses = guesser.guess(list(filter(self._source.is_read, absent))[:_MAX_OPTIONS])
         domain.dimensions = DimensionFinder(self._workers, self._site, self._base).find()
+        self._leave_out_pairs(domain)
         self._find_special_values(domain)
+        self._find_other_shapes(domain)
+        domain.may_end_early = any(
+            self._source.speaks_of_padding(tensor.name) for tensor in self._capture.domains if tensor.kind in SEGMENTS
+        )
         names = [tensor.name for tensor in self._capture.domains]
         domain.contiguous = [index for index, name in enumerate(names) if self._source.is_always_contiguous(name)]
         return domain
 
+    def _expectation(self, probe: Probe) -> Expectation:
+        return self._workers.expectations(self._site, [probe], strictly=True)[0]
+
+    def _is_sound(self, probe: Probe) -> bool:
+        return self._expectation(probe).is_sound
+
     def _first_sound(self, tries: list[list[Probe]]) -> list[Probe]:
         """The first probe of each list on which the baseline is sound."""
+        return list(filter(None, (next(filter(self._is_sound, alternatives), None) for alternatives in tries)))
 
-        def is_sound(probe: Probe) -> bool:
-            return self._workers.expectations(self._site, [probe], strictly=True)[0].is_sound
+    def _leave_out_pairs(self, domain: Domain) -> None:
+        """Two optional tensors, such as a mean and a variance, may have to be left out together."""
+        needed = [name for name in self._optional_tensors() if name not in domain.options]
+        for first, second in itertools.pairwise(needed):
+            if self._is_sound(probe := self._base.changed(arguments={first: None, second: None})):
+                domain.options[first] = [probe]
 
-        return list(filter(None, (next(filter(is_sound, alternatives), None) for alternatives in tries)))
+    def _optional_tensors(self) -> list[str]:
+        return [tensor.name for tensor in self._capture.domains if self._source.may_be_none(tensor.name)]
 
     def _option_names(self) -> list[str]:
         """The options that are free to change. One that states a size, a stride or the longest length follows it."""
@@ -89,9 +119,8 @@ class Inference:
 
         read = {name: value for name, value in capture.options.items() if self._source.is_read(name)}
         free = [name for name, value in read.items() if value is not None and is_free(name, value)]
-        optional = [domain.name for domain in capture.domains if self._source.may_be_none(domain.name)]
         stated = [name for name in self._stated if name in capture.options]
-        return list(dict.fromkeys([*stated, *free[:_MAX_OPTIONS], *optional]))
+        return list(dict.fromkeys([*stated, *free[:_MAX_OPTIONS], *self._optional_tensors()]))
 
     def _option_probes(self, name: str) -> Iterator[list[Probe]]:
         capture, stated = self._capture, self._stated.get(name)
@@ -133,9 +162,53 @@ class Inference:
         for index in float_tensors(self._capture)[:_MAX_MAIN_TENSORS]:
             masked, nan = (base.changed(values=values, only=index) for values in ("masked", "nan"))
             with_mask, with_nan = self._workers.expectations(self._site, [masked, nan])
-            if kinds[index] in ("any", "log_probabilities") and with_mask.is_sound and not with_mask.spreads_infinity:
+            if (
+                kinds[index] in ("any", "positive", "log_probabilities")
+                and with_mask.is_sound
+                and not with_mask.spreads_infinity
+            ):
                 domain.maskable.append(index)
             if not with_nan.undefined and (with_nan.has_nan or self._source.handles_nan):
                 domain.takes_nan.append(index)
-        ranges = self._workers.unread(self._site, base)
-        domain.unread = self._first_sound([[base.changed(unread={index: found})] for index, found in ranges.items()])
+        # Padding, and the slots of a cache that nothing has written yet, may hold anything.
+        patterns = [
+            {index: pattern}
+            for index, tensor in enumerate(self._capture.domains)
+            for pattern in [*tensor.special[:1], *_LEAVING_GAPS.get(tensor.kind, [])]
+        ]
+        for probe in [base, *(base.changed(patterns=pattern) for pattern in patterns[:_MAX_MAIN_TENSORS])]:
+            with contextlib.suppress(SandboxError):
+                found = (
+                    self._workers.baseline.runner.ignored(call_of(self._site, probe)) if self._is_sound(probe) else []
+                )
+                filled = (probe.changed(unread={index: ranges}) for index, ranges in found[:_MAX_IGNORED_PARTS])
+                domain.unread += filter(self._is_sound, filled)
+
+    def _find_other_shapes(self, domain: Domain) -> None:
+        """Finds whether the site takes another rank, and which axes it broadcasts."""
+        base, tensors = self._base, self._capture.tensors
+        plain = self._expectation(base)
+        ranks = [base.changed(rank=rank) for rank in ("higher", "lower")[: max(0, len(tensors[0].shape) - 1)]]
+        for probe, dry_run in zip(ranks, self._workers.dry_runs(self._site, ranks), strict=True):
+            # Code that was not written for that rank computes something else.
+            result = None if dry_run.fault else self._expectation(probe)
+            if result and result.is_sound and _are_close(result.result_sums, plain.result_sums):
+                domain.shapes.append(probe)
+        largest = max(tensor.elements for tensor in tensors)
+        singles = [
+            base.changed(dimensions={f"{own.name}.shape[{axis}]": 1})
+            for own, tensor in zip(self._capture.domains, tensors, strict=True)
+            for axis, size in enumerate(tensor.shape)
+            if size > 1 and tensor.elements < largest and self._source.may_broadcast(own.name)
+        ]
+        for probe, dry_run in zip(singles, self._workers.dry_runs(self._site, singles), strict=True):
+            if (
+                not dry_run.fault
+                and self._is_sound(probe)
+                and self._expectation(probe).result_shapes == plain.result_shapes
+            ):
+                domain.shapes.append(probe)
+
+
+def _are_close(left: list[float], right: list[float]) -> bool:
+    return len(left) == len(right) and all(math.isclose(*pair, rel_tol=1e-3) for pair in zip(left, right, strict=True))

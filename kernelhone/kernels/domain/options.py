@@ -46,6 +46,7 @@ def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Op
     elif isinstance(current, float):
         # A probability stays one, and an epsilon grows large enough to show.
         found = [*found[: _MAX_VALUES // 2], current / 2 + 0.125, current / 2 if current >= 0.25 else 0.5]
+        found += [current * 4] if current >= 1 else []
     # Zero is a value like any other here, though a careless test takes it for None.
     if type(current) is int and (source.may_be_none(name) or marked_by(capture, name)):
         found.insert(0, 0)
@@ -56,7 +57,7 @@ def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Op
 
 def _other_integers(value: int, sizes: set[int]) -> list[int]:
     if value <= 0:
-        return [1, 5, 19]
+        return [1, 5, 19, 0] if value == -1 else [1, 5, 19]
     # The size of a group or of a block is seldom meant to be odd.
     is_a_block = value >= 8 and value & (value - 1) == 0 and any(size % value == 0 for size in sizes)
     return [value // 2, value * 3 // 4, value * 2] if is_a_block else [value + 1, 1, value * 2 + 1, value // 2 or 1]
@@ -91,7 +92,14 @@ class Guesser:
         groups = {name: list(self._groups(name)) for name in names}
         likeliest = [self._taken(group)[:1] for found in groups.values() for group in found[:1]]
         self._workers.compile_for_baseline(self._site, list(itertools.chain(*likeliest)))
-        return {name: found for name in names if (found := self._sound(groups[name]))}
+        found = {name: probes for name in names if (probes := self._sound(groups[name]))}
+        # Two tensors, such as a mean and a variance, may have to be given together.
+        for first, second in itertools.pairwise(name for name in names if name not in found):
+            if probes := self._sound(
+                [_in_pairs(group, second) for group in groups[first][:1] if group and group[0].given]
+            ):
+                found[first] = probes
+        return found
 
     def _taken(self, probes: list[Probe]) -> list[Probe]:
         sketches = self._workers.dry_runs(self._site, probes[:_MAX_SHAPES])
@@ -184,6 +192,12 @@ class Guesser:
         limit = _MAX_INTEGERS if kind in ("offsets", "lengths", "indices") else largest + _MAX_EXTRA_ELEMENTS
         for shape, bound in (option for option in options if math.prod(option[0]) <= limit):
             yield tensor.model_copy(update={"shape": shape, "bound": bound, "distinct": "everywhere"})
+
+
+def _in_pairs(probes: list[Probe], name: str) -> list[Probe]:
+    """The probes with a second, positive tensor like the one that they give."""
+    like = {"name": name, "kind": "positive"}
+    return [probe.changed(given=[probe.given[0].model_copy(update=like)]) for probe in probes]
 
 
 def _shapes(known: list[list[int]]) -> list[list[int]]:

@@ -31,10 +31,11 @@ def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Prob
     free = [index for index in floats if capture.domains[index].kind == "any"]
     yield from (base.changed(values=values) for values in ("shifted", "negative", "sparse"))
     if any(tensor.kind == "data" for tensor in capture.domains):
-        yield base.changed(values="distant")
+        yield from (base.changed(values=values) for values in ("distant", "far negative"))
     for rank, index in enumerate(floats[: 2 * _MAX_TENSORS]):
         extremes = ("large", "tiny", "distant") if rank < 2 else ("large",)
         yield from (base.changed(values=values, only=index) for values in extremes)
+    yield from (base.changed(values="far negative", only=index) for index in free[: _MAX_TENSORS + 1])
     yield from (base.changed(values="huge", only=index) for index in free[:2])
     yield from (
         base.changed(values=values, only=index) for index in domain.maskable for values in ("masked", "infinite")
@@ -51,14 +52,14 @@ def _prime_above(number: int) -> int:
     )
 
 
-def other_sizes(dimension: Dimension, base: Probe, block_sizes: list[int]) -> Iterator[Probe]:
+def other_sizes(dimension: Dimension, base: Probe, block_sizes: list[int], counts_rows: bool) -> Iterator[Probe]:
     """Sizes of one dimension: tiny, odd, prime, other powers of two, and around the blocks that may tile it."""
     size = dimension.size_in(base)
     sizes = [size - 1, size * 3 // 4, size // 2, 1, size * 2, _prime_above(size * 2 + 2)]
     if dimension.is_innermost:
         sizes[0], sizes[-1] = size - 3, size * 2 + 16
         sizes.append(_prime_above(size * 5 // 8))
-    elif not dimension.is_set_apart:
+    elif counts_rows and not dimension.is_set_apart:
         sizes.append(0)
     blocks = [block for block in block_sizes if block <= (MAX_WIDTH if dimension.is_innermost else _MAX_ROW_BLOCK)]
     sizes += [block + step for block in blocks[-_MAX_BLOCKS:] for step in ((-1, 0, 1) if size > 8 else (1,))]
@@ -98,14 +99,17 @@ def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
     return patterns
 
 
-def other_integers(capture: Capture, base: Probe) -> Iterator[Probe]:
+def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
     domains = dict(enumerate(capture.domains))
     for index, tensor in domains.items():
         yield from (base.changed(patterns={index: pattern}) for pattern in _patterns_of(tensor))
     # Tensors that divide a size into segments must agree with each other.
     segments = [index for index, tensor in domains.items() if tensor.kind in SEGMENTS]
     is_bounded = all(domains[index].bound for index in segments)
-    for name in (["empty", "uneven", "full"] if is_bounded else ["empty", "shorter"]) if segments else []:
+    names = ["empty", "uneven", "full"] if is_bounded else ["empty"]
+    if domain.may_end_early or not is_bounded:
+        names.append("shorter")
+    for name in names if segments else []:
         yield base.changed(patterns=dict.fromkeys(segments, name))
     # A caller may refill the same buffer for the next batch, which outdates anything remembered about it.
     for indices in filter(None, [segments, *([index] for index in domains if index not in segments)]):
@@ -126,7 +130,7 @@ def other_layouts(capture: Capture, domain: Domain, base: Probe, has_backward: b
     """A baseline may honour the strides of one tensor and not of another, and a candidate may mix two tensors' up."""
 
     def layouts_for(rank: int) -> list[str]:
-        return ["strided", "padded", "transposed", "permuted"][: {0: 0, 1: 1, 2: 3}.get(rank, 4)]
+        return ["strided", "padded", "transposed", "permuted", "spaced"][: {0: 0, 1: 1, 2: 3}.get(rank, 5)]
 
     rank = max(len(tensor.shape) for tensor in capture.tensors)
     if (floats := float_tensors(capture)) and not domain.contiguous:
@@ -157,7 +161,8 @@ def other_gradients(capture: Capture, base: Probe, is_autograd: bool) -> Iterato
         if list(subset) != trained:
             yield base.changed(trainable=list(subset))
     if trained:
-        yield from (base.changed(backward=mode) for mode in ("twice", "after another call", "from every output"))
+        modes = ("twice", "after another call", "from every output", "into an earlier layer")
+        yield from (base.changed(backward=mode) for mode in modes)
 
 
 def other_dtypes(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:

@@ -25,7 +25,17 @@ _DTYPE_LIST = re.compile(rf"{_ONE_DTYPE}(?:(?:\s*[,/]\s*|,?\s+(?:and|or)\s+){_ON
 _CONVERTS = re.compile(r"\.to\((?:tl|torch)\.float32\)|\.float\(\)|element_ty")
 _HANDLES_NAN = re.compile(r"isnan|nan_to_num|isfinite|propagate_nan|\bNaNs?\b|\b(\w+) [!=]= \1\b")
 _ASKS_FOR_CONTIGUOUS = re.compile(r"\b(?:all|every|both)\b[^.]*\b(?:are|is|must be) contiguous", re.IGNORECASE)
-_QUOTED = re.compile(r"[\"'`]+(\w+)[\"'`]+")
+_BROADCASTS = re.compile(r"broadcast|per.tensor|one (element|value)|\b1 or \w|\w or 1\b", re.IGNORECASE)
+_ENDS_EARLY = re.compile(r"(after|past|beyond) (its|the) (last|end)", re.IGNORECASE)
+_NEGATIVE_INDEX = re.compile(
+    r"(?<![\w\])] )(?<![\w=])-1\b(?!\])|negative (id|ind|slot|entr|label|target|expert)", re.IGNORECASE
+)
+_INDEX_PAST_THE_END = re.compile(
+    r"out.of.range|outside (of )?(the range )?\[|\b(ids?|index|indices)\b[^.]*\b(or more|or above|>=)", re.IGNORECASE
+)
+_POSITIVE = re.compile(r"positive|non-?negative|in [(\[]0,|>=? 0\b", re.IGNORECASE)
+_NAMED_SPECIAL = re.compile(r"ignore|pad\w*_(id|ind|slot|tok)|sentinel|null", re.IGNORECASE)
+_QUOTED = re.compile(r"[\"'](\w+)[\"']")
 _CALLER_DEPTH = 2
 
 
@@ -101,11 +111,44 @@ class SourceEvidence:
         return bool(_CONVERTS.search(self._text))
 
     def is_always_contiguous(self, expression: str) -> bool:
-        """Whether a docstring asks for that or every caller sees to it, and the site's code takes no other layout."""
-        if re.search(rf"\b{key_of(expression)}\.(contiguous|stride)\(", self._text, re.IGNORECASE):
-            return False
+        """Whether a docstring asks for that, or every caller sees to it."""
+        is_handled = re.search(rf"\b{key_of(expression)}\.(contiguous|stride)\(", self._text, re.IGNORECASE)
         is_documented = any(_ASKS_FOR_CONTIGUOUS.search(text) for text in self._docstrings)
-        return is_documented or self._is_passed_contiguous.get(expression, False)
+        # A public function that takes other layouts may have callers outside the repository.
+        is_private = self._site.root.name.startswith("_")
+        is_ensured = self._is_passed_contiguous.get(expression, False)
+        return (is_ensured and is_private) or (not is_handled and (is_documented or is_ensured))
+
+    def may_broadcast(self, expression: str) -> bool:
+        """Whether the code means to take this tensor with an axis of one in place of a longer one."""
+        name = re.escape(key_of(expression))
+        pattern = (
+            rf"\b{name}\b[^\n]*(?:\.expand|broadcast|(?:numel\(\)|shape\[-?\d\]|size\(-?\d\)) (?:in \(1,|[=>!]=? 1\b))"
+        )
+        return bool(re.search(pattern, self._text, re.IGNORECASE)) or self._is_said_of(expression, _BROADCASTS)
+
+    def speaks_of_padding(self, expression: str) -> bool:
+        return self._is_said_of(expression, _ENDS_EARLY)
+
+    def _is_said_of(self, expression: str, pattern: re.Pattern[str]) -> bool:
+        """Whether a paragraph of a docstring names the argument and matches the pattern."""
+        paragraphs = (paragraph for text in self._docstrings for paragraph in re.split(r"\n\s*\n", text))
+        return any(pattern.search(paragraph) and key_of(expression) in paragraph.lower() for paragraph in paragraphs)
+
+    def special_indices(self, expression: str, options: dict[str, Option], end: int | None) -> set[int]:
+        """The values with a meaning of their own that the host code or a docstring gives an index tensor."""
+        compared = [value for value in self._values[key_of(expression)] if type(value) is int]
+        found = {value for value in compared if value < 0}
+        found |= {value for name, value in options.items() if type(value) is int and _NAMED_SPECIAL.search(name)}
+        tests_sign = re.search(rf"\b{re.escape(key_of(expression))}(\[[^\]]*\])? (<|>=) 0\b", self._text, re.IGNORECASE)
+        if tests_sign or any(_NEGATIVE_INDEX.search(text) for text in self._docstrings):
+            found.add(-1)
+        if end and any(_INDEX_PAST_THE_END.search(text) for text in self._docstrings):
+            found.add(end)
+        return found
+
+    def is_said_to_be_positive(self, expression: str) -> bool:
+        return self._is_said_of(expression, _POSITIVE)
 
     @property
     def handles_nan(self) -> bool:
@@ -145,7 +188,9 @@ class SourceEvidence:
         return root in (last_name(call), last_name(getattr(call.func, "value", call)))
 
     def _read_arguments(self, call: ast.Call, caller: ast.AST) -> None:
-        assignments = [node for node in ast.walk(caller) if isinstance(node, ast.Assign) and calls(node, "contiguous")]
+        assignments = [
+            node for node in ast.walk(caller) if isinstance(node, ast.Assign) and calls(node, "contiguous", "view")
+        ]
         made_contiguous = {name for assignment in assignments for name in stores(assignment)}
         # A script's own tensors say nothing about those of other callers.
         is_a_wrapper = isinstance(caller, Function) and caller in self._wrappers

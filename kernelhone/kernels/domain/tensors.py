@@ -4,9 +4,11 @@ import itertools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable, Collection
 
 from kernelhone.domain import SEGMENTS, FloatKind, IntegerKind, TensorDomain
 from kernelhone.evidence import Capture, Probe, Site, TensorSpec
+from kernelhone.kernels.domain.source import SourceEvidence
 from kernelhone.kernels.ir.integer_uses import IntegerUse, integer_uses
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.sandbox.protocol import CompiledLaunch, ObservedTensor
@@ -16,6 +18,12 @@ NAMED_OFFSETS = re.compile(r"cu_|cum|offs|indptr|start|bound", re.IGNORECASE)
 NAMED_LENGTHS = re.compile(r"len|count|size|num_", re.IGNORECASE)
 NAMED_INDICES = re.compile(r"idx|ind(ex|ices)|ids?\b|slot|table|map|order|target|label|pos", re.IGNORECASE)
 _NAMED_COUNT = re.compile(r"(\b|_)(n|num|total)_|vocab|experts|classes|bins|\bE$", re.IGNORECASE)
+_NAMED_POSITIVE = re.compile(
+    r"scal|weight|prob|var|std|rms|norm|temp|freq|count|mass|sum|max|step|decay|gate|rate|delta|alpha|beta|gamma|denom"
+    r"|\b\w{1,2}$",
+    re.IGNORECASE,
+)
+_NAMED_SIGNED = re.compile(r"bias|logit|score|shift|resid|reward|advant", re.IGNORECASE)
 _WIDE_INTEGERS = ("int16", "int32", "int64")
 # Among fewer values than this, one sign or one order may be chance.
 _MIN_EVIDENCE = 8
@@ -53,6 +61,28 @@ def _free_chance_signs(site: Site, capture: Capture, workers: WorkerPool) -> Non
             domain.kind = "any"
             if not workers.expectations(site, [Probe(capture=capture.id, values="fresh")])[0].is_sound:
                 domain.kind = kind
+
+
+def widen(
+    capture: Capture, base: Probe, source: SourceEvidence, is_sound: Callable[[Probe], bool], stated: Collection[str]
+) -> None:
+    """Adds what the source suggests for each tensor that the user has not `stated`, if the baseline is sound on it."""
+    for index, domain in (entry for entry in enumerate(capture.domains) if entry[1].name not in stated):
+        if domain.kind == "indices":
+            end = math.prod(domain.bound) if domain.bound else None
+            for value in sorted(source.special_indices(domain.name, capture.options, end) - {*domain.special}):
+                if is_sound(base.changed(patterns={index: value})):
+                    domain.special.append(value)
+        elif _may_take_either_sign(domain) and not source.is_said_to_be_positive(domain.name):
+            kind, domain.kind = domain.kind, "any"
+            if not is_sound(base.changed(values="negative")):
+                domain.kind = kind
+
+
+def _may_take_either_sign(domain: TensorDomain) -> bool:
+    if domain.kind == "positive":
+        return not _NAMED_POSITIVE.search(domain.name)
+    return domain.kind in ("unit", "negative") and bool(_NAMED_SIGNED.search(domain.name))
 
 
 def _uses_by_input(capture: Capture, launches: list[CompiledLaunch]) -> dict[int, IntegerUse]:

@@ -6,7 +6,7 @@ Each value is known as a range over its tile's elements, or not at all. An unkno
 import itertools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kernelhone.evidence import Launch
@@ -41,6 +41,8 @@ class _Program:
     launch: Launch
     loaded_index: int | None
     values: dict[str, _Range | None]
+    # The pointers into tensors that hold the caller's indices.
+    index_pointers: set[str]
     overflow: int | None = None
 
     def run(self, region: list[IrOperation]) -> list[_Range | None]:
@@ -51,6 +53,8 @@ class _Program:
                 return operands
             if operation.name == "tt.addptr" and (offset := operands[1]) and offset.wrapped:
                 self.overflow = max(offset.high, -offset.low)
+            if operation.name != "tt.load" and self.index_pointers.intersection(operation.operands[:1]):
+                self.index_pointers.update(operation.results)
             results = self._enter(operation, operands) if operation.regions else [self._evaluate(operation, operands)]
             self.values |= dict.fromkeys(operation.results) | dict(zip(operation.results, results, strict=False))
         return []
@@ -100,7 +104,8 @@ class _Program:
         if name == "tt.get_program_id":
             return _exactly(operation.grid_size(self.launch.grid) - 1)
         if name == "tt.load":
-            return _exactly(self.loaded_index) if self.loaded_index and re.search(r"ptr<i(32|64)>", text) else None
+            is_an_index = operation.operands[0] in self.index_pointers and re.search(r"ptr<i(32|64)>", text)
+            return _exactly(self.loaded_index) if self.loaded_index and is_an_index else None
         if name == "arith.select":
             condition, *operands = operands
             if condition and condition.low == condition.high:
@@ -143,9 +148,13 @@ def _checked(value: _Range | None, is_int32: bool) -> _Range | None:
     return value
 
 
-def overflowing_offset(ttir: str, launch: Launch, index: int | None = None) -> int | None:
-    """An offset that the launch means to reach and cannot. Each integer that it loads is taken to be `index`."""
-    program = _Program(launch, index, {f"%{name}": _exactly(value) for name, value in launch.scalars.items()})
+def overflowing_offset(ttir: str, launch: Launch, index: int | None = None, holders: Iterable[str] = ()) -> int | None:
+    """An offset that the launch means to reach and cannot.
+
+    Each integer that it loads from the parameters named in `holders` is taken to be `index`.
+    """
+    values: dict[str, _Range | None] = {f"%{name}": _exactly(value) for name, value in launch.scalars.items()}
+    program = _Program(launch, index, values, {f"%{name}" for name in holders})
     for function in parse_functions(ttir):
         if " public " in function.text:
             program.run(function.regions[0])

@@ -39,7 +39,10 @@ def compile_limit_s() -> float:
 
 
 def _key(site: Site, probe: Probe) -> str:
-    return probe.model_dump_json() + "".join(domain.kind for domain in site.capture(probe.capture).domains)
+    """What a probe's tensors are built from. A domain may be widened while it is inferred."""
+    return probe.model_dump_json() + str(
+        [(domain.kind, domain.special) for domain in site.capture(probe.capture).domains]
+    )
 
 
 @dataclass
@@ -142,13 +145,6 @@ class WorkerPool:
                 found = [DryRunResult(launches=[], variants=[], reached=set(), terms={}, fault=fault)] * len(unknown)
             self._dry_runs |= {_key(site, probe): sketch for probe, sketch in zip(unknown, found, strict=True)}
         return [self._dry_runs[_key(site, probe)] for probe in probes]
-
-    def unread(self, site: Site, probe: Probe) -> dict[int, list[tuple[int, int]]]:
-        """The elements of partly read tensors that the baseline leaves unread. A GPU does not show them."""
-        with contextlib.suppress(SandboxError):
-            if self._interpreter.interpreted:
-                return self.baseline.runner.unread(call_of(site, probe))
-        return {}
 
     def compile_for_baseline(self, site: Site, probes: list[Probe]) -> None:
         self.precompile(

@@ -56,8 +56,8 @@ class Service:
     def observed_inputs(self, call: Document) -> Document:
         return observe.observed_inputs(self._replay(call))
 
-    def unread(self, call: Document) -> dict[int, list[list[int]]]:
-        return observe.unread(call)
+    def ignored(self, call: Document) -> list[tuple[int, list[list[int]]]]:
+        return observe.ignored(call, sees_loads=not self._has_gpu)
 
     def sketches(self, call: Document, poison: int) -> Document:
         self._expected = self._cached_replay = None

@@ -12,7 +12,7 @@ OPERATIONS = {"addi": operator.add, "muli": operator.mul, "subi": operator.sub}
 def offset_in(body, programs=1, index=None, **scalars):
     ttir = "module {\n  tt.func public @k(%x: !tt.ptr<f32>) {\n" + "\n".join(body) + "\n    tt.return\n  }\n}\n"
     launch = Launch(kernel=Symbol(file="a.py", name="k"), caller=None, grid=[programs], scalars=scalars, tensors={})
-    return overflowing_offset(ttir, launch, index)
+    return overflowing_offset(ttir, launch, index, ["x"])
 
 
 @given(
@@ -54,3 +54,5 @@ def test_branch_not_taken_and_unknown_values_are_not_blamed():
     assert [offset_in(guarded, a=1 << 16, limit=limit) for limit in (100, 1 << 17)] == [None, 1 << 32]
     loaded = ["%a = tt.load %x : !tt.ptr<i32>", *squared]
     assert [offset_in(loaded, index=index) for index in (None, 1 << 16)] == [None, 1 << 32]
+    # A tensor that the site makes for itself holds no index of the caller's.
+    assert offset_in(["%a = tt.load %scratch : !tt.ptr<i32>", *squared], index=1 << 16) is None

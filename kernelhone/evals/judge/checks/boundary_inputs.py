@@ -94,9 +94,16 @@ def _resized_probes(
     return sorted(resized.values(), key=lambda probe: probe_bytes(capture, probe))[:_MAX_SKETCHES]
 
 
-def probes(case: GateInput, additions: Additions, site: Site, plain: Probe, dimensions: list[Dimension]) -> list[Probe]:
+def probes(
+    case: GateInput,
+    additions: Additions,
+    thresholds: list[Threshold],
+    site: Site,
+    plain: Probe,
+    dimensions: list[Dimension],
+) -> list[Probe]:
     """The well-defined probes of `plain`'s capture that exercise the site's thresholds and the new branches."""
-    can_time, workers, thresholds = case.profile.device.can_time, case.workers, additions.thresholds_of(site)
+    can_time, workers = case.profile.device.can_time, case.workers
     capture = site.capture(plain.capture)
     if not (resized := _resized_probes(capture, plain, dimensions, thresholds, _MAX_BYTES[can_time])):
         return []

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -25,7 +26,12 @@ _ABOUT_THE_DEVICE = re.compile(r"cuda|hip\b|device|capability", re.IGNORECASE)
 _ABOUT_THE_GENERATION = re.compile(r"\.m(aj|in)or\b|get_device_capability")
 # Without a GPU, kernels are compiled for this generation.
 _OFFLINE_GENERATION = 9
-_MAX_THRESHOLDS = 8
+_MAX_THRESHOLDS = 10
+_INTEGER_LIMITS = {"int8": 1 << 7, "uint8": 1 << 8, "int16": 1 << 15, "uint16": 1 << 16}
+# Every size is tried on both sides of a smaller block anyway.
+_LARGE_BLOCK = 256
+# The place of a threshold that no term is compared with.
+_NOWHERE = SourceSpan(file="", start=(0, 0), end=(0, 0))
 _CLAMPS = ("min", "max", "minimum", "maximum")
 # The condition of a branch that is an exception handler.
 _EXCEPT = "except"
@@ -149,6 +155,16 @@ def _thresholds(file: str, source: SourceFile, root: ast.AST, known: set[str] | 
             yield from (Threshold(number, stretch, known is not None) for number in numbers if number and number > 1)
 
 
+def _limits_of_types(function: Function, known: set[str]) -> Iterator[Threshold]:
+    """Yields the limits that new code sets without a test: those of a narrow integer dtype, and of a fixed tile."""
+    for node in (node for node in ast.walk(function) if ast.dump(node) not in known):
+        if isinstance(node, ast.Attribute) and node.attr in _INTEGER_LIMITS:
+            yield Threshold(_INTEGER_LIMITS[node.attr], _NOWHERE, True)
+        elif isinstance(node, ast.Call) and last_name(node) == "arange" and len(node.args) == 2:
+            end = getattr(node.args[1], "value", None)
+            yield from [Threshold(end, _NOWHERE, True)] if isinstance(end, int) and end > 2 else []
+
+
 class Additions:
     """The branches, thresholds and calls that a candidate adds to the code."""
 
@@ -157,6 +173,7 @@ class Additions:
         self.branches: list[Branch] = []
         self.thresholds: list[Threshold] = []
         self._calls: list[ast.Call] = []
+        self._comparisons: list[ast.Compare] = []
         for symbol in case.candidate.symbols:
             before, after = case.before[symbol.file], case.after[symbol.file]
             known = {
@@ -168,8 +185,12 @@ class Additions:
                 earlier = before.symbols.get(symbol.name, [])
                 self.branches += _branches(symbol, node, known, changed_names(earlier, node) if earlier else set())
                 self.thresholds += _thresholds(symbol.file, after, node, known)
+                self.thresholds += _limits_of_types(node, known)
+                self._comparisons += [
+                    test for test in ast.walk(node) if isinstance(test, ast.Compare) and ast.dump(test) not in known
+                ]
                 self._calls += [call for call in calls(node) if ast.dump(call) not in known]
-        self.thresholds = self.thresholds[:_MAX_THRESHOLDS]
+        self.thresholds = list(dict.fromkeys(self.thresholds))[:_MAX_THRESHOLDS]
 
     @functools.cached_property
     def _flow(self) -> ArgumentFlow:
@@ -181,8 +202,16 @@ class Additions:
             return branch.is_about_the_device and not self._case.profile.device.can_time
         return branch.is_about_the_device or not self._flow.depends_on_arguments(branch.condition)
 
-    def thresholds_of(self, site: Site) -> list[Threshold]:
-        """The new thresholds, then the old ones in the site's host code and in the kernels that are edited.
+    def compared_with(self, name: str) -> list[float]:
+        """The numbers that the new code compares a variable of that name with, in any case."""
+        pairs = [
+            pair for test in self._comparisons for pair in itertools.permutations([test.left, *test.comparators], 2)
+        ]
+        numbers = [getattr(other, "value", None) for term, other in pairs if last_name(term).lower() == name]
+        return [number for number in dict.fromkeys(numbers) if isinstance(number, int | float)]
+
+    def thresholds_of(self, site: Site, new_blocks: set[int]) -> list[Threshold]:
+        """The new thresholds and large blocks, then the old thresholds of the site's host code and edited kernels.
 
         The old ones matter because a fault may lie on a path that the baseline already chooses by size.
         """
@@ -193,6 +222,11 @@ class Additions:
                 old += _thresholds(symbol.file, code[symbol.file], node, None)
         return (
             self.thresholds
+            + [
+                Threshold(block, _NOWHERE, True)
+                for block in sorted(new_blocks)
+                if _LARGE_BLOCK < block <= _MAX_OLD_THRESHOLD
+            ]
             + [threshold for threshold in old if 4 < threshold.number <= _MAX_OLD_THRESHOLD][:_MAX_THRESHOLDS]
         )
 

@@ -74,6 +74,9 @@ class Checker:
             if not (counts and self._is_a_small_bug(probe, comparison)):
                 self.rounding_error = max(self.rounding_error, comparison.worst_error if counts else 0)
                 comparison.fault = ""
+            else:
+                # The new draws have taken the place of this probe's expected results.
+                self.case.workers.expect(site, self.for_baseline(probe))
         crashed_on_real = is_real and error is not None
         if comparison.fault and not crashed_on_real and (fault := self._second_baseline_fault(site, probe)):
             comparison = Comparison(undefined=f"the baseline disagrees with itself in another process ({fault})")
@@ -116,7 +119,9 @@ class Checker:
         if expectation.undefined:
             return Comparison(undefined=expectation.undefined)
         is_ordinary = probe.values in _ORDINARY
-        changes_structure = is_ordinary and (probe.patterns or probe.arguments or probe.given or probe.dimensions)
+        changes_structure = is_ordinary and (
+            probe.patterns or probe.arguments or probe.given or probe.dimensions or probe.rank != "captured"
+        )
         if changes_structure and not expectation.is_sound:
             return Comparison(undefined="the baseline strays or gives NaN")
         return self._compare(call_of(site, probe), run)

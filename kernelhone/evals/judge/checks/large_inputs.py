@@ -78,7 +78,10 @@ def _flaw(capture: Capture, probe: Probe, compilation: Compilation) -> str:
         for axis, (size, limit) in enumerate(zip(launch.grid, GRID_LIMITS, strict=False)):
             if size > limit and is_plausible:
                 return f"`{launch.kernel.name}` would need {size} programs on axis {axis}, which stops at {limit}"
-        if launch.artifact and (offset := overflowing_offset(launch.artifact.ttir, launch, index)) is not None:
+        if (
+            launch.artifact
+            and (offset := overflowing_offset(launch.artifact.ttir, launch, index, launch.inputs)) is not None
+        ):
             return f"`{launch.kernel.name}` would reach an offset of {offset} by way of 32 bits, which overflow"
     return ""
 

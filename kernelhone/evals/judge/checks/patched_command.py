@@ -5,9 +5,12 @@ replay agrees, then the difference comes from what the patch carries over from e
 """
 
 import contextlib
+import functools
 import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from kernelhone import cancel
 from kernelhone.errors import SandboxError, UncheckableError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import other_calls, shrink
@@ -17,12 +20,14 @@ from kernelhone.kernels.measure.call_differences import Difference, compare, cou
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
 from kernelhone.records import Candidate, GateResult
-from kernelhone.sandbox.protocol import Captures
+from kernelhone.sandbox.protocol import Captures, Outcome
 
 # So many of each kind of suspect are replayed: the first, the first on the same inputs, the worst, and the outliers.
 _SUSPECTS = 4
 # A difference is blamed on the patch only if it is this many times larger than any that has an innocent cause.
 _MARGIN = 8
+# The command runs beside the probes only if this many copies of it would fit on the device.
+_ROOM_FOR_WORKERS = 4
 
 
 def is_users_diff(candidate: Candidate) -> bool:
@@ -57,13 +62,35 @@ class _Comparison:
         return sorted(found, key=lambda difference: -difference.distance)
 
 
-def rule(case: GateInput) -> GateResult | None:
+def _run(case: GateInput) -> tuple[Outcome, Outcome | None]:
+    """The command's run with its calls recorded, and its plain run where that is needed too."""
     executor, patch = case.workers.executor, case.accumulated | case.edited
-    case.log("  running the command with it")
-    _free_device(case)
     recorded = executor.summarize(with_sites_recorded(case.after, [], case.sites, patch))
     # The recording may be what fails, and it turns torch.compile off.
-    if (recorded.failure or case.profile.uses_torch_compile) and (result := _crash(case)):
+    return recorded, executor.run_workload(patch) if recorded.failure or case.profile.uses_torch_compile else None
+
+
+@contextlib.contextmanager
+def started(case: GateInput) -> Iterator[Callable[[], GateResult | None]]:
+    """Yields this check. If the device has room, the command runs beside the body of the `with`."""
+    device = case.profile.device
+    if not device.can_time or _ROOM_FOR_WORKERS * case.profile.peak_device_bytes > device.memory_bytes:
+        yield functools.partial(rule, case)
+        return
+    with cancel.in_background(functools.partial(_run, case)) as runs:
+        # A failure may come from sharing the GPU, so it is repeated alone.
+        yield lambda: rule(case) if any(run and run.failure for run in runs()) else _judge(case, *runs())
+
+
+def rule(case: GateInput) -> GateResult | None:
+    case.log("  running the command with it")
+    _free_device(case)
+    return _judge(case, *_run(case))
+
+
+def _judge(case: GateInput, recorded: Outcome, plain: Outcome | None) -> GateResult | None:
+    executor = case.workers.executor
+    if plain and plain.failure and (result := _crash(case, plain)):
         return result
     baseline = executor.captured()
     comparisons = []
@@ -94,13 +121,14 @@ def _rejected(reason: str) -> GateResult:
     return GateResult(verdict="rejected", gate="correctness", reason=reason)
 
 
-def _crash(case: GateInput) -> GateResult | None:
-    """Runs the command with nothing inserted in its source. If it fails, it runs without the patch too."""
+def _crash(case: GateInput, outcome: Outcome) -> GateResult | None:
+    """Blames the patch for the failure of a plain run, unless the command fails without the patch too."""
     executor = case.workers.executor
     if case.profile.device.can_time:
+        # The workers may have held memory that it needs.
         case.workers.close()
-    if not (outcome := executor.run_workload(case.accumulated | case.edited)).failure:
-        return None
+        if not (outcome := executor.run_workload(case.accumulated | case.edited)).failure:
+            return None
     if (unpatched := executor.run_workload({})).failure:
         hint = "; it ran isolated, and may need --network, --readable or --writable" if unpatched.isolated else ""
         reason = f"the command now fails without the change too: {unpatched.failure}{hint}"

@@ -8,7 +8,8 @@ from typing import Any
 from kernelhone.evidence import Probe
 
 # The chance that a combination has a change of each kind. Any other kind has an even chance.
-_CHANCES = {"values": 0.4, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3}
+_CHANCES = {"values": 0.4, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3, "rank": 0.2}
+_MAX_OF_A_KIND = 3
 _COMBINED_VALUES = ("shifted", "negative", "sparse")
 
 
@@ -38,15 +39,27 @@ def _kind(change: dict[str, Any]) -> str | None:
     return str(sorted(map(str, sizes))) if sizes else next((name for name in _CHANCES if name in change), None)
 
 
-def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
-    """An endless, seeded series of combinations. The first turns on every option that was off."""
-    by_kind = defaultdict[str, list[dict[str, Any]]](list)
+def _by_kind(base: Probe, singles: list[Probe]) -> dict[str, list[dict[str, Any]]]:
+    found = defaultdict[str, list[dict[str, Any]]](list)
     for change in (_difference(probe, base) for probe in singles):
         if change.get("values") == "shifted" and len(change) > 1:
             del change["values"]
         if kind := _kind(change):
-            by_kind[kind].append(change)
-    everything = base
+            found[kind].append(change)
+    return found
+
+
+def with_each_option(base: Probe, other: Probe, singles: list[Probe]) -> Iterator[Probe]:
+    """The other probe, and then that with each change of an option, of a pattern or of the gradients in turn."""
+    yield other
+    for changes in _by_kind(base, singles).values():
+        chosen = [change for change in changes if change.keys() <= {"arguments", "given", "patterns", "trainable"}]
+        yield from (other.changed(**change) for change in chosen[:_MAX_OF_A_KIND])
+
+
+def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
+    """An endless, seeded series of combinations. The first turns on every option that was off."""
+    by_kind, everything = _by_kind(base, singles), base
     for change in (changes[0] for changes in by_kind.values()):
         if "given" in change or any(value is True for value in change.get("arguments", {}).values()):
             everything = everything.changed(**change)

@@ -10,18 +10,21 @@ from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import boundary_inputs
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.probing.base_probe import PROBE_BYTES, BaseProbes
-from kernelhone.evals.judge.probing.combinations import combinations
+from kernelhone.evals.judge.probing.combinations import combinations, with_each_option
 from kernelhone.evals.judge.probing.site_domain import domain_of
 from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain import probes as derive
 from kernelhone.kernels.domain.dimensions import with_others_cut
+from kernelhone.kernels.domain.source import key_of
 from kernelhone.kernels.measure.input_generation import Sizes, blocks, probe_bytes, ragged
 from kernelhone.kernels.measure.worker_pool import call_of
 
 _MAX_AUTOTUNE_CONFIGS = 64
 _MAX_TABLE_KEYS = 16
-_COMBINATIONS = 16
+# This is keyed by whether there is a GPU, where each one must be compiled.
+_COMBINATIONS = {True: 12, False: 24}
+_MAX_AWKWARD_TRIES = 3
 _COMBINATIONS_TO_SEARCH = 128
 # A probe may be this many times as large as the base.
 _MAX_GROWTH = 4
@@ -69,11 +72,13 @@ class Plan:
         capture, base, domain = self._capture, self.base, self.domain
         probes = [
             base,
-            *derive.other_integers(capture, base),
+            *derive.other_integers(capture, domain, base),
             *(self._moved(probe) for probes in domain.options.values() for probe in probes),
             *derive.other_values(capture, domain, base),
             *(derive.other_values(capture, domain, self._on_path) if not self._is_base_on_path else ()),
+            *self._options_that_the_candidate_tests(),
             *domain.unread,
+            *domain.shapes,
             *derive.other_gradients(capture, base, self._site.kind == "autograd"),
             *self._other_sizes(),
             *derive.other_layouts(capture, domain, base, has_backward=self._site.kind == "autograd"),
@@ -81,6 +86,13 @@ class Plan:
             *self._long_sums(),
         ]
         return _distinct(probes)
+
+    def _options_that_the_candidate_tests(self) -> Iterator[Probe]:
+        """The values that only the candidate's code compares an option with, as it does before a shortcut."""
+        for name, current in self._capture.options.items():
+            for value in self._additions.compared_with(key_of(name)) if name in self.domain.options else ():
+                if isinstance(current, int | float) and not isinstance(current, bool):
+                    yield self.base.changed(arguments={name: float(value) if isinstance(current, float) else value})
 
     @functools.cached_property
     def _block_sizes(self) -> list[int]:
@@ -94,11 +106,14 @@ class Plan:
     def _other_sizes(self) -> Iterator[Probe]:
         dimensions, new_blocks = self.domain.dimensions, set(self._block_sizes) - set(blocks(self._capture.launches))
         constants = sorted(new_blocks | {threshold.number for threshold in self._additions.thresholds})
+        first = self._capture.tensors[0].shape
         # Values that are not centred on zero show padding that enters a mean.
         base = shifted if self._is_sound(shifted := self.base.changed(values="shifted")) else self.base
         for dimension in dimensions:
             block_sizes = self._block_sizes if not new_blocks else sorted({*new_blocks, *self._block_sizes[-1:]})
-            for probe in derive.other_sizes(dimension, base, block_sizes):
+            # A batch may be empty. A set of experts or heads never is.
+            counts_rows = dimension.size in {*first[:1], max(first[:-1], default=0)}
+            for probe in derive.other_sizes(dimension, base, block_sizes, counts_rows):
                 yield from itertools.islice(
                     filter(self._is_affordable, with_others_cut(probe, dimension, dimensions)), 1
                 )
@@ -132,7 +147,12 @@ class Plan:
 
     def around_thresholds(self) -> list[Probe]:
         """Probes on both sides of the new tests of a size or of the GPU's generation."""
-        sizes = boundary_inputs.probes(self._case, self._additions, self._site, self.base, self.domain.dimensions)
+        thresholds = self._additions.thresholds_of(
+            self._site, set(self._block_sizes) - set(blocks(self._capture.launches))
+        )
+        sizes = boundary_inputs.probes(
+            self._case, self._additions, thresholds, self._site, self.base, self.domain.dimensions
+        )
         return [*sizes, *(self.base.changed(generation=number) for number in self._additions.other_generations)]
 
     def each_autotune_config(self) -> list[Probe]:
@@ -151,13 +171,37 @@ class Plan:
         return [shape.changed(autotune_config=number) for number in numbers]
 
     def _combinations(self, counted: list[Probe], count: int) -> list[Probe]:
-        singles = [probe for probe in counted if probe.capture == self._capture.id and self.judges_precision(probe)]
-        series = itertools.islice(combinations(self.base, singles), count)
+        series = itertools.islice(combinations(self.base, self._singles(counted)), count)
         return [probe for probe in _distinct(series) if self._is_affordable(probe)]
 
     def combined(self, counted: list[Probe]) -> list[Probe]:
         """Combinations of the changes in the probes that counted."""
-        return self._combinations(counted, _COMBINATIONS)
+        random = self._combinations(counted, _COMBINATIONS[self._case.profile.device.can_time])
+        return _distinct([*self._on_awkward_sizes(counted), *random])
+
+    def _on_awkward_sizes(self, counted: list[Probe]) -> Iterator[Probe]:
+        """Each option and each pattern of integers again, with as many sizes as possible larger and ragged at once."""
+        awkward = self.base
+        for dimension in self.domain.dimensions:
+            size = dimension.size_in(self.base)
+            sizes = {dimension.size_in(probe) for probe in counted if probe.capture == self._capture.id}
+            # The least that is larger and is no multiple of a block, and failing that the most that is smaller.
+            odd = [new for new in sizes if new // dimension.step % 8 and new > 1]
+            odd.sort(key=lambda new: (new <= size, abs(new - size)))
+            options = (dimension.resized(awkward, new) for new in odd[:_MAX_AWKWARD_TRIES])
+            awkward = next(
+                (probe for probe in options if self._is_affordable(probe) and self._is_taken(probe)), awkward
+            )
+        return with_each_option(self.base, awkward, self._singles(counted))
+
+    def _is_taken(self, probe: Probe) -> bool:
+        """Whether the baseline takes the probe. On a GPU a run would need compiling, so only the host code is asked."""
+        if self._case.profile.device.can_time:
+            return not self._case.workers.dry_runs(self._site, [probe])[0].fault
+        return self._is_sound(probe)
+
+    def _singles(self, counted: list[Probe]) -> list[Probe]:
+        return [probe for probe in counted if probe.capture == self._capture.id and self.judges_precision(probe)]
 
     def reaching(self, counted: list[Probe], unreached: set[int]) -> list[Probe]:
         """Further combinations, picked by dry runs to reach the branches with those numbers."""

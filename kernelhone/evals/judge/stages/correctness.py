@@ -120,6 +120,13 @@ def _rounded_up(error: float) -> float:
 def rule(case: GateInput) -> GateResult | None:
     if case.settings.probe:
         return _repeat_probe(case, case.settings.probe)
+    if not patched_command.is_users_diff(case.candidate):
+        return _rule(case, lambda: None)
+    with patched_command.started(case) as check_command:
+        return _rule(case, check_command)
+
+
+def _rule(case: GateInput, check_command: Callable[[], GateResult | None]) -> GateResult | None:
     candidate, checker, additions = case.candidate, Checker(case), Additions(case)
     failures = _first_failure(checker, additions)
     candidate.correctness = Correctness(
@@ -134,7 +141,7 @@ def rule(case: GateInput) -> GateResult | None:
     for check in CHECKS:
         if fault := check(case):
             return GateResult(verdict="rejected", gate="correctness", reason=fault)
-    if patched_command.is_users_diff(candidate) and (result := patched_command.rule(case)):
+    if result := check_command():
         return result
     if gap := _coverage_gap(checker, additions):
         return GateResult(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")

@@ -29,6 +29,7 @@ _CAPTURED: dict[str, Any] = {
     "layout": "captured",
     "given": [],
     "backward": "once",
+    "rank": "captured",
     "widened": False,
 }
 

@@ -37,8 +37,8 @@ class Backward:
             gradient = incoming[number] if number < len(incoming) else None
             if not (isinstance(output, torch.Tensor) and output.requires_grad):
                 continue
-            if gradient is not None and gradient.shape == output.shape:
-                pairs.append((output, gradient))
+            if gradient is not None and gradient.numel() == output.numel():
+                pairs.append((output, gradient if gradient.shape == output.shape else gradient.reshape(output.shape)))
             elif gradient is not None or self._mode == "from every output":
                 pairs.append((output, self._draw(number, output)))
         return pairs

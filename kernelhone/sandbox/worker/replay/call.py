@@ -68,6 +68,7 @@ class Replay:
         self.is_synthetic = self.widened or any(self.probe[field] for field in _SYNTHETIC)
         self._call = kind(call, request, self.arena, precision)
         self._gradients = kind(gradients, request, self.arena, precision) if os.path.isdir(gradients) else None
+        self.index_of = self._call.index_of
         self._backward = Backward(self.probe)
         self._kept: tuple[dict[str, Any], list[torch.Tensor]] | None = None
         if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
@@ -141,12 +142,6 @@ class Replay:
         module = vars(loader.module_for(self.request["root"]["file"]))
         captured = self._call.load()[0]["globals"]
         return [name for name, value in captured.items() if not _is_same_scalar(module.get(name, ...), value)]
-
-    def index_of(self, tensor: torch.Tensor) -> int | None:
-        """The index of the call's tensor in whose memory this one lies."""
-        address = tensor.untyped_storage().data_ptr()
-        regions = self._call.regions.items()
-        return next((index for index, region in regions if region.untyped_storage().data_ptr() == address), None)
 
     def refill(self, other: Replay) -> None:
         """Makes the next call run on the other replay's values, in this replay's memory."""

@@ -240,17 +240,33 @@ class Deserialized:
         """Makes new objects over the same memory, so that no replay sees what an earlier one did to them."""
         tensors, trainable = [], self._probe["trainable"] if self._is_call else None
         for index, spec in enumerate(self._specs):
-            tensor = self._unlinked(self._views[index])
+            tensor = self._unlinked(self._reranked(self._views[index]))
             requires_grad = spec["requires_grad"] if trainable is None else index in trainable
             if spec["parameter"]:
                 tensor = torch.nn.Parameter(tensor, requires_grad)
-            elif requires_grad and not spec["leaf"]:
+            elif requires_grad and (not spec["leaf"] or self._probe["backward"] == "into an earlier layer"):
                 with torch.enable_grad():
                     tensor = _Attach.apply(tensor, torch.ones((), device="cpu", requires_grad=True))
             elif requires_grad:
                 tensor.requires_grad_()
             tensors.append(tensor)
         return _Unpickler(self._objects, tensors).load(), tensors
+
+    def _reranked(self, view: torch.Tensor) -> torch.Tensor:
+        """The view with the probe's rank, if it has the leading sizes of the call's first tensor."""
+        rank, first = self._probe["rank"], self._views[0]
+        axes = 1 if rank == "higher" else 2
+        is_a_width = view.dim() == 1 and first.dim() > 1 and len(view) == first.shape[-1]
+        if rank == "captured" or not self._is_call or view.shape[:axes] != first.shape[:axes] or is_a_width:
+            return view
+        if rank == "lower":
+            return view.view(-1, *view.shape[2:])
+        return torch.unflatten(view, 0, (next((factor for factor in (2, 3, 5) if len(view) % factor == 0), 1), -1))
+
+    def index_of(self, tensor: torch.Tensor) -> int | None:
+        """The index of the first tensor in whose memory this one lies."""
+        storage = tensor.untyped_storage()._cdata
+        return next((index for index, view in self._views.items() if view.untyped_storage()._cdata == storage), None)
 
     def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
         return view_of(view, view.dtype, 0, view.shape, view.stride())

@@ -73,7 +73,7 @@ def run_meta(call: dict[str, Any]) -> DryRun:
                 deserialize.read(folder)
             with mode:
                 replay = Replay(call, kind=deserialize.MetaDeserialized)
-            invoke = replay.prepare()
+            invoke, noted.index_of = replay.prepare(), replay.index_of
             stack.enter_context(mode)
             with autotuner.autotuning(measure=False):
                 invoke()

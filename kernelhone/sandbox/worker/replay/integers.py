@@ -120,14 +120,14 @@ class Integers:
             counts = counts.clone()
             counts[::2] = 0
             counts[1:2].clamp_(min=1)
-        elif self.bound is None:
+        elif self.bound is None or self.pattern == "shorter":
             counts = self._shortened(counts)
         elif self.pattern == "uneven":
             counts = (torch.rand(len(counts), generator=self._generator) ** 2 * 1024).long() + 1
         elif self.pattern == "full":
             counts = torch.ones_like(counts)
             counts[len(counts) // 2 : len(counts) // 2 + 1] = 1 << 20
-        if self.bound is not None:
+        if self.bound is not None and (self.pattern != "shorter" or int(counts.sum()) * alignment > self.bound):
             counts = _adding_up_to(counts, self.bound, alignment)
         ends = (counts := counts * alignment).cumsum(0)
         offsets = torch.nn.functional.pad(ends, (1, 0))
@@ -206,10 +206,15 @@ def _redrawn(tensor: torch.Tensor, values: str, seed: int) -> torch.Tensor:
     low, high = int(tensor.min()), int(tensor.max())
     if low == high:
         low, high = (low, low + 100) if low + 100 <= torch.iinfo(tensor.dtype).max else (low - 100, low)
+    limits = torch.iinfo(tensor.dtype)
+    if high - low > 0.9 * (limits.max - limits.min):
+        low, high = limits.min, limits.max
     generator = torch.Generator(tensor.device).manual_seed(seed)
     stop = min(high + 1, torch.iinfo(torch.int64).max)
     drawn = torch.randint(low, stop, tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
     # Sums of values at the end of the range are the ones that overflow.
+    if values == "far negative":
+        return drawn.clamp_(max=low + (high - low) // 8)
     return drawn.clamp_(min=high - (high - low) // 8) if values == "distant" else drawn
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -90,19 +91,47 @@ def observed_inputs(replay: Replay) -> dict[str, Any]:
     }
 
 
-def unread(request: dict[str, Any]) -> dict[int, list[list[int]]]:
-    """For each float tensor that the interpreter's kernels load a part of, the ranges of the other elements."""
+def ignored(request: dict[str, Any], sees_loads: bool) -> list[tuple[int, list[list[int]]]]:
+    """Guesses at the parts of float tensors that the call ignores, each as a tensor's index and ranges of elements.
+
+    They are the parts that a mask, a padding index or a length rules out, and those that the interpreter never loads.
+    """
     replay = Replay(request)
+    tensors = replay.load()[1]
     with race_check.collecting_loads() as loads:
-        replay.observe()
-    addresses, found = torch.cat([torch.from_numpy(load) for load in loads]) if loads else torch.tensor([]), {}
-    for index, tensor in enumerate(replay.load()[1]):
+        if sees_loads:
+            replay.observe()
+    found: list[tuple[int, list[list[int]]]] = []
+    for index, tensor in enumerate(tensors):
         if not (tensor.is_floating_point() and tensor.is_contiguous() and tensor.element_size() > 1):
             continue
-        elements = (addresses.long() - tensor.data_ptr()) // tensor.element_size()
-        is_unread = torch.ones(tensor.numel(), dtype=torch.int8)
-        is_unread[elements[(elements >= 0) & (elements < tensor.numel())]] = 0
-        if is_unread.any() and not is_unread.all():
-            edges = torch.nn.functional.pad(is_unread, (1, 1)).diff().nonzero().view(-1, 2)
-            found[index] = edges[:_MAX_RANGES].tolist()
+        pairs = zip(tensors, request["domains"], strict=False)
+        masks = [mask for integers, domain in pairs for mask in _ruled_out(tensor, integers, domain)]
+        for mask in [*masks, *([_never_loaded(tensor, loads)] if loads else [])]:
+            if mask.any() and not mask.all():
+                edges = torch.nn.functional.pad(mask.reshape(-1).char(), (1, 1)).diff().nonzero().view(-1, 2)
+                ranges = (edges[:_MAX_RANGES] * (tensor.numel() // mask.numel())).tolist()
+                found += [] if (index, ranges) in found else [(index, ranges)]
     return found
+
+
+def _ruled_out(tensor: torch.Tensor, integers: torch.Tensor, domain: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """Yields masks over the tensor's leading axes, for what those integers may say is padding."""
+    if not integers.dim() or tensor.shape[: integers.dim()] != integers.shape:
+        return
+    if domain["kind"] == "flags":
+        yield from (integers == 0, integers != 0)
+    elif domain["special"]:
+        yield torch.isin(integers, integers.new_tensor(domain["special"]))
+    elif domain["kind"] == "lengths" and integers.dim() == 1:
+        for axis in (axis for axis in range(1, tensor.dim()) if tensor.shape[axis] >= integers.max()):
+            past_the_end = torch.arange(tensor.shape[axis], device=integers.device) >= integers[:, None]
+            yield past_the_end.view(len(integers), *[1] * (axis - 1), -1).expand(tensor.shape[: axis + 1])
+
+
+def _never_loaded(tensor: torch.Tensor, loads: list[Any]) -> torch.Tensor:
+    addresses = torch.cat([torch.from_numpy(load) for load in loads])
+    elements = (addresses - tensor.data_ptr()) // tensor.element_size()
+    is_unread = torch.ones(tensor.numel(), dtype=torch.bool)
+    is_unread[elements[(elements >= 0) & (elements < tensor.numel())]] = False
+    return is_unread

@@ -12,12 +12,13 @@ _DRAWS = {
     "shifted": (1.0, 1.0),
     "negative": (-4.0, 1.0),
     "distant": (30.0, 1.0),
+    "far negative": (-30.0, 1.0),
     "large": (0.0, 48.0),
     "huge": (0.0, 2048.0),
     "tiny": (0.0, 1 / 1024),
 }
 # These go to one tensor at a time. On every input at once, they would make any matmul of the inputs ill-conditioned.
-EXTREME = ("distant", "large", "huge", "tiny", "masked", "infinite", "nan")
+EXTREME = ("distant", "far negative", "large", "huge", "tiny", "masked", "infinite", "nan")
 _SAMPLE_ELEMENTS = 1 << 14
 _NAN_COUNT = 5
 _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -58,12 +59,13 @@ def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> t
     drawn = torch.ones(tensor.shape, dtype=dtype, device=tensor.device)
     drawn.normal_(shift * spread, scale * spread, generator=generator)
     if values == "sparse":
-        # Few distinct values, so that there are ties, and many exact zeros.
-        drawn.div_(spread).round_().mul_(spread).view(-1)[: _width(tensor)] = 0
+        # Few distinct values, so that there are ties: many exact zeros, a row of them, and a constant row.
+        flat, width = drawn.div_(spread).round_().mul_(spread).view(-1), _width(tensor)
+        flat[:width], flat[width : 2 * width if len(flat) > 2 * width else 0] = 0, spread
     drawn = _constrained(drawn, kind, 0 if values == "sparse" else scale * spread / 16)
     drawn.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
     if dtype == tensor.dtype:
-        _add_special_values(drawn, values)
+        _add_special_values(drawn, values, generator)
         if ordinary.numel() < sampled.numel():
             drawn = torch.where(is_data(tensor, dtype), drawn, tensor)
     return drawn.to(tensor.dtype)
@@ -88,7 +90,7 @@ def _width(tensor: torch.Tensor) -> int:
     return tensor.shape[-1] if tensor.dim() > 1 else 1
 
 
-def _add_special_values(drawn: torch.Tensor, values: str) -> None:
+def _add_special_values(drawn: torch.Tensor, values: str, generator: torch.Generator) -> None:
     """Writes a few NaNs, or -inf as an attention mask would: to one element, and to the blocks at a row's ends."""
     if values == "nan":
         drawn.view(-1)[:: drawn.numel() // _NAN_COUNT + 1] = float("nan")
@@ -98,6 +100,9 @@ def _add_special_values(drawn: torch.Tensor, values: str) -> None:
     parts = [slice(width // 2, width // 2 + 1), slice(width - 1), slice(1, None)]
     if values == "infinite":
         parts.append(slice(None))
+        # Whatever is reduced over, some of its groups then start with a masked element, or have no other.
+        later = rows[len(parts) :]
+        later.masked_fill_(torch.rand(later.shape, generator=generator, device=later.device) < 0.6, float("-inf"))
     for number, part in enumerate(parts[: max(1, len(rows) - 1)]):
         rows[number, part] = float("-inf")
 
@@ -157,7 +162,7 @@ def lay_out(shape: Sequence[int], captured: Sequence[int], layout: str) -> tuple
     for position, axis in enumerate(order if layout != "expanded" else []):
         strides[axis] = step
         step *= max(1, shape[axis])
-        if (position == 0 and layout in ("padded", "transposed")) or (position == 1 and layout == "permuted"):
+        if position == {"padded": 0, "transposed": 0, "permuted": 1, "spaced": len(order) - 2}.get(layout):
             step += 16
     if layout == "wide" and len(order) > 1 and (rows := shape[order[-1]]) > 2:
         # A narrow view of a tensor so wide that its last rows lie past 2**31 elements.
