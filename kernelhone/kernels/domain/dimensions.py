@@ -15,6 +15,7 @@ from kernelhone.sandbox.protocol import DryRunResult, Expectation
 
 _MAX_SIZES = 8
 _MAX_TRIES = 12
+_MAX_FIXED_SIZE = 4
 _MAX_PARTS_TRIED = 24
 _MAX_LOOSE_MEMBERS = 3
 _MAX_SUBSETS = 64
@@ -61,6 +62,9 @@ class Dimension:
         """Whether it is the width of some tensor's rows."""
         return any(first > 0 and last == -1 for first, last in self.positions)
 
+    def overlaps(self, other: "Dimension") -> bool:
+        return not {member.name for member in self.members}.isdisjoint(member.name for member in other.members)
+
     def size_in(self, probe: Probe) -> int:
         largest = next(member for member in self.members if member.size == self.size)
         return probe.dimensions.get(largest.name, probe.sizes.get(largest.size, largest.size))
@@ -80,7 +84,7 @@ class Dimension:
 def with_others_cut(probe: Probe, kept: Dimension, dimensions: list[Dimension]) -> Iterator[Probe]:
     """The probe, and then the same with more and more of its other sizes cut, to make room for the kept one."""
     yield probe
-    others = [other for other in dimensions if not other.is_set_apart and set(other.members).isdisjoint(kept.members)]
+    others = [other for other in dimensions if not other.is_set_apart and not other.overlaps(kept)]
     for other in sorted(others, key=lambda other: (other.is_innermost, -other.size_in(probe))):
         floor = 16 if other.is_innermost else 2
         while other.size_in(probe) > max(floor, other.step):
@@ -119,6 +123,9 @@ class DimensionFinder:
         found = self._free(wholes)
         tied = [whole for whole in wholes if whole not in found]
         parts = self._split(wholes)
+        for whole in filter(self._may_hold_fixed_axes, wholes):
+            if any(whole.overlaps(part) for part in parts):
+                found, tied = ([other for other in listed if other != whole] for listed in (found, tied))
         options = {whole: self._with_companions(whole, wholes) for whole in tied}
         self._workers.compile_for_baseline(
             self._site, [probe for joined in options.values() for option in joined for probe in self._scaled(option)]
@@ -126,8 +133,7 @@ class DimensionFinder:
         for whole in tied:
             found += itertools.islice((option for option in options[whole] if self._mends(whole, option)), 1)
             # It may only have to be at least as large as another, or a multiple of a block.
-            is_split = any(set(part.members) < set(whole.members) for part in parts)
-            if not is_split and self._results(whole)[0].is_sound and self._is_passed_on(whole):
+            if self._results(whole)[0].is_sound and self._is_passed_on(whole):
                 found.append(whole)
         # Heads may be as many as the batch by chance, and those of keys as many as those of values too.
         found += [*parts, *self._split([part for part in parts if len(part.members) > 1])]
@@ -145,7 +151,7 @@ class DimensionFinder:
         likely += [part for part in shrinking if not any(set(other.members) > set(part.members) for other in shrinking)]
         found: list[Dimension] = []
         for part in likely:
-            if all(set(part.members).isdisjoint(other.members) for other in found):
+            if not any(map(part.overlaps, found)):
                 found.append(part)
         return found
 
@@ -220,6 +226,10 @@ class DimensionFinder:
         base, *scaled = self._dry_runs([self._base, *self._scaled(part)])
         return any(not sketch.fault and _launched_sizes(sketch) != _launched_sizes(base) for sketch in scaled)
 
+    def _may_hold_fixed_axes(self, whole: Dimension) -> bool:
+        """Whether some members may be axes that never change, such as one with an entry for keys and one for values."""
+        return whole.size <= _MAX_FIXED_SIZE and not all(result.is_sound for result in self._results(whole))
+
     def _parts(self, whole: Dimension) -> list[Dimension]:
         """Subsets of equal sizes which the host code reads, while it also reads one of the others or they are fixed."""
 
@@ -228,15 +238,14 @@ class DimensionFinder:
 
         singles = [Dimension((member,), True) for member in whole.members]
         active = [single for single in singles if self._is_passed_on(single) or not self._accepted([single])]
-        # Where the whole cannot change, the rest may be axes of a fixed size, such as one for keys and values.
-        is_free = self._is_free(whole)
-        if len(active) < (2 if is_free else 1):
+        may_be_fixed = self._may_hold_fixed_axes(whole)
+        if len(active) < (1 if may_be_fixed else 2):
             return []
         options = [Dimension(subset, True) for subset in dict.fromkeys(_subsets(whole.members))]
         options = [option for option in options if 0 < len(option.members) < len(whole.members)]
         return self._accepted(
             options,
-            lambda part: self._is_passed_on(part) and (not is_free or self._is_passed_on(rest_of(part))),
+            lambda part: self._is_passed_on(part) and (may_be_fixed or self._is_passed_on(rest_of(part))),
             _MAX_PARTS_TRIED,
         )
 

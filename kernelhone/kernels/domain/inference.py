@@ -188,12 +188,15 @@ class Inference:
         """Finds whether the site takes another rank, and which axes it broadcasts."""
         base, tensors = self._base, self._capture.tensors
         plain = self._expectation(base)
-        ranks = [base.changed(rank=rank) for rank in ("higher", "lower")[: max(0, len(tensors[0].shape) - 1)]]
-        for probe, dry_run in zip(ranks, self._workers.dry_runs(self._site, ranks), strict=True):
-            # Code that was not written for that rank computes something else.
-            result = None if dry_run.fault else self._expectation(probe)
-            if result and result.is_sound and _are_close(result.result_sums, plain.result_sums):
-                domain.shapes.append(probe)
+        if self._source.flattens_leading_axes and len(tensors[0].shape) > 1:
+            rows = base.sizes.get(first := tensors[0].shape[0], first)
+            even = base if rows % 2 == 0 and rows > 2 else base.changed(sizes={first: max(4, 2 * rows)})
+            ranks = [even.changed(rank=rank) for rank in ("higher", "lower")[: len(tensors[0].shape) - 1]]
+            for probe, dry_run in zip(ranks, self._workers.dry_runs(self._site, ranks), strict=True):
+                # Code that was not written for that rank computes something else.
+                if not dry_run.fault and self._is_sound(probe) and self._is_sound(even):
+                    sums = (self._expectation(either).result_sums for either in (probe, even))
+                    domain.shapes += [probe] if _are_close(*sums) else []
         largest = max(tensor.elements for tensor in tensors)
         singles = [
             base.changed(dimensions={f"{own.name}.shape[{axis}]": 1})

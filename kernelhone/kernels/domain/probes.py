@@ -79,7 +79,7 @@ def other_ratios(dimensions: list[Dimension], base: Probe, constants: list[int])
         (larger, smaller)
         for larger, smaller in itertools.permutations(dimensions, 2)
         if larger.size_in(base) % smaller.size_in(base) == 0 and larger.is_innermost == smaller.is_innermost
-        if set(larger.members).isdisjoint(smaller.members)
+        if not larger.overlaps(smaller)
     ]
     # Axes in the same position of two tensors are the likeliest to be related.
     pairs.sort(key=lambda pair: pair[0].positions.isdisjoint(pair[1].positions))

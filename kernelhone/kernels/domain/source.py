@@ -23,6 +23,7 @@ _ONE_DTYPE = rf"[`'\"]*(?:torch\.)?\b(?:{'|'.join(_DTYPE_WORDS.values())})\b[`'\
 # A list of dtypes, in code or in prose, as in `(torch.float16, torch.float32)` or "fp16, bf16 or fp32".
 _DTYPE_LIST = re.compile(rf"{_ONE_DTYPE}(?:(?:\s*[,/]\s*|,?\s+(?:and|or)\s+){_ONE_DTYPE})+", re.IGNORECASE)
 _CONVERTS = re.compile(r"\.to\((?:tl|torch)\.float32\)|\.float\(\)|element_ty")
+_FLATTENS = re.compile(r"(?:view|reshape)\(-1|flatten\(|numel\(\)|shape\[:-1\]")
 _HANDLES_NAN = re.compile(r"isnan|nan_to_num|isfinite|propagate_nan|\bNaNs?\b|\b(\w+) [!=]= \1\b")
 _ASKS_FOR_CONTIGUOUS = re.compile(r"\b(?:all|every|both)\b[^.]*\b(?:are|is|must be) contiguous", re.IGNORECASE)
 _BROADCASTS = re.compile(r"broadcast|per.tensor|one (element|value)|\b1 or \w|\w or 1\b", re.IGNORECASE)
@@ -149,6 +150,10 @@ class SourceEvidence:
 
     def is_said_to_be_positive(self, expression: str) -> bool:
         return self._is_said_of(expression, _POSITIVE)
+
+    @property
+    def flattens_leading_axes(self) -> bool:
+        return bool(_FLATTENS.search(self._text))
 
     @property
     def handles_nan(self) -> bool:

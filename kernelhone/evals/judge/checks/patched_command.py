@@ -8,7 +8,7 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernelhone import cancel
 from kernelhone.errors import SandboxError, UncheckableError
@@ -62,12 +62,36 @@ class _Comparison:
         return sorted(found, key=lambda difference: -difference.distance)
 
 
-def _run(case: GateInput) -> tuple[Outcome, Outcome | None]:
-    """The command's run with its calls recorded, and its plain run where that is needed too."""
+@dataclass
+class _Runs:
+    """What the runs of the command showed."""
+
+    recorded: Outcome
+    # The patched command with nothing inserted in its source, where that was needed.
+    plain: Outcome | None
+    comparisons: list[_Comparison] = field(default_factory=list)
+    # The baseline's second run, and the ids of the calls that had been kept before it captured the suspects.
+    again: list[Captures] = field(default_factory=list)
+    known: set[str] = field(default_factory=set)
+
+
+def _run(case: GateInput) -> _Runs:
+    """Makes every run that this check needs. It asks nothing of the workers, which may be busy meanwhile."""
     executor, patch = case.workers.executor, case.accumulated | case.edited
     recorded = executor.summarize(with_sites_recorded(case.after, [], case.sites, patch))
     # The recording may be what fails, and it turns torch.compile off.
-    return recorded, executor.run_workload(patch) if recorded.failure or case.profile.uses_torch_compile else None
+    runs = _Runs(
+        recorded, executor.run_workload(patch) if recorded.failure or case.profile.uses_torch_compile else None
+    )
+    for site in case.sites:
+        differences = compare(executor.captured(), recorded.captures, site.id)
+        suspects = [difference for difference in differences if difference.is_suspect(case.policy == "exact")]
+        runs.comparisons.append(_Comparison(site, differences, suspects))
+    wanted = {found.site.id: [suspect.number for suspect in found.to_replay] for found in runs.comparisons}
+    if any(wanted.values()) and not (runs.plain and runs.plain.failure):
+        runs.known = {call.id for site in case.sites for call in site.other_calls}
+        runs.again = other_calls.capture_more(case, wanted).captures
+    return runs
 
 
 @contextlib.contextmanager
@@ -79,32 +103,26 @@ def started(case: GateInput) -> Iterator[Callable[[], GateResult | None]]:
         return
     with cancel.in_background(functools.partial(_run, case)) as runs:
         # A failure may come from sharing the GPU, so it is repeated alone.
-        yield lambda: rule(case) if any(run and run.failure for run in runs()) else _judge(case, *runs())
+        yield lambda: rule(case) if runs().recorded.failure else _judge(case, runs())
 
 
 def rule(case: GateInput) -> GateResult | None:
     case.log("  running the command with it")
     _free_device(case)
-    return _judge(case, *_run(case))
+    return _judge(case, _run(case))
 
 
-def _judge(case: GateInput, recorded: Outcome, plain: Outcome | None) -> GateResult | None:
-    executor = case.workers.executor
-    if plain and plain.failure and (result := _crash(case, plain)):
+def _judge(case: GateInput, runs: _Runs) -> GateResult | None:
+    if runs.plain and runs.plain.failure and (result := _crash(case, runs.plain)):
         return result
-    baseline = executor.captured()
-    comparisons = []
-    for site in case.sites:
-        differences = compare(baseline, recorded.captures, site.id)
-        suspects = [difference for difference in differences if difference.is_suspect(case.policy == "exact")]
-        comparisons.append(_Comparison(site, differences, suspects))
-    if result := _examine(case, baseline, comparisons):
+    baseline = case.workers.executor.captured()
+    if result := _examine(case, baseline, runs):
         return result
-    if recorded.failure:
-        reason = f"with it, the command fails while its calls are recorded, and not otherwise: {recorded.failure}"
+    if failure := runs.recorded.failure:
+        reason = f"with it, the command fails while its calls are recorded, and not otherwise: {failure}"
         return GateResult(verdict="inconclusive", gate="correctness", reason=reason)
-    for comparison in comparisons:
-        _note_unchecked(case, baseline, recorded.captures, comparison)
+    for comparison in runs.comparisons:
+        _note_unchecked(case, baseline, runs.recorded.captures, comparison)
     return None
 
 
@@ -137,17 +155,11 @@ def _crash(case: GateInput, outcome: Outcome) -> GateResult | None:
     return _rejected(f"with it, the command fails: {outcome.failure}" + (f": {last_line}" if last_line else ""))
 
 
-def _examine(case: GateInput, baseline: list[Captures], comparisons: list[_Comparison]) -> GateResult | None:
+def _examine(case: GateInput, baseline: list[Captures], runs: _Runs) -> GateResult | None:
     """Replays suspects, and takes those that are cleared off the list."""
-    wanted = {found.site.id: [suspect.number for suspect in found.to_replay] for found in comparisons}
-    if not any(wanted.values()):
-        return None
-    case.log("  some calls differ, so they are captured and replayed")
-    known = {call.id for site in case.sites for call in site.other_calls}
-    again = other_calls.capture_more(case, wanted).captures
-    for comparison in comparisons:
-        noise = compare(baseline, again, comparison.site.id)
-        fresh = [call for call in comparison.site.other_calls if call.id not in known]
+    for comparison in runs.comparisons if runs.again else ():
+        noise = compare(baseline, runs.again, comparison.site.id)
+        fresh = [call for call in comparison.site.other_calls if call.id not in runs.known]
         for suspect in comparison.to_replay:
             calls = [call for call in fresh if call.number == suspect.number]
             with contextlib.suppress(UncheckableError):

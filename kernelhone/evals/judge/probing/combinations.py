@@ -8,7 +8,7 @@ from typing import Any
 from kernelhone.evidence import Probe
 
 # The chance that a combination has a change of each kind. Any other kind has an even chance.
-_CHANCES = {"values": 0.4, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3, "rank": 0.2}
+_CHANCES = {"values": 0.4, "layout": 0.15, "dtypes": 0.2, "trainable": 0.3, "backward": 0.3}
 _MAX_OF_A_KIND = 3
 _COMBINED_VALUES = ("shifted", "negative", "sparse")
 
@@ -27,7 +27,12 @@ def _kind(change: dict[str, Any]) -> str | None:
     """What a change is to. Two of one kind are never combined, and None stands for one that is not combined at all."""
     is_extreme = "values" in change and (change["values"] not in _COMBINED_VALUES or len(change) > 1)
     sizes = {**change.get("sizes", {}), **change.get("dimensions", {})}
-    if not change or is_extreme or 0 in sizes.values() or change.keys() & {"stale", "unread", "autotune_config"}:
+    if (
+        not change
+        or is_extreme
+        or 0 in sizes.values()
+        or change.keys() & {"stale", "unread", "rank", "autotune_config"}
+    ):
         return None
     if len(change.keys() & {"patterns", "dtypes"}) > 1:
         return None
@@ -67,7 +72,11 @@ def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
     generator = random.Random(0)
     while True:
         probe = base.changed(seed=generator.randrange(1000))
+        resized: set[int | str] = set()
         for kind, changes in by_kind.items():
-            if generator.random() < _CHANCES.get(kind, 0.5):
-                probe = probe.changed(**generator.choice(changes))
+            change = generator.choice(changes)
+            # Sizes that were changed together fit each other only as long as no other change moves one of them.
+            sizes = {*change.get("sizes", {}), *change.get("dimensions", {})}
+            if generator.random() < _CHANCES.get(kind, 0.5) and resized.isdisjoint(sizes):
+                probe, resized = probe.changed(**change), resized | sizes
         yield probe

@@ -181,8 +181,11 @@ class Plan:
 
     def _on_awkward_sizes(self, counted: list[Probe]) -> Iterator[Probe]:
         """Each option and each pattern of integers again, with as many sizes as possible larger and ragged at once."""
-        awkward = self.base
-        for dimension in self.domain.dimensions:
+        awkward, dimensions = self.base, self.domain.dimensions
+        for number, dimension in enumerate(dimensions):
+            # Two dimensions that add up to one axis would each set that axis.
+            if not dimension.is_set_apart and any(map(dimension.overlaps, dimensions[:number])):
+                continue
             size = dimension.size_in(self.base)
             sizes = {dimension.size_in(probe) for probe in counted if probe.capture == self._capture.id}
             # The least that is larger and is no multiple of a block, and failing that the most that is smaller.

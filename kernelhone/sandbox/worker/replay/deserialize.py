@@ -261,7 +261,7 @@ class Deserialized:
             return view
         if rank == "lower":
             return view.view(-1, *view.shape[2:])
-        return torch.unflatten(view, 0, (next((factor for factor in (2, 3, 5) if len(view) % factor == 0), 1), -1))
+        return torch.unflatten(view, 0, (2, -1))
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
         """The index of the first tensor in whose memory this one lies."""
