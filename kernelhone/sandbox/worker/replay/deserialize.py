@@ -233,6 +233,7 @@ class Deserialized:
                 contents = self._contents(view, distinct, values, index)
                 buffer = self._arena.allocate_input(offset + span(distinct, strides), contents)
                 self.regions[index] = view_of(buffer, contents.dtype, offset, distinct, strides).copy_(contents)
+                self._arena.watch_gaps(buffer, self.regions[index])
                 built[key] = view_of(buffer, contents.dtype, offset, shape, strides)
             self._views[index] = built[key]
 

@@ -88,6 +88,7 @@ class Arena:
         # The addresses that a buffer's two bands cover, by the address of each buffer in use.
         self._band_ranges: dict[int, list[range]] = {}
         self._bands: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._gaps: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
     def allocate(
         self, elements: int, dtype: torch.dtype, device: Any, fill: float | None = None, after_bytes: int = GUARD_BYTES
@@ -133,7 +134,17 @@ class Arena:
         bands = [band for pair in self._band_ranges.values() for band in pair]
         self.band_was_read |= any(address in band for band in bands for address in addresses)
 
+    def watch_gaps(self, buffer: torch.Tensor, view: torch.Tensor) -> None:
+        """Has `intact` also look at the elements of the buffer that lie between those of its view."""
+        if view.numel() < buffer.numel():
+            self._gaps.append((buffer, view, buffer.clone()))
+
     def intact(self) -> bool:
+        for buffer, view, before in self._gaps:
+            offset = int(view.storage_offset() - buffer.storage_offset())
+            view_of(before, view.dtype, offset, view.shape, view.stride()).copy_(view)
+            if not same_bits(buffer, before):
+                return False
         return all(torch.equal(band, before) for band, before in self._bands)
 
     @contextlib.contextmanager
