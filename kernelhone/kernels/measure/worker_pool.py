@@ -127,7 +127,7 @@ class WorkerPool:
             is_enough = known and (known.undefined or was_strict or not strictly)
             return known if known and is_enough else self.expect(site, probe, strictly)
 
-        self.compile_for_baseline(site, probes if len(probes) > 1 else [])
+        self.compile_for_baseline(site, [probe for probe in probes if probe.changes])
         return [expectation(probe) for probe in probes]
 
     def well_defined(self, site: Site, probes: list[Probe]) -> list[Probe]:

@@ -19,10 +19,10 @@ from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.sandbox.protocol import DryRunResult
 
 _MAX_WIDTH = 1 << 17
-_MAX_PROBES = 32
 _SEVERAL = 3
-_MAX_SKETCHES = 400
 # These limits are keyed by whether there is a GPU. The interpreter takes milliseconds for each program.
+_MAX_PROBES = {True: 20, False: 40}
+_MAX_SKETCHES = {True: 160, False: 400}
 _MAX_BYTES = {True: 1 << 30, False: 8 << 20}
 _CHEAP_PROGRAMS = {True: math.inf, False: 300}
 _MAX_PROGRAMS = {True: math.inf, False: 4200}
@@ -34,6 +34,7 @@ class _Feature(NamedTuple):
     target: object
     # The value minus the threshold, clamped to the range from -2 to 2. It is 1 for a branch that is taken.
     distance: int
+    is_a_guess: bool = False
 
 
 def _sizes_around(capture: Capture, base: Probe, dimension: Dimension, threshold: Threshold) -> Iterator[int]:
@@ -73,7 +74,9 @@ def _features(branch_count: int, thresholds: list[Threshold], sketch: DryRunResu
                 for name, value in [*launch.scalars.items(), *enumerate(launch.grid)]:
                     values[launch.kernel, name] = value
         for name, value in values.items():
-            features.add(_Feature((index, name), max(-2, min(2, value - threshold.number))))
+            features.add(
+                _Feature((index, name), max(-2, min(2, value - threshold.number)), is_a_guess=name is not None)
+            )
     return features
 
 
@@ -91,7 +94,7 @@ def _resized_probes(
             for probe in [*itertools.islice(fitting, 1), *options[:1]]:
                 if probe_bytes(capture, probe) <= max_bytes:
                     resized[str(probe)] = probe
-    return sorted(resized.values(), key=lambda probe: probe_bytes(capture, probe))[:_MAX_SKETCHES]
+    return sorted(resized.values(), key=lambda probe: probe_bytes(capture, probe))
 
 
 def probes(
@@ -107,7 +110,8 @@ def probes(
     capture = site.capture(plain.capture)
     if not (resized := _resized_probes(capture, plain, dimensions, thresholds, _MAX_BYTES[can_time])):
         return []
-    tried = [plain, *resized]
+    # Evenly spaced ones stand for the rest.
+    tried = [plain, *resized[:: -(-len(resized) // _MAX_SKETCHES[can_time])]]
     watched = additions.stretches + [threshold.stretch for threshold in thresholds]
     try:
         sketches = case.candidate_version.compiler.sketch([call_of(site, probe) for probe in tried], watched)
@@ -116,7 +120,7 @@ def probes(
     choose = functools.partial(_choose, list(zip(tried, sketches, strict=True)), additions, thresholds, can_time)
     # Most probes are well defined, so the likely choice is compiled together before any of it is tried.
     workers.compile_for_baseline(site, choose(lambda probe: not workers.is_known_undefined(site, probe)))
-    return choose(lambda probe: bool(workers.well_defined(site, [probe])))[-_MAX_PROBES:]
+    return choose(lambda probe: bool(workers.well_defined(site, [probe])))
 
 
 def _choose(
@@ -135,16 +139,20 @@ def _choose(
         return programs(sketch) > _CHEAP_PROGRAMS[can_time]
 
     def is_first_past_a_new_threshold(feature: _Feature) -> bool:
-        was_passed = not seen.isdisjoint({_Feature(feature.target, 1), _Feature(feature.target, 2)})
+        was_passed = not seen.isdisjoint({feature._replace(distance=1), feature._replace(distance=2)})
         return feature.distance > 0 and not isinstance(feature.target, Threshold) and not was_passed
 
     chosen, seen = [], set[_Feature]()
-    for probe, sketch in sorted(sketched, key=lambda pair: is_slow(pair[1])):
+    ordered = sorted(sketched, key=lambda pair: is_slow(pair[1]))
+    # What is known to be a branch or a threshold's own term comes before what only may be.
+    for takes_guesses, (probe, sketch) in itertools.product((False, True), ordered):
+        if probe in chosen or len(chosen) == _MAX_PROBES[can_time]:
+            continue
         features = _features(len(additions.branches), thresholds, sketch)
-        unseen = features - seen
+        unseen = {feature for feature in features - seen if takes_guesses or not feature.is_a_guess}
         if is_slow(sketch):
             unseen = set(filter(is_first_past_a_new_threshold, unseen))
-        is_informative = unseen or (sketch.fault and additions.thresholds)
+        is_informative = unseen or (takes_guesses and sketch.fault and additions.thresholds)
         if is_informative and programs(sketch) <= _MAX_PROGRAMS[can_time] and is_valid(probe):
             seen |= features
             chosen.append(probe)

@@ -196,8 +196,20 @@ class Additions:
     def _flow(self) -> ArgumentFlow:
         return ArgumentFlow(self._case.after, self._case.sites)
 
+    def _runs_only_on_import(self, symbol: Symbol, function: Function) -> bool:
+        """Whether only decorators and top-level statements call it, as they do a maker of autotune configurations."""
+        code = self._case.after
+        nodes = [node for user in code.users(symbol) for node in code[user.file].symbols[user.name]]
+        bodies = [statement for node in nodes if isinstance(node, Function) for statement in node.body]
+        is_called = any(calls(node, function.name) for node in nodes)
+        runs_later = any(function.name in loads(part) or calls(part, function.name) for part in bodies)
+        return is_called and not (runs_later or function.args.args)
+
     def is_beyond_probes(self, branch: Branch) -> bool:
         """Whether no call of the site on this machine could change the outcome of the branch's test."""
+        function = self._case.after[branch.symbol.file].definition(branch.symbol.name)
+        if isinstance(function, Function) and self._runs_only_on_import(branch.symbol, function):
+            return True
         if not branch.is_unedited:
             return branch.is_about_the_device and not self._case.profile.device.can_time
         return branch.is_about_the_device or not self._flow.depends_on_arguments(branch.condition)
