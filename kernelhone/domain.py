@@ -18,6 +18,8 @@ Pattern = (
     | Literal["flipped", "all", "none"]
     | int
 )
+# These patterns leave a kernel, or some of its programs, nothing to work on.
+EMPTYING: set[Pattern] = {"empty", "none", "all special"}
 
 
 class TensorDomain(BaseModel):

@@ -149,6 +149,7 @@ class DimensionFinder:
         shrinking = [part for part in parts if part not in growing]
         likely = [part for part in growing if not any(set(other.members) < set(part.members) for other in growing)]
         likely += [part for part in shrinking if not any(set(other.members) > set(part.members) for other in shrinking)]
+        likely.sort(key=lambda part: not all(result.is_sound for result in self._results(part)))
         found: list[Dimension] = []
         for part in likely:
             if not any(map(part.overlaps, found)):

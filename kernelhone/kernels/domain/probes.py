@@ -99,10 +99,22 @@ def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
     return patterns
 
 
+def _changed_together(capture: Capture, index: int) -> list[int]:
+    """Lengths of one shape may have an order, as a prompt's and a whole sequence's do. A change to all keeps it."""
+    shapes = {
+        number: tensor.shape
+        for number, (tensor, domain) in enumerate(zip(capture.tensors, capture.domains, strict=True))
+        if domain.kind == "lengths"
+    }
+    return [number for number, shape in shapes.items() if shape == shapes.get(index)] or [index]
+
+
 def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
     domains = dict(enumerate(capture.domains))
     for index, tensor in domains.items():
-        yield from (base.changed(patterns={index: pattern}) for pattern in _patterns_of(tensor))
+        alike = _changed_together(capture, index)
+        if index == alike[0]:
+            yield from (base.changed(patterns=dict.fromkeys(alike, pattern)) for pattern in _patterns_of(tensor))
     # Tensors that divide a size into segments must agree with each other.
     segments = [index for index, tensor in domains.items() if tensor.kind in SEGMENTS]
     is_bounded = all(domains[index].bound for index in segments)
@@ -112,14 +124,15 @@ def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Pr
     for name in names if segments else []:
         yield base.changed(patterns=dict.fromkeys(segments, name))
     # A caller may refill the same buffer for the next batch, which outdates anything remembered about it.
-    for indices in filter(None, [segments, *([index] for index in domains if index not in segments)]):
+    others = [_changed_together(capture, index) for index in domains if index not in segments]
+    for indices in filter(None, [segments, *others]):
         if pattern := _REFILLS.get("segments" if indices is segments else domains[indices[0]].kind):
             yield base.changed(patterns=dict.fromkeys(indices, pattern), stale=indices[0])
     has_table = any(len(capture.tensors[index].shape) == 2 for index in _indices(capture))
     for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
         # An argument that states the longest length may also size a buffer.
         if not any(type(value) is int and value > (domains[index].longest or 0) for value in capture.options.values()):
-            yield base.changed(patterns={index: "longer"})
+            yield base.changed(patterns=dict.fromkeys(_changed_together(capture, index), "longer"))
 
 
 def _indices(capture: Capture) -> list[int]:
@@ -133,7 +146,7 @@ def other_layouts(capture: Capture, domain: Domain, base: Probe, has_backward: b
         return ["strided", "padded", "transposed", "permuted", "spaced"][: {0: 0, 1: 1, 2: 3}.get(rank, 5)]
 
     rank = max(len(tensor.shape) for tensor in capture.tensors)
-    if (floats := float_tensors(capture)) and not domain.contiguous:
+    if (floats := float_tensors(capture)) and set(floats).isdisjoint(domain.contiguous):
         yield from (base.changed(layout=layout) for layout in ["offset", *layouts_for(rank)])
     free = [
         index for index, tensor in enumerate(capture.tensors) if tensor.elements > 1 and index not in domain.contiguous

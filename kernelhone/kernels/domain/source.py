@@ -113,6 +113,9 @@ class SourceEvidence:
 
     def is_always_contiguous(self, expression: str) -> bool:
         """Whether a docstring asks for that, or every caller sees to it."""
+        if expression.startswith("self.") and "_parameters" not in expression:
+            # An object allocates its own tables and buffers.
+            return True
         is_handled = re.search(rf"\b{key_of(expression)}\.(contiguous|stride)\(", self._text, re.IGNORECASE)
         is_documented = any(_ASKS_FOR_CONTIGUOUS.search(text) for text in self._docstrings)
         # A public function that takes other layouts may have callers outside the repository.

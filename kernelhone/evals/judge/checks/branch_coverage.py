@@ -2,6 +2,7 @@
 
 import functools
 
+from kernelhone.domain import EMPTYING
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker
@@ -19,9 +20,13 @@ def _compiled_branches(checker: Checker, additions: Additions, call: Call, repla
     return sketch.reached | {number for number, branch in enumerate(additions.branches) if branch.symbol in missed}
 
 
-def _reached_by_refused_empty_inputs(checker: Checker, additions: Additions) -> set[int]:
-    """The host branches that handle an empty input on which the baseline fails, so that nothing can be compared."""
-    empty = [call for call in checker.undefined if 0 in call.probe.sizes.values()]
+def _reached_outside_the_domain(checker: Checker, additions: Additions) -> set[int]:
+    """The host branches that are for an input with nothing in it, on which the baseline fails or gives NaN."""
+    empty = [
+        call
+        for call in checker.undefined
+        if 0 in call.probe.sizes.values() or not EMPTYING.isdisjoint(call.probe.patterns.values())
+    ]
     try:
         sketches = checker.case.candidate_version.compiler.sketch(empty, additions.stretches)
     except SandboxError:
@@ -54,7 +59,7 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
         if in_kernels := {number for number in found if remaining[number].kernel}:
             found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
-    for_empty_inputs = _reached_by_refused_empty_inputs(checker, additions) if remaining else set()
+    for_empty_inputs = _reached_outside_the_domain(checker, additions) if remaining else set()
     reached = [branch for number, branch in enumerate(additions.branches) if number not in remaining]
     tested = {(branch.symbol, branch.condition, branch.is_taken_if_true) for branch in reached}
     excused = {

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from kernelhone.domain import EMPTYING
 from kernelhone.evidence import Probe
 
 # The chance that a combination has a change of each kind. Any other kind has an even chance.
@@ -60,6 +61,17 @@ def with_each_option(base: Probe, other: Probe, singles: list[Probe]) -> Iterato
     for changes in _by_kind(base, singles).values():
         chosen = [change for change in changes if change.keys() <= {"arguments", "given", "patterns", "trainable"}]
         yield from (other.changed(**change) for change in chosen[:_MAX_OF_A_KIND])
+
+
+def pairs(base: Probe, singles: list[Probe]) -> Iterator[Probe]:
+    """Each pattern that leaves a kernel nothing to work on, with the first changes of each option."""
+    changes = [change for changes in _by_kind(base, singles).values() for change in changes]
+    empty = [
+        change for change in changes if change.keys() == {"patterns"} and EMPTYING & {*change["patterns"].values()}
+    ]
+    for kind in _by_kind(base, singles).values():
+        options = [change for change in kind if change.keys() <= {"arguments", "given"}]
+        yield from (base.changed(**option).changed(**pattern) for option in options[:2] for pattern in empty)
 
 
 def combinations(base: Probe, singles: list[Probe]) -> Iterator[Probe]:

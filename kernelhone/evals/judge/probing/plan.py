@@ -10,7 +10,7 @@ from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import boundary_inputs
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.probing.base_probe import PROBE_BYTES, BaseProbes
-from kernelhone.evals.judge.probing.combinations import combinations, with_each_option
+from kernelhone.evals.judge.probing.combinations import combinations, pairs, with_each_option
 from kernelhone.evals.judge.probing.site_domain import domain_of
 from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe, Site
@@ -25,6 +25,7 @@ _MAX_TABLE_KEYS = 16
 # This is keyed by whether there is a GPU, where each one must be compiled.
 _COMBINATIONS = {True: 12, False: 24}
 _MAX_AWKWARD_TRIES = 3
+_MAX_PAIRS = 12
 _COMBINATIONS_TO_SEARCH = 128
 # A probe may be this many times as large as the base.
 _MAX_GROWTH = 4
@@ -81,7 +82,9 @@ class Plan:
             *domain.shapes,
             *derive.other_gradients(capture, base, self._site.kind == "autograd"),
             *self._other_sizes(),
-            *derive.other_layouts(capture, domain, base, has_backward=self._site.kind == "autograd"),
+            *derive.other_layouts(
+                capture, domain, base, has_backward=any(tensor.requires_grad for tensor in capture.domains)
+            ),
             *derive.other_dtypes(capture, domain, base),
             *self._long_sums(),
         ]
@@ -177,7 +180,8 @@ class Plan:
     def combined(self, counted: list[Probe]) -> list[Probe]:
         """Combinations of the changes in the probes that counted."""
         random = self._combinations(counted, _COMBINATIONS[self._case.profile.device.can_time])
-        return _distinct([*self._on_awkward_sizes(counted), *random])
+        empty = itertools.islice(pairs(self.base, self._singles(counted)), _MAX_PAIRS)
+        return _distinct([*self._on_awkward_sizes(counted), *empty, *random])
 
     def _on_awkward_sizes(self, counted: list[Probe]) -> Iterator[Probe]:
         """Each option and each pattern of integers again, with as many sizes as possible larger and ragged at once."""
@@ -208,14 +212,15 @@ class Plan:
 
     def reaching(self, counted: list[Probe], unreached: set[int]) -> list[Probe]:
         """Further combinations, picked by dry runs to reach the branches with those numbers."""
-        tried, chosen = self._combinations(counted, _COMBINATIONS_TO_SEARCH), []
+        tried = [*pairs(self.base, self._singles(counted)), *self._combinations(counted, _COMBINATIONS_TO_SEARCH)]
+        chosen = []
         with contextlib.suppress(SandboxError):
             calls = [call_of(self._site, probe) for probe in tried]
             sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches)
             for probe, sketch in zip(tried, sketches, strict=True):
-                if sketch.reached & unreached and probe not in counted and self._is_sound(probe):
-                    unreached = unreached - sketch.reached
+                if sketch.reached & unreached and probe not in counted and len(chosen) < _MAX_PAIRS:
                     chosen.append(probe)
+                    unreached = unreached - sketch.reached if self._is_sound(probe) else unreached
         return chosen
 
     def _is_sound(self, probe: Probe) -> bool:

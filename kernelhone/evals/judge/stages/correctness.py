@@ -59,9 +59,23 @@ def _check_repeats(case: GateInput, site: Site) -> ProbeFailure | None:
     return None
 
 
+def _leave_out_changed_interfaces(case: GateInput) -> None:
+    """Leaves an autograd function to the check of its callers, if the patch changes what they pass each other."""
+    for site in (site for site in case.sites if site.kind == "autograd"):
+        users = case.before.users(site.root) | case.after.users(site.root)
+        callers = {user for user in users if user.name.partition(".")[0] != site.root.name}
+        edited_roots = {other.root for other in case.sites} & {*case.candidate.symbols}
+        if not callers or not callers <= edited_roots:
+            continue
+        if Checker(case).check(site, Probe(capture=site.captures[0].id), case.candidate_version.runner.run):
+            case.candidate.checked_sites.remove(site.id)
+            case.candidate.unchecked.append(f"`{site.root.name}` by itself, since the patch changes how it is called")
+
+
 def _first_failure(checker: Checker, additions: Additions) -> tuple[ProbeFailure, ProbeFailure] | None:
     """The first probe on which the candidate is wrong, both as it was found and after shrinking."""
     case = checker.case
+    _leave_out_changed_interfaces(case)
     # Each stage has the words for what it checks, and says whether its failure can be shrunk.
     stages: list[tuple[str, Stage, bool]] = []
     for site in case.sites:

@@ -101,7 +101,9 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 def _scale(reference: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     size = reference.nan_to_num(0, 0, 0).abs()
     peak = size.amax(dim=1, keepdim=True).clamp(min=torch.finfo(size.dtype).tiny)
-    return size + peak * (size / peak).square().mean(dim=1, keepdim=True).sqrt() + torch.finfo(dtype).tiny
+    row_rms = peak * (size / peak).square().mean(dim=1, keepdim=True).sqrt()
+    # A row whose terms cancel exactly has no scale of its own, and borrows that of the others.
+    return size + torch.where(row_rms > 0, row_rms, row_rms.mean()) + torch.finfo(dtype).tiny
 
 
 def _equal(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -71,8 +71,6 @@ class Replay:
         self.index_of = self._call.index_of
         self._backward = Backward(self.probe)
         self._kept: tuple[dict[str, Any], list[torch.Tensor]] | None = None
-        if self.probe["layout"] in ("expanded", "dense") and not self._gradients:
-            raise UndefinedProbeError("the call has no incoming gradient")
         if self.probe["values"] == "captured":
             for index in self._call.regions.keys() & request["stale_outputs"]:
                 self._call.regions[index].zero_()
