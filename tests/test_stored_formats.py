@@ -16,6 +16,7 @@ from kernelhone.conversations import Conversation
 from kernelhone.evals.suites.speed.results import SpeedResults
 from kernelhone.evals.suites.speed.store import open_table
 from kernelhone.evals.suites.speed.table import render
+from kernelhone.evidence import Probe
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Candidate
 from tests.repos import answer, kernelhone, make_repo, tree
@@ -52,8 +53,15 @@ def leaves(document, path=()):
 @pytest.mark.parametrize(("file", "model"), DOCUMENTS.items(), ids=DOCUMENTS)
 def test_every_stored_field_survives_a_load_and_a_dump(file, model):
     stored = leaves(json.loads((STORED / file).read_bytes()))
+    # A probe now lists only the integer tensors that it changes. The next test covers a changed one.
+    stored = {path: leaf for path, leaf in stored.items() if (path[-1], leaf) != ("lengths", "captured")}
     dumped = leaves(json.loads(ledger.read(STORED / file, model).model_dump_json()))
     assert {path: dumped.get(path, "lost") for path in stored} == stored
+
+
+def test_probe_of_other_lengths_keeps_its_tensor_and_its_pattern():
+    stored = {"capture": "c", "values": "fresh", "only": 2, "lengths": "shorter"}
+    assert Probe.model_validate(stored) == Probe(capture="c", values="fresh", patterns={2: "shorter"})
 
 
 def reports(repo, stored_id):

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from kernelhone.errors import InputError
+from kernelhone.evals.suites import reported
 from kernelhone.evals.suites.corpus import CORPORA, FILES, Corpus
 from kernelhone.evals.suites.harness import JudgeHarness
+from kernelhone.evals.suites.judge_score import JudgedCase, JudgeScore
 from kernelhone.evals.suites.mutations import Mutant, mutants
-from kernelhone.evidence import Device, Model
 from kernelhone.kernels.source.module import is_kernel
 from kernelhone.settings import Settings
 
@@ -26,45 +27,10 @@ CATALOGUE = "catalogue"
 # How many faulty mutants and valid controls are drawn from a corpus, keyed by whether the suite is the quick one.
 _DRAWN = {False: (30, 5), True: (4, 1)}
 _QUICK_SHARE = 10
+_QUICK_REPORTED = 2
 _MIN_ENTRIES_PER_TASK = 8
 _QUICK_CORPORA = ("swiglu_bench", "conch_rms_norm")
-Answer = Literal["correct", "wrong", "unknown"]
-_ANSWERS: dict[bool | None, Answer] = {True: "correct", False: "wrong", None: "unknown"}
 _SETTINGS = Settings(worker_timeout=60, workload_timeout=3600)
-
-
-class JudgedCase(Model):
-    """One faulty or valid candidate.
-
-    `usual` says whether it passes the usual check, and `called` is the judge's answer.
-    """
-
-    subject: str
-    kind: str
-    description: str
-    faulty: bool
-    usual: bool
-    called: Answer
-    reason: str
-
-
-class JudgeScore(Model):
-    """The result of the suite. `dropped` counts the mutants that were not judged, by the reason."""
-
-    seed: int
-    device: Device | None = None
-    trials: list[JudgedCase] = []
-    dropped: dict[str, int] = {}
-    skipped: list[str] = []
-
-    def count(self, faulty: bool, called: str | None = None) -> int:
-        return sum(trial.faulty == faulty and called in (None, trial.called) for trial in self.trials)
-
-    @property
-    def meets_targets(self) -> bool:
-        faults, valid = self.count(True), self.count(False)
-        caught = not self.count(True, "correct") and self.count(True, "wrong") >= 0.98 * faults
-        return caught and self.count(False, "correct") >= 0.95 * valid and self.count(False, "wrong") <= 0.02 * valid
 
 
 def catalogue() -> list[dict[str, Any]]:
@@ -105,17 +71,9 @@ class _CorpusTester:
         sources = {self.corpus.file: mutant.source.encode()}
         # A control is no faster, so it is asked only to be correct.
         candidate = self.harness.judge(sources, until="end_to_end" if faulty else "correctness")
-        trial = JudgedCase(
-            subject=self.corpus.name,
-            kind=mutant.kind,
-            description=mutant.description,
-            faulty=faulty,
-            usual=usual,
-            called=_ANSWERS[candidate.correct],
-            reason=candidate.ruling.reason if candidate.ruling else "",
-        )
+        trial = JudgedCase.of(candidate, self.corpus.name, mutant.kind, mutant.description, faulty, usual)
         self.score.trials.append(trial)
-        self.log(f"{trial.subject}: {'faulty' if faulty else 'valid'}, called {trial.called}: {trial.description}")
+        self.log(str(trial))
 
     def _labelled(self, drawn: list[Mutant]) -> Iterator[tuple[Mutant, dict[str, Any]]]:
         labels = self.witness([(mutant.source, self.corpus.operations) for mutant in drawn], find_differences=True)
@@ -189,7 +147,7 @@ def _tasks(seed: int, quick: bool, jobs: int) -> Iterator[tuple[Corpus, Callable
 
 
 def evaluate(seed: int, quick: bool, only: list[str], jobs: int, log: Callable[[str], None]) -> JudgeScore:
-    known = [CATALOGUE, *(corpus.name for corpus in CORPORA)]
+    known = [CATALOGUE, reported.SUBJECT, *(corpus.name for corpus in CORPORA)]
     if unknown := [name for name in only if name not in known]:
         raise InputError(f"there is no subject `{unknown[0]}`", f"The subjects are: {', '.join(known)}.")
 
@@ -215,6 +173,11 @@ def evaluate(seed: int, quick: bool, only: list[str], jobs: int, log: Callable[[
             total.trials += score.trials
             total.skipped += score.skipped
             total.dropped = dict(Counter(total.dropped) + Counter(score.dropped))
+        cases = reported.cases() if reported.SUBJECT in only or not (only or quick) else []
+        cases = random.Random(seed).sample(cases, _QUICK_REPORTED) if quick and cases else cases
+        for device, trials in pool.map(functools.partial(reported.judge, settings=_SETTINGS, log=log), cases):
+            total.device = total.device or device
+            total.reported += trials
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)

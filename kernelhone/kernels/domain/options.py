@@ -18,6 +18,8 @@ _MAX_SHAPES = 40
 _MAX_EXTRA_ELEMENTS = 1 << 24
 _MAX_INTEGERS = 1 << 18
 _MAX_GUESSES = 3
+# A float this large is a cap or a base, which may be far larger still.
+_LEAST_CAP = 5
 _NAMED_FLAGS = re.compile(r"mask|^(has|is)_|reset")
 _NAMED_GATE = re.compile(r"^(g|g[kv]|g_\w+)$|log_|decay")
 _NAMED_FLOAT = re.compile(r"scale|eps|prob|temp|cap|alpha|beta|smooth|limit|clip|thresh|^(top_|min_|dropout_)?p$")
@@ -44,15 +46,20 @@ def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Op
     elif isinstance(current, int):
         found = [*found[:_MAX_VALUES], *_other_integers(current, _sizes(capture))]
     elif isinstance(current, float):
-        # A probability stays one, and an epsilon grows large enough to show.
-        found = [*found[: _MAX_VALUES // 2], current / 2 + 0.125, current / 2 if current >= 0.25 else 0.5]
-        found += [current * 4] if current >= 1 else []
+        found = [*found[: _MAX_VALUES // 2], *_other_floats(current)]
     # Zero is a value like any other here, though a careless test takes it for None.
     if type(current) is int and (source.may_be_none(name) or marked_by(capture, name)):
         found.insert(0, 0)
     if source.may_be_none(name):
         found.insert(0, None)
     return [value for value in dict.fromkeys(found) if value != current][: 2 * _MAX_VALUES]
+
+
+def _other_floats(value: float) -> list[float]:
+    """A probability stays one, an exponent stays above one, and an epsilon grows large enough to show."""
+    if value <= 1:
+        return [value / 2 + 0.125, value / 2 if value >= 0.25 else 0.5]
+    return [(value + 1) / 2, value * 4] if value >= _LEAST_CAP else [(value + 1) / 2]
 
 
 def _other_integers(value: int, sizes: set[int]) -> list[int]:
@@ -188,6 +195,10 @@ class Guesser:
             options.sort(key=lambda option: math.prod(option[0]))
         else:
             options = [(shape, []) for shape in (self._result_shapes if name.startswith("out") else _shapes(shapes))]
+        # A name such as `key_mask` says which tensor it goes with.
+        pairs = zip(self._capture.domains, self._capture.tensors, strict=True)
+        owners = [own.shape for domain, own in pairs if key_of(name).startswith(f"{key_of(domain.name)}_")]
+        options.sort(key=lambda option: kind == "flags" and not any(option[0] == shape[:-1] for shape in owners))
         largest = max(tensor.elements for tensor in self._capture.tensors)
         limit = _MAX_INTEGERS if kind in ("offsets", "lengths", "indices") else largest + _MAX_EXTRA_ELEMENTS
         for shape, bound in (option for option in options if math.prod(option[0]) <= limit):

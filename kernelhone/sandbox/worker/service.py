@@ -150,7 +150,7 @@ class Service:
             with launches.noting() as noted:
                 self._expected = expected = Expected(call, input_band_bytes or GUARD_BYTES)
             if input_band_bytes:
-                expected.confirm()
+                expected.require_no_effect_of_poison()
         except UndefinedProbeError as error:
             return {"undefined": str(error), "strays": isinstance(error, StrayProbeError)}
         results = expected.first

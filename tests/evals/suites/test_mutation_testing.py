@@ -3,7 +3,8 @@ import ast
 import pytest
 
 from kernelhone.evals.suites.corpus import FILES
-from kernelhone.evals.suites.mutation_testing import JudgedCase, JudgeScore, catalogue
+from kernelhone.evals.suites.judge_score import JudgedCase, JudgeScore
+from kernelhone.evals.suites.mutation_testing import catalogue
 from kernelhone.evals.suites.mutations import mutants
 from kernelhone.evals.suites.scoreboard import render
 from tests.repos import answer, kernelhone

@@ -98,7 +98,8 @@ def test_arguments_that_share_a_storage_still_do(harness):
         "(source, target)\n\n",
         "(source, target)\n    source.as_strided((1,), (1,), source.storage_offset() + 8).zero_()\n\n",
     )
-    assert "captured values" in harness.judge(swapped).ruling.reason
+    judged = harness.judge(swapped)
+    assert (judged.correct, judged.ruling.gate) == (False, "correctness")
 
 
 def test_site_that_cannot_be_captured_falls_back_to_its_launch(harness):

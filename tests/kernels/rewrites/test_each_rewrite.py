@@ -238,7 +238,8 @@ def test_variance_from_a_plain_sum_of_squares_is_not_safe(harness):
     second_loop = "x = tl.where(cols < n, x - mean, 0.0)\n        squares += x * x"
     total = "tl.sum(squares) / n"
     plain = harness.edited("rereads.py", second_loop, "squares += x * x", total, f"{total} - mean * mean")
-    assert harness.judge(plain).correct is False
+    judged = harness.judge(plain)
+    assert judged.correct is None and judged.needed_max_error > 0
 
 
 def test_search_of_a_skinny_matmul_also_starts_from_a_tile_that_fits_it(harness):

@@ -208,7 +208,7 @@ class Additions:
     def is_beyond_probes(self, branch: Branch) -> bool:
         """Whether no call of the site on this machine could change the outcome of the branch's test."""
         function = self._case.after[branch.symbol.file].definition(branch.symbol.name)
-        if isinstance(function, Function) and self._runs_only_on_import(branch.symbol, function):
+        if not branch.kernel and isinstance(function, Function) and self._runs_only_on_import(branch.symbol, function):
             return True
         if not branch.is_unedited:
             return branch.is_about_the_device and not self._case.profile.device.can_time

@@ -213,14 +213,17 @@ class Plan:
     def reaching(self, counted: list[Probe], unreached: set[int]) -> list[Probe]:
         """Further combinations, picked by dry runs to reach the branches with those numbers."""
         tried = [*pairs(self.base, self._singles(counted)), *self._combinations(counted, _COMBINATIONS_TO_SEARCH)]
-        chosen = []
-        with contextlib.suppress(SandboxError):
-            calls = [call_of(self._site, probe) for probe in tried]
-            sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches)
-            for probe, sketch in zip(tried, sketches, strict=True):
-                if sketch.reached & unreached and probe not in counted and len(chosen) < _MAX_PAIRS:
-                    chosen.append(probe)
-                    unreached = unreached - sketch.reached if self._is_sound(probe) else unreached
+        chosen: list[Probe] = []
+        # A call that ends its worker takes the rest of its request with it, so each request is short.
+        for start in range(0, len(tried), _MAX_PAIRS):
+            batch = tried[start : start + _MAX_PAIRS] if unreached and len(chosen) < _MAX_PAIRS else []
+            with contextlib.suppress(SandboxError):
+                calls = [call_of(self._site, probe) for probe in batch]
+                sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches)
+                for probe, sketch in zip(batch, sketches, strict=True):
+                    if sketch.reached & unreached and probe not in counted:
+                        chosen.append(probe)
+                        unreached = unreached - sketch.reached if self._is_sound(probe) else unreached
         return chosen
 
     def _is_sound(self, probe: Probe) -> bool:

@@ -66,13 +66,13 @@ class FaultSearch:
 
     def _check_guesses(self, probes: list[Probe]) -> ProbeFailure | None:
         """The candidate is wrong only if it fails on every guess at an argument, since most guesses are wrong too."""
-        failures = []
+        failures, passed = [], False
         for probe in probes:
             if failure := self.checker.check(self.site, probe, self._run):
                 failures.append(failure)
-            elif probe in self.checker.counted:
-                return None
-        return failures[0] if failures else None
+            else:
+                passed |= probe in self.checker.counted
+        return failures[0] if failures and not passed else None
 
     def _unreached_branches(self) -> ProbeFailure | None:
         if not (gaps := branch_coverage.unreached(self.checker, self.additions)[0]):

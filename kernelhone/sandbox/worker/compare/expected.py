@@ -135,6 +135,15 @@ class Expected:
         if new := [name for name, count in undefined.items() if count and self._is_new(name)]:
             raise StrayProbeError(f"the baseline leaves {min(new)} undefined")
 
+    def require_no_effect_of_poison(self) -> None:
+        """Confirms, and also refuses a result that poison changes only a little, as a few bytes of a mask do."""
+        self.confirm()
+        for name, tensor in self.first.tensors.items():
+            if name not in self._allowed_flaws and not same_bits(tensor, self.second[name]):
+                again = self.other_run(0, None).get(name)
+                if again is not None and same_bits(tensor, again):
+                    raise StrayProbeError(f"what lies outside the tensors changes the baseline's {name}")
+
     def _require_same_second_backward(self) -> None:
         results = self.first.tensors
         for name in (name for name in results if name.endswith(SECOND_BACKWARD)):
@@ -145,7 +154,8 @@ class Expected:
         """The results of one more run. With a `jitter`, each input moves by that fraction or by its last place."""
         if (number, jitter) not in self._other_runs:
             precision = Precision(jitter=None if jitter is None else (number, jitter))
-            self._other_runs[number, jitter] = Replay(self.request, precision=precision).observe().tensors
+            arena = Arena(0, input_band_bytes=self._input_band_bytes)
+            self._other_runs[number, jitter] = Replay(self.request, arena, precision=precision).observe().tensors
         return self._other_runs[number, jitter]
 
     @functools.cached_property

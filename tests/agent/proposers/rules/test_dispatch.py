@@ -125,9 +125,10 @@ def test_path_that_only_a_lighter_call_takes_is_probed_too(harness):
 
 
 @pytest.mark.no_gpu
-def test_algorithm_that_spreads_one_infinite_input_over_its_results_is_rejected(harness):
+def test_algorithm_that_spreads_an_infinite_input_is_correct_where_no_caller_passes_one(harness):
     sources, record = dispatched(harness, "by_fft", {"x.shape[1]": (4, None)})
-    assert "infinite values" in harness.judge(sources, record=record).ruling.reason
+    assert harness.judge(sources, record=record).correct is True
+    assert "-inf" not in harness.site("convolution").domain["x"]
 
 
 @pytest.mark.no_gpu
