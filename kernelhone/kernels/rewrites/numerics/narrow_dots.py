@@ -11,6 +11,8 @@ from kernelhone.kernels.source.ast_builders import operand
 from kernelhone.kernels.source.module import calls
 
 NAME = "narrow-dots"
+# Triton multiplies 16-bit tiles only if they are this deep. It takes shallower ones in fp32.
+_MIN_DEPTH = 16
 
 
 class NarrowDots(Rewrite):
@@ -23,12 +25,13 @@ class NarrowDots(Rewrite):
         flow, body = self.flow, self.call_site.kernel.body
         casts = [call for call in calls(body, "to", "cast") if call in flow.values and "float32" in ast.unparse(call)]
         self._widened = {flow[cast].formula for cast in casts}
-        self._operands: dict[ast.expr, str] = {}
+        # For each operand, the pointer that has its narrow dtype, and the axis that is summed over.
+        self._operands: dict[ast.expr, tuple[str, int]] = {}
         dots = [call for call in calls(body, "dot") if call in flow.values and call not in instance.left_out]
         for dot in (dot for dot in dots if len(dot.args) > 1):
             bases = [load.base for tile in dot.args[:2] if (load := self._source(tile))]
             if len(bases) == 2 or (bases and site_view.policy == "fast"):
-                self._operands |= dict.fromkeys(dot.args[:2], bases[0])
+                self._operands |= {dot.args[0]: (bases[0], -1), dot.args[1]: (bases[0], -2)}
                 first, last = (operand(self.host_argument(base)) for base in (bases[0], bases[-1]))
                 self.conditions += [f"{first}.element_size() == 2", f"{first}.is_floating_point()"]
                 if first != last:
@@ -48,9 +51,10 @@ class NarrowDots(Rewrite):
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
         narrow = patch.tunable_constant("NARROW", "True", "False")
-        for node, base in self._operands.items():
+        for node, (base, axis) in self._operands.items():
             given = operand(node)
-            patch.kernel.replace(node, f"{given}.to({base}.dtype.element_ty) if {narrow} else {given}")
+            applies = f"{narrow} and {given}.shape[{axis}] >= {_MIN_DEPTH}"
+            patch.kernel.replace(node, f"{given}.to({base}.dtype.element_ty) if {applies} else {given}")
 
     def title(self, config: Config) -> str:
         return f"multiply in 16 bits{self.warps_title(config)}"
