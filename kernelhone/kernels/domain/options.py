@@ -196,8 +196,8 @@ class Guesser:
         else:
             options = [(shape, []) for shape in (self._result_shapes if name.startswith("out") else _shapes(shapes))]
         # A name such as `key_mask` says which tensor it goes with.
-        pairs = zip(self._capture.domains, self._capture.tensors, strict=True)
-        owners = [own.shape for domain, own in pairs if key_of(name).startswith(f"{key_of(domain.name)}_")]
+        captured = zip(self._capture.domains, self._capture.tensors, strict=True)
+        owners = [own.shape for domain, own in captured if key_of(name).startswith(f"{key_of(domain.name)}_")]
         options.sort(key=lambda option: kind == "flags" and not any(option[0] == shape[:-1] for shape in owners))
         largest = max(tensor.elements for tensor in self._capture.tensors)
         limit = _MAX_INTEGERS if kind in ("offsets", "lengths", "indices") else largest + _MAX_EXTRA_ELEMENTS

@@ -142,7 +142,7 @@ def _choose(
         was_passed = not seen.isdisjoint({feature._replace(distance=1), feature._replace(distance=2)})
         return feature.distance > 0 and not isinstance(feature.target, Threshold) and not was_passed
 
-    chosen, seen = [], set[_Feature]()
+    chosen, seen = list[Probe](), set[_Feature]()
     ordered = sorted(sketched, key=lambda pair: is_slow(pair[1]))
     # What is known to be a branch or a threshold's own term comes before what only may be.
     for takes_guesses, (probe, sketch) in itertools.product((False, True), ordered):
