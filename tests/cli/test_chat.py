@@ -59,7 +59,7 @@ def test_model_explains_and_fuses_under_the_users_constraint(tmp_path, server):
     layer = "\n\ndef layer(x, y, bias):\n    return add(x, y) + bias\n"
     main = "import torch\nfrom ops import layer\n\nlayer(*torch.randn(3, 512))\n"
     repo = make_repo(tmp_path / "repo", {"ops.py": ADD + layer, "main.py": main})
-    fused = candidate("    return add(x, y) + bias", "    return add(add(x, y), bias)", restart=True)
+    fused = candidate("    return add(x, y) + bias", "    return add(add(x, y), bias.contiguous())", restart=True)
     server.script += [
         "Let me look.\n" + block({"do": "profile"}),
         "Its programs are \x1b[2Jsmall.",
@@ -79,7 +79,9 @@ def test_model_explains_and_fuses_under_the_users_constraint(tmp_path, server):
     first, second = Ledger.find(repo, None).candidates()
     assert (first.correct, first.ruling.gate, second.correct) == (False, "correctness", True)
     assert "policy `exact`" in first.ruling.reason and "same_bits" in second.record.preserved_invariants
-    assert (repo / "ops.py").read_text() == replaced(ADD + layer, "add(x, y) + bias", "add(add(x, y), bias)")
+    assert (repo / "ops.py").read_text() == replaced(
+        ADD + layer, "add(x, y) + bias", "add(add(x, y), bias.contiguous())"
+    )
 
 
 @pytest.mark.cold
