@@ -129,9 +129,11 @@ def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Pr
         if pattern := _REFILLS.get("segments" if indices is segments else domains[indices[0]].kind):
             yield base.changed(patterns=dict.fromkeys(indices, pattern), stale=indices[0])
     has_table = any(len(capture.tensors[index].shape) == 2 for index in _indices(capture))
+    # An argument that states the longest length may also size a buffer. One that is an axis is a page's size, say.
+    axes = {size for tensor in capture.tensors for size in tensor.shape}
+    stated = [value for value in capture.options.values() if type(value) is int and value not in axes]
     for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
-        # An argument that states the longest length may also size a buffer.
-        if not any(type(value) is int and value > (domains[index].longest or 0) for value in capture.options.values()):
+        if not any(value > (domains[index].longest or 0) for value in stated):
             yield base.changed(patterns=dict.fromkeys(_changed_together(capture, index), "longer"))
 
 

@@ -153,7 +153,8 @@ def _integer_kind(spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None
     is_a_limit = is_named[NAMED_LENGTHS] or bool(use and use.limits and not is_named[NAMED_INDICES])
     # Where no kernel takes it, the host may have turned it into offsets.
     may_be_counts = is_a_limit or (use is None and not is_named[NAMED_INDICES])
-    if may_be_counts and is_vector and len(values) > 1 and sum(values) in sizes:
+    # Ones add up to their own number, whatever they stand for.
+    if may_be_counts and is_vector and len(values) > 1 and sum(values) in sizes and set(values) != {1}:
         return "counts"
     if is_a_limit:
         return "lengths"

@@ -16,6 +16,7 @@ _FAR_FROM_THE_LIMIT = 100
 _MIN_BUG_ERROR = 2e-3
 _ORDINARY = ("captured", "fresh", "shifted")
 _RETRY_SEEDS = (1001, 1002)
+_SAME_BITS = "the baseline's own bits"
 # Once a candidate is known to be this imprecise, smaller errors need not be told from bugs one by one.
 _MAX_UNEXAMINED_ERROR = 0.03
 
@@ -108,6 +109,8 @@ class Checker:
         """Whether a candidate that was precise so far is far off on ordinary values. Rounding would have shown."""
         is_ordinary = probe.values in _ORDINARY and probe.values != "captured" and not probe.dtypes
         is_far = comparison.excess > _FAR_FROM_THE_LIMIT and comparison.worst_error > _MIN_BUG_ERROR
+        # Other lengths or indices do not change how code rounds, if it has given the same bits until now.
+        is_far |= bool(probe.patterns) and self.oracles == {_SAME_BITS}
         is_a_departure = probe != Probe(capture=probe.capture, values=probe.values)
         return is_ordinary and is_far and is_a_departure and bool(self.counted) and not self.rounding_error
 

@@ -115,8 +115,11 @@ class Deserialized:
     def _shape(self, index: int) -> list[int]:
         shape = perturb.resized_shape(self._specs[index]["shape"], self._probe, self._domains[index])
         is_table = self._domains[index]["kind"] in ("indices", "permutation") and len(shape) == 2
-        is_longer = is_table and "longer" in self._probe["patterns"].values()
-        return [shape[0], shape[1] * integers.LENGTH_FACTOR] if is_longer else shape
+        if not (is_table and "longer" in self._probe["patterns"].values()):
+            return shape
+        longest = max((domain["longest"] or 1 for domain in self._domains if domain["kind"] == "lengths"), default=1)
+        # A page holds at least one element, so no row needs more pages than its length.
+        return [shape[0], max(shape[1], min(shape[1], longest) * integers.length_factor(longest))]
 
     def _own(self, field: str, index: int) -> Any:
         """The probe's entry for one of the call's tensors."""

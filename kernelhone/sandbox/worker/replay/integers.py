@@ -10,13 +10,20 @@ import torch
 
 from .perturb import UndefinedProbeError, resize
 
-LENGTH_FACTOR = 16
+_LENGTH_FACTOR = 16
+# Up to 256, even bf16 holds a length exactly. Far beyond that, one element more or less changes too little to show.
+_LONG = 260
 _SEGMENTS = ("counts", "offsets", "starts", "ends")
 _DRAWN_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Segments that are all multiples of this much or more were padded to a block.
 _MIN_ALIGNMENT = 8
 _MAX_CHOICES = 8
 _SAMPLE_ELEMENTS = 4099
+
+
+def length_factor(longest: int) -> int:
+    """How many times as long the pattern `longer` makes the lengths, and so their table of pages."""
+    return max(_LENGTH_FACTOR, -(-_LONG // max(1, longest)))
 
 
 @dataclass
@@ -97,7 +104,7 @@ class Integers:
         if self.pattern == "uneven":
             return torch.randint(1, max(1, limit) + 1, self.shape, generator=self._generator)
         if self.pattern == "longer":
-            return torch.where(lengths > 0, lengths * LENGTH_FACTOR - 1, lengths)
+            return torch.where(lengths > 0, lengths * length_factor(longest) - 1, lengths)
         return self._shortened(lengths)
 
     def _shortened(self, lengths: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ import pytest
 
 from kernelhone.errors import InputError
 from kernelhone.evals.judge.checks.shrink import read_probe
+from kernelhone.kernels.scratch.scratch_repo import find_sample
 from tests.harness import harness_for
 from tests.repos import answer, kernelhone, make_repo
 
@@ -133,6 +134,13 @@ def test_setting_narrows_an_option_to_the_values_that_it_lists(harness, keep_pro
 def test_setting_that_names_no_argument_is_bad_input(harness):
     with pytest.raises(InputError, match="`slot`, which is no argument of `write`"):
         harness.judge(harness.edited("ops.py", "slot >= 0", "slot > -1"), domain={"write": {"slot": [-1]}})
+
+
+def test_length_in_too_narrow_a_dtype_is_found_though_the_first_calls_lengths_are_ones(tmp_path, keep_probes):
+    keep_probes(lambda probe: "longer" in probe.patterns.values())
+    with harness_for(tmp_path, {"main.py": find_sample("paged_decode").read_text()}) as harness:
+        load = "tl.load(lengths_ptr + sequence)"
+        assert harness.judge(harness.edited("main.py", load, f"{load}.to(tl.bfloat16).to(tl.int32)")).correct is False
 
 
 @pytest.mark.slow
