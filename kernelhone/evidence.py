@@ -322,6 +322,24 @@ class Probe(Model):
         return parts
 
 
+class SiteCost(Model):
+    """The time of all of a site's captured calls, replayed alone on the GPU."""
+
+    # The site's own Triton kernels, by name.
+    kernels_us: dict[str, float]
+    # All other work on the GPU, by its origin, such as cuBLAS or PyTorch.
+    others_us: dict[str, float]
+    host_us: float
+
+    @property
+    def device_us(self) -> float:
+        return sum(self.kernels_us.values()) + sum(self.others_us.values())
+
+    @property
+    def triton_share(self) -> float:
+        return sum(self.kernels_us.values()) / self.device_us
+
+
 class Site(Model):
     """The unit of change. For kind `launch`, `root` is the kernel, and only kernel code may be edited."""
 
@@ -338,8 +356,8 @@ class Site(Model):
     limit: Limit = "unknown"
     # Functions that ran inside it though no name leads to them, such as those of a registry.
     indirect: list[Symbol] = []
-    # The bytes that PyTorch's own operations move in all the site's calls. They are counted only if the site's kernels
-    # are at the roofline.
+    cost: SiteCost | None = None
+    # Stored runs that have no `cost` give the bytes that PyTorch's own operations move in the site's calls.
     bytes_beside: int = 0
     # Its input domain in words, by argument. It is filled in when a candidate is first checked.
     domain: dict[str, str] = {}

@@ -17,8 +17,9 @@ _DISCOUNT_PER_ATTEMPT = 0.7
 
 
 def _net_roof_fraction(site: Site) -> float:
-    """The fraction of its roofline that the site reaches, if the copies and fills around its kernels count as waste."""
-    return (site.roof_fraction or 0) * (site.moved_bytes + 1) / (site.moved_bytes + site.bytes_beside + 1)
+    """The fraction of its roofline that the site reaches, if all the work around its kernels counts as waste."""
+    own = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else site.roof_fraction
+    return own * (site.cost.triton_share if site.cost else 1)
 
 
 def possible_gain(site: Site, profile: Profile, candidates: list[Candidate]) -> float:
@@ -30,8 +31,7 @@ def possible_gain(site: Site, profile: Profile, candidates: list[Candidate]) -> 
         for candidate in candidates
         if candidate.site == site.id and candidate.is_win and candidate.alone
     )
-    fraction = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else _net_roof_fraction(site)
-    return site.share * (profile.busy_fraction or 1) * max(0.02, 1 / speedup - fraction)
+    return site.share * (profile.busy_fraction or 1) * max(0.02, 1 / speedup - _net_roof_fraction(site))
 
 
 def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
@@ -44,8 +44,7 @@ def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
     device_is_idle = profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE
     if device_is_idle and not has_many_launches:
         return "the host is the limit"
-    builds = [launch.compiled for capture in site.captures for launch in capture.launches if launch.compiled]
-    if _net_roof_fraction(site) >= AT_ROOFLINE and all(build.counts_are_complete for build in builds):
+    if _net_roof_fraction(site) >= AT_ROOFLINE:
         return "at the roofline"
     return "too small a share" if possible_gain(site, profile, []) < MIN_POSSIBLE_GAIN else ""
 

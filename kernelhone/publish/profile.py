@@ -1,6 +1,7 @@
 """A profile as a user reads it."""
 
 from kernelhone.evidence import Launch, Profile, Site
+from kernelhone.publish.diagnosis import why_slow
 from kernelhone.publish.layout import limit, machine, percent, quantity, table
 
 _LAUNCH_COLUMNS = ["kernel", "grid", "warps", "registers", "spills", "shared", "occupancy", "bytes", "operations"]
@@ -32,10 +33,12 @@ def _launch_row(launch: Launch) -> list[str]:
     ]
 
 
-def _site(site: Site) -> str:
+def _site(site: Site, profile: Profile) -> str:
     lines = [f"{site.root.name} ({site.root.file})"]
     if site.caveat:
         lines.append(f"  Note: {site.caveat}.")
+    if why := why_slow(site, profile):
+        lines.append(f"  {why}.")
     for capture in site.captures:
         lines.append(f"  {capture.calls} calls on {', '.join(list(dict.fromkeys(map(str, capture.tensors)))[:5])}")
         rows = list({str(row): row for row in map(_launch_row, capture.launches)}.values())
@@ -66,7 +69,7 @@ def render_profile(profile: Profile) -> str:
         host_bound_notice(profile),
         table(["site", "share", "launches", "limit"], sites, right=(1, 2)),
         table(["kernel", "share", "launches", "limit"], kernels, right=(1, 2)),
-        *map(_site, profile.sites),
+        *(_site(site, profile) for site in profile.sites),
         table(["not the repository's", "share", "from"], others, right=(1,)) if others else "",
         f"End to end, kernelhone would time {profile.clock.description}." if ceilings else "",
     ]

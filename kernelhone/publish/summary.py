@@ -9,11 +9,14 @@ from pathlib import Path
 from kernelhone.conversations import Usage
 from kernelhone.evidence import Profile
 from kernelhone.ledger import OUT_OF_TIME, Ledger, Run, Skip
+from kernelhone.publish.diagnosis import why_slow
 from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, EndToEnd, Offer
 from kernelhone.settings import Settings
+
+_DIAGNOSED_SHARE = 0.05
 
 
 def _why_unchanged(skips: list[Skip]) -> str:
@@ -47,6 +50,14 @@ def _rows(run: Run, profile: Profile, candidates: list[Candidate]) -> list[list[
         head = [site.root.name, percent(site.share), limit(site.limit, site.roof_fraction)]
         rows += [(head if number == 0 else ["", "", ""]) + change for number, change in enumerate(changes)]
     return rows
+
+
+def _diagnoses(run: Run, profile: Profile, candidates: list[Candidate]) -> list[str]:
+    """Why each site that takes real time, and got no faster, is as slow as it is."""
+    improved = {candidate.site for candidate in candidates if candidate.is_win}
+    unchanged = [site for site in profile.sites if site.id not in improved and (site.share or 0) >= _DIAGNOSED_SHARE]
+    advice = "" if run.settings.uses_model else "; a model may find more"
+    return [f"{site.root.name}: {why}{advice}." for site in unchanged if (why := why_slow(site, profile))]
 
 
 def _end_to_end(result: EndToEnd) -> str:
@@ -151,6 +162,7 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
             for failure in failures
             if failure.ruling
         ]
+        notes += _diagnoses(run, run.profile, candidates)
     else:
         for failure in (candidate.counterexample for candidate in candidates if candidate.counterexample):
             notes += [f"Smallest failing input: {failure.inputs}.", f"Reproduce it with: {failure.command}"]

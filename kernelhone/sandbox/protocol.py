@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, FiniteFloat
 
 from kernelhone.domain import Option, TensorDomain
-from kernelhone.evidence import Interpreter, Launch, Line, Probe, Scalar, Symbol
+from kernelhone.evidence import Interpreter, Launch, Line, Probe, Scalar, Symbol, TensorSpec
 
 
 class TracedLaunch(BaseModel):
@@ -191,8 +191,19 @@ class Artifact(BaseModel):
     sass: str
 
 
+class AutotuneConfig(BaseModel):
+    """One `triton.Config`. `pre_hook` is the name of its hook, if it has one."""
+
+    values: dict[str, Scalar | str | None]
+    options: dict[str, int | None]
+    pre_hook: str
+
+
 class CompiledLaunch(Launch):
     artifact: Artifact | None = None
+    # The launch options that it is given, and the configurations of its autotuner.
+    options: dict[str, int] = {}
+    configs: list[AutotuneConfig] = []
     # The index of the call's tensor that each argument is, or is a view of.
     inputs: dict[str, int] = {}
 
@@ -211,6 +222,30 @@ class DryRunResult(BaseModel):
     reached: set[int]
     terms: dict[int, int]
     fault: Fault | None
+
+
+class Frame(BaseModel):
+    """The variables that one of the repository's functions held when it returned, with the globals that it names."""
+
+    function: Line
+    integers: dict[str, int]
+    dictionaries: dict[str, dict[str, int]]
+    tensors: dict[str, TensorSpec]
+
+
+class HostRun(BaseModel):
+    """A call's host code, run without its kernels. A function's frame comes after those of the functions it calls."""
+
+    launches: list[CompiledLaunch]
+    frames: list[Frame]
+    fault: Fault | None
+
+
+class Cost(BaseModel):
+    """One call's time in each kernel, by its name on the GPU, and the host's time to queue them."""
+
+    kernels_us: dict[str, float]
+    host_us: float
 
 
 class Gpu(BaseModel, frozen=True):
@@ -333,5 +368,3 @@ class LibraryUse(BaseModel):
     calls: list[LibraryCall]
     conversions: int
     others: int
-    # The bytes of the operands and results of the tensor operations that no library serves.
-    bytes_beside: int = 0

@@ -22,10 +22,12 @@ from kernelhone.sandbox.protocol import (
     Call,
     Comparison,
     Compilation,
+    Cost,
     DryRunResult,
     Expectation,
     Fault,
     Gpu,
+    HostRun,
     LibraryUse,
     ObservedInputs,
     PlannedBuild,
@@ -154,6 +156,10 @@ class Worker:
         """
         return self._request(list[DryRunResult], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler)
 
+    def host_runs(self, call: Call, variants: list[str | None]) -> list[HostRun]:
+        """Runs the call's host code under each variant. None is the worker's own source, whose frames are recorded."""
+        return self._request(list[HostRun], "host_runs", call=call, variants=variants)
+
     def graph_break(self, call: Call, dynamic: bool) -> str:
         """Why `torch.compile(fullgraph=True)` cannot trace the call, if it cannot."""
         return self._request(str, "graph_break", call=call, dynamic=dynamic)
@@ -195,9 +201,13 @@ class Worker:
         with gpu_lock.held() if times else contextlib.nullcontext():
             return self._request(LibraryUse, "library_use", call=call, times=times)
 
-    def peak_bytes(self, call: Call) -> int:
+    def cost(self, call: Call) -> Cost:
+        with gpu_lock.held(drained=True):
+            return self._request(Cost, "cost", call=call)
+
+    def peak_bytes(self, call: Call, variant: str | None = None) -> int:
         """The most memory that the call holds at once, beyond its inputs."""
-        return self._request(int, "peak_bytes", call=call)
+        return self._request(int, "peak_bytes", call=call, variant=variant)
 
     def stolen_share(self) -> float:
         """The share of the GPU's time that other processes take just now."""

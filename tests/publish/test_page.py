@@ -187,11 +187,10 @@ def test_kernel_lies_on_the_roofline_at_its_counts_and_its_time(tmp_path):
 
 def test_kernel_that_cannot_be_placed_is_listed_with_the_reason(tmp_path):
     roofline = shown(ledgers.accepted(tmp_path)).one(".roofline")
-    assert [point.one("text").text for point in roofline.all(".point")] == ["1", "2", "3", "5"]
+    assert [point.one("text").text for point in roofline.all(".point")] == ["1", "2", "3"]
     transpose, paged_sum, ragged_scan = (row.words for row in roofline.one(".rows").all("li")[3:])
     assert "not plotted: it has no counted operations" in transpose
-    assert "≤ 2 TB/s · ≥ 500 GFLOP/s" in paged_sum
-    assert "not plotted: its counts are too rough" in ragged_scan
+    assert all("not plotted: its counts are too rough" in row for row in (paged_sum, ragged_scan))
 
 
 def test_long_lists_are_folded_and_lose_no_kernel(tmp_path):

@@ -63,22 +63,27 @@ class _WorkCounter:
     # The keys of `elements` that were met in a loop whose trip count is not known.
     unbounded: set[tuple[str, str]] = field(default_factory=set)
     work: Work = field(default_factory=Work)
+    may_have_returned: bool = False
 
-    def visit(self, operation: IrOperation, trip_counts: list[int | None]) -> None:
+    def visit(self, operation: IrOperation, trip_counts: list[int | None], is_conditional: bool = False) -> None:
         """`trip_counts` has an entry for each region around the operation, which is None where it is not known."""
-        self._count(operation, trip_counts)
+        self.may_have_returned |= operation.name == "cf.cond_br"
+        if operation.name == "tt.dot" and (is_conditional or self.may_have_returned):
+            # It may run in few of the programs or iterations, as where masked tiles are skipped.
+            self.work.counts_are_complete = False
+        else:
+            self._count(operation, trip_counts)
         self._follow_loads(operation)
         for result in operation.results:
             self._define(result, operation)
-        for index, region in enumerate(operation.regions):
+        for region in operation.regions:
             trip_count: int | None = 1
             if operation.name == "scf.for":
                 trip_count = self._enter_loop(operation)
-            elif operation.name == "scf.while" and index == 0:
-                # This region is the loop's condition. Its body is counted as running once.
+            elif operation.name == "scf.while":
                 trip_count = None
             for inner in region:
-                self.visit(inner, [*trip_counts, trip_count])
+                self.visit(inner, [*trip_counts, trip_count], is_conditional or operation.name == "scf.if")
 
     def _define(self, result: str, operation: IrOperation) -> None:
         name, operands = operation.name, operation.operands

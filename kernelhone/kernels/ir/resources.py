@@ -74,7 +74,7 @@ def code_digest(assembly: str) -> str:
 
 def describe(reported: CompiledLaunch, device: Device) -> Launch:
     """The launch that a worker reported, with what its compiled code says about it."""
-    launch, artifact = Launch(**reported.model_dump(exclude={"artifact", "inputs"})), reported.artifact
+    launch, artifact = Launch(**reported.model_dump(include=set(Launch.model_fields))), reported.artifact
     if artifact is None:
         return launch
     resident = resident_programs(artifact, device)

@@ -185,15 +185,6 @@ class WorkerPool:
         cancel.together(steps)
         return too_slow
 
-    def bytes_beside(self, site: Site) -> int:
-        """The bytes that PyTorch's own operations move in all the site's calls, as far as they run without kernels."""
-        total = 0
-        for capture in site.captures:
-            with contextlib.suppress(SandboxError):
-                use = self.baseline.compiler.library_use(call_of(site, Probe(capture=capture.id)))
-                total += use.bytes_beside * capture.calls
-        return total
-
     def faults_on(self, gpu: Gpu, sources: Sources, calls: list[Call]) -> list[Fault | None]:
         """Compiles the calls for another GPU, and returns each one's fault.
 

@@ -1,11 +1,12 @@
 """Divides the profiled device time among kernels and sites, and places each on the roofline."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
-from kernelhone.evidence import Compiled, Device, KernelUse, OtherKernel, Site, Symbol
+from kernelhone.evidence import Compiled, Device, KernelUse, Limit, OtherKernel, Site, SiteCost, Symbol
 from kernelhone.kernels.profiling.roofline import place
 from kernelhone.kernels.profiling.tracing import Tracing
+from kernelhone.sandbox.protocol import Cost
 
 MAX_OTHERS = 6
 _ORIGINS = {
@@ -19,11 +20,18 @@ _ORIGINS = {
 }
 
 
+def _captured_work(kernel: Symbol, sites: list[Site]) -> list[tuple[Compiled, float]]:
+    """The kernel's captured launches in those sites, each with its number of calls."""
+    launches = [(launch, capture.calls) for site in sites for capture in site.captures for launch in capture.launches]
+    return [(launch.compiled, calls) for launch, calls in launches if launch.kernel == kernel and launch.compiled]
+
+
 class Attribution:
     def __init__(self, tracing: Tracing, sites: list[Site], device: Device) -> None:
         self._sites, self._device = sites, device
         self._launches: Counter[Symbol] = Counter()
-        names = {}
+        names = self._names = dict[Symbol, str]()
+        self._is_compiled = any(trace.torch_compiled for trace in tracing.real.traces)
         for launch in tracing.launches:
             self._launches[launch.kernel] += launch.count
             names[launch.kernel] = launch.device_name
@@ -32,10 +40,7 @@ class Attribution:
         self._events: dict[Symbol, float] = dict.fromkeys(names, 0.0)
         self._other_us: dict[str, float] = {}
         for name, timed in (item for trace in tracing.real.traces for item in trace.device_times.items()):
-            # Inductor may number its copy of a kernel, and two files may each hold a kernel of one name.
-            plain = name if name in names.values() else re.sub(r"_\d+$", "", name)
-            owners = [kernel for kernel in names if names[kernel] == plain]
-            for kernel in owners:
+            for kernel in (owners := self._owners(name)):
                 weight = (self._launches[kernel] + 1) / sum(self._launches[owner] + 1 for owner in owners)
                 self._time_us[kernel] += timed.time_us * weight
                 self._events[kernel] += timed.count * weight
@@ -43,19 +48,45 @@ class Attribution:
                 self._other_us[name] = self._other_us.get(name, 0) + timed.time_us
         self.total_us = sum(self._time_us.values()) + sum(self._other_us.values())
 
+    def _owners(self, name: str) -> list[Symbol]:
+        """The repository's kernels that may be the one of that name on the GPU."""
+        # Inductor may number its copy of a kernel, and two files may each hold a kernel of one name.
+        plain = name if name in self._names.values() else re.sub(r"_\d+$", "", name)
+        return [kernel for kernel, own in self._names.items() if own == plain]
+
+    def site_cost(self, site: Site, calls: list[Cost]) -> SiteCost | None:
+        """Adds up the cost of one call of each capture. It is None if no kernel of the site was timed."""
+        kernels_us, others_us = defaultdict[str, float](float), defaultdict[str, float](float)
+        for capture, cost in zip(site.captures, calls, strict=True):
+            for name, time_us in cost.kernels_us.items():
+                if owners := self._owners(name):
+                    kernels_us[owners[0].name] += time_us * capture.calls
+                else:
+                    others_us[self._origin(name)] += time_us * capture.calls
+        host_us = sum(cost.host_us * capture.calls for capture, cost in zip(site.captures, calls, strict=True))
+        is_timed = sum(kernels_us.values()) > 0
+        return SiteCost(kernels_us=kernels_us, others_us=others_us, host_us=host_us) if is_timed else None
+
+    def _placed(self, kernels: list[Symbol], sites: list[Site]) -> tuple[float | None, Limit]:
+        """Where those kernels' work in those sites lies on the roofline.
+
+        Replays are preferred to the workload's run, in which other processes may have shared the GPU.
+        """
+        if not self._device.ceilings:
+            return None, "unknown"
+        if all(site.cost for site in sites):
+            work = [entry for kernel in kernels for entry in _captured_work(kernel, sites)]
+            costs = [site.cost.kernels_us for site in sites if site.cost]
+            time_us = sum(cost.get(name, 0) for cost in costs for name in {kernel.name for kernel in kernels})
+        else:
+            work = [entry for kernel in kernels for entry in self._work(kernel, sites)]
+            time_us = sum(self._site_time_us(site, kernel) for site in sites for kernel in kernels)
+        return place(work, time_us, self._device.ceilings) if work and time_us else (None, "unknown")
+
     def _work(self, kernel: Symbol, sites: list[Site]) -> list[tuple[Compiled, float]]:
         """The kernel's captured launches in these sites, scaled to as many as the profiler timed."""
-
-        def captured(among: list[Site]) -> list[tuple[Compiled, int]]:
-            launches = [
-                (launch, capture.calls) for site in among for capture in site.captures for launch in capture.launches
-            ]
-            return [
-                (launch.compiled, calls) for launch, calls in launches if launch.kernel == kernel and launch.compiled
-            ]
-
-        scale = self._events[kernel] / max(1, sum(calls for _, calls in captured(self._sites)))
-        return [(compiled, calls * scale) for compiled, calls in captured(sites) if scale]
+        scale = self._events[kernel] / max(1, sum(calls for _, calls in _captured_work(kernel, self._sites)))
+        return [(compiled, calls * scale) for compiled, calls in _captured_work(kernel, sites) if scale]
 
     def _site_time_us(self, site: Site, kernel: Symbol) -> float:
         def weight(sites: list[Site]) -> float:
@@ -71,19 +102,24 @@ class Attribution:
             use = KernelUse(name=kernel.name, file=kernel.file, launches=launches)
             if self.total_us:
                 use.time_us, use.share = self._time_us[kernel], self._time_us[kernel] / self.total_us
-            if self._device.ceilings and use.time_us and (work := self._work(kernel, self._sites)):
-                use.roof_fraction, use.limit = place(work, use.time_us, self._device.ceilings)
+            use.roof_fraction, use.limit = self._placed(
+                [kernel], [site for site in self._sites if kernel in site.kernels]
+            )
             uses.append(use)
         return sorted(uses, key=lambda use: (-(use.share or 0), -use.launches))
 
     def ranked_sites(self) -> list[Site]:
-        """The sites in order of their share of device time or, without a GPU, of the bytes that they move."""
+        """The sites in order of their share of device time or, without a GPU, of the bytes that they move.
+
+        A share includes the library calls, tensor operations and copies inside the site.
+        """
         for site in (site for site in self._sites if self.total_us and site.kernels):
             time_us = sum(self._site_time_us(site, kernel) for kernel in site.kernels)
+            # Under torch.compile the workload fuses the operations that a replay runs one by one.
+            if site.cost and not self._is_compiled:
+                time_us = min(time_us / site.cost.triton_share, time_us + sum(self._other_us.values()))
             site.share = time_us / self.total_us
-            work = [entry for kernel in site.kernels for entry in self._work(kernel, [site])]
-            if self._device.ceilings and time_us and work:
-                site.roof_fraction, site.limit = place(work, time_us, self._device.ceilings)
+            site.roof_fraction, site.limit = self._placed(site.kernels, [site])
         return sorted(self._sites, key=lambda site: (-(site.share or 0), -site.moved_bytes))
 
     def others(self) -> list[OtherKernel]:

@@ -1,13 +1,13 @@
 """Turns a command into a profile: traces it, captures its sites, and ranks them."""
 
+import contextlib
 from collections.abc import Callable
 
-from kernelhone.errors import InputError
-from kernelhone.evidence import Profile, Site, Symbol
-from kernelhone.kernels.measure.worker_pool import WorkerPool
+from kernelhone.errors import InputError, SandboxError
+from kernelhone.evidence import Probe, Profile, Site, Symbol
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.kernels.profiling.attribution import Attribution
 from kernelhone.kernels.profiling.capturing import Capturing
-from kernelhone.kernels.profiling.roofline import AT_ROOFLINE
 from kernelhone.kernels.profiling.sites import SiteFinder, find_named
 from kernelhone.kernels.profiling.tables import shared_tables, tables_of
 from kernelhone.kernels.profiling.tracing import trace_workload
@@ -51,10 +51,13 @@ def profile_workload(
             raise InputError(f"--site {symbol.name} cannot be a site: {why}")
     attribution, traces = Attribution(tracing, captured.sites, captured.device), tracing.real.traces
     busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
-    for site in (sites := attribution.ranked_sites()):
+    for site in captured.sites:
         site.tables = tables(site)
-        if (site.roof_fraction or 0) >= AT_ROOFLINE:
-            site.bytes_beside = captured.workers.bytes_beside(site)
+        if captured.device.can_time:
+            with contextlib.suppress(SandboxError):
+                calls = [call_of(site, Probe(capture=capture.id)) for capture in site.captures]
+                site.cost = attribution.site_cost(site, list(map(captured.workers.baseline.runner.cost, calls)))
+    sites = attribution.ranked_sites()
     profile = Profile(
         device=captured.device,
         interpreter=tracing.interpreter,

@@ -7,6 +7,8 @@ BOUND_FRACTION = 0.6
 AT_ROOFLINE = 0.92
 # A launch this short is mostly its own start and end.
 LAUNCH_US = 5.0
+# A kernel that only reads is a little faster than the copy that sets the roof.
+_MAX_FRACTION = 1.1
 
 
 def least_compute_s(compiled: Compiled, ceilings: Ceilings) -> float:
@@ -33,8 +35,9 @@ def place(work: list[tuple[Compiled, float]], time_us: float, ceilings: Ceilings
     memory_s = sum(compiled.moved_bytes * times for compiled, times in work) / ceilings.copy_bytes_per_s
     compute_s = sum(times * least_compute_s(compiled, ceilings) for compiled, times in work)
     fraction = max(memory_s, compute_s) * 1e6 / time_us
-    # Bytes are an upper bound where loops depend on data. One that no device could move says nothing.
-    trusted = fraction <= 1 or all(compiled.counts_are_complete for compiled, _ in work)
+    # Where the work depends on data, or the figure is one that no GPU could reach, the counts are not the real work.
+    trusted = fraction <= _MAX_FRACTION and all(compiled.counts_are_complete for compiled, _ in work)
+    fraction = min(1, fraction)
     if time_us / sum(times for _, times in work) < LAUNCH_US:
         return fraction if trusted else None, "launch"
     if not trusted:

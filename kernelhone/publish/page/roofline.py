@@ -22,7 +22,6 @@ class Point:
 class Placement:
     number: int
     kernel: KernelUse
-    counts_are_complete: bool
     bytes_per_s: float | None = None
     point: Point | None = None
     why_no_point: str = ""
@@ -47,15 +46,14 @@ def _work(profile: Profile) -> defaultdict[Symbol, list[tuple[Compiled, int]]]:
 
 
 def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], ceilings: Ceilings) -> Placement:
-    complete = all(compiled.counts_are_complete for compiled, _ in work)
     moved_bytes = sum(compiled.moved_bytes * calls for compiled, calls in work)
     flops = sum((compiled.matrix_flops + compiled.vector_flops) * calls for compiled, calls in work)
     if not kernel.time_us:
-        return Placement(number, kernel, complete, why_no_point="the profiler did not time it")
+        return Placement(number, kernel, why_no_point="the profiler did not time it")
     if not (moved_bytes or flops):
-        return Placement(number, kernel, complete, why_no_point="its bytes and operations were not counted")
+        return Placement(number, kernel, why_no_point="its bytes and operations were not counted")
     if not kernel.roof_fraction:
-        return Placement(number, kernel, complete, why_no_point="its counts are too rough to place it")
+        return Placement(number, kernel, why_no_point="its counts are too rough to place it")
     compute_s = sum(least_compute_s(compiled, ceilings) * calls for compiled, calls in work)
     least_s = max(moved_bytes / ceilings.copy_bytes_per_s, compute_s)
     # `time_us` covers the launches that the profiler timed, which need not be as many as were captured. The ledger
@@ -63,12 +61,12 @@ def _place(number: int, kernel: KernelUse, work: list[tuple[Compiled, int]], cei
     time_s = least_s / kernel.roof_fraction
     if not (moved_bytes and flops):
         why = f"it has no counted {'operations' if moved_bytes else 'bytes'}"
-        return Placement(number, kernel, complete, moved_bytes / time_s, why_no_point=why)
+        return Placement(number, kernel, moved_bytes / time_s, why_no_point=why)
     if number > _MAX_PLOTTED:
         why = f"it is not among the {_MAX_PLOTTED} hottest"
-        return Placement(number, kernel, complete, moved_bytes / time_s, why_no_point=why)
+        return Placement(number, kernel, moved_bytes / time_s, why_no_point=why)
     point = Point(flops / moved_bytes, flops / time_s)
-    return Placement(number, kernel, complete, moved_bytes / time_s, point)
+    return Placement(number, kernel, moved_bytes / time_s, point)
 
 
 def roofline(profile: Profile) -> Roofline | None:

@@ -18,7 +18,7 @@ from .compare.expected import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
 from .record import snapshots
-from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, perturb, timing
+from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, perturb, timing, variables
 from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
 from .replay.other_gpus import OtherGpus
@@ -128,6 +128,15 @@ class Service:
             }
             for run in runs
         ]
+
+    def host_runs(self, call: Document, variants: list[str | None]) -> list[Document]:
+        """Runs the call's host code under each variant. Only the workspace's own source has its variables recorded."""
+        results = []
+        for variant in variants:
+            recorder = variables.Recorder()
+            run = dry_run.run(self._replay, call, variant, under=None if variant else recorder, settled=True)
+            results.append({"launches": run.noted.launches, "frames": recorder.frames, "fault": run.fault})
+        return results
 
     def planned_builds(self, calls: list[Document], gpus: list[Document], **limits: Any) -> list[Document]:
         return OtherGpus(self._replay, **limits).planned(calls, gpus)
@@ -248,8 +257,12 @@ class Service:
             raise RuntimeError(run.fault["message"])
         return counter.found | {"others": counter.found["others"] + len(run.noted.launches)}
 
-    def peak_bytes(self, call: Document) -> int:
+    def cost(self, call: Document) -> Document:
         hot_swap.activate(None)
+        return timing.cost(self._replay(call).prepare)
+
+    def peak_bytes(self, call: Document, variant: str | None) -> int:
+        hot_swap.activate(variant)
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
 
     def stolen_share(self) -> float:

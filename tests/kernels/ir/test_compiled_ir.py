@@ -42,6 +42,30 @@ def row_sum(x):
     return y
 
 
+@triton.jit
+def power_kernel(x_ptr, n, HOW: tl.constexpr):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = tl.load(x_ptr + at)
+    if HOW == "return":
+        if tl.program_id(0) >= n:
+            return
+        x = tl.dot(x, x)
+    elif HOW == "if":
+        if tl.program_id(0) < n:
+            x = tl.dot(x, x)
+    else:
+        while n > 0:
+            x = tl.dot(x, x)
+            n -= 2
+    tl.store(x_ptr + at, x)
+
+
+def powers(x):
+    for how in ("return", "if", "while"):
+        power_kernel[(1,)](x, 3, how)
+
+
+powers(torch.randn(32, 32, device=DEVICE) / 8)
 for dtype in (torch.int8, torch.float8_e5m2, torch.float16):
     square(torch.ones(32, 32, device=DEVICE).to(dtype))
 row_sum(torch.ones(3, 128, device=DEVICE))
@@ -80,6 +104,11 @@ def test_loads_through_an_advancing_pointer_count_once_in_each_iteration(row_sum
     # Both arms of the branch store one element in each program.
     assert (compiled.requested_bytes, compiled.moved_bytes) == (4 * 3 * (128 + 2), 4 * 3 * (128 + 1))
     assert compiled.counts_are_complete
+
+
+def test_counts_are_incomplete_where_a_matmul_may_be_skipped_or_repeated(harness):
+    launches = harness.site("powers").captures[0].launches
+    assert [launch.compiled.counts_are_complete for launch in launches] == [False] * 3
 
 
 @pytest.mark.parametrize(("rows", "offset"), [(1 << 24, None), ((1 << 24) + 1, 1 << 31)])

@@ -19,7 +19,9 @@ NO_WORK = dict.fromkeys(Compiled.model_fields, 0) | {"code_sha256": "", "counts_
         ({"moved_bytes": 10_000_000, "matrix_flops": 8 * 10**10}, 100, (0.8, "compute")),
         ({"moved_bytes": 10_000_000, "matrix_flops": 14 * 10**10, "byte_flops": 14 * 10**10}, 100, (0.7, "compute")),
         ({"moved_bytes": 20_000}, 2, (0.01, "launch")),
-        ({"moved_bytes": 10**10, "counts_are_complete": False}, 100, (None, "unknown")),
+        ({"moved_bytes": 105_000_000}, 100, (1, "memory")),
+        ({"moved_bytes": 130_000_000}, 100, (None, "unknown")),
+        ({"moved_bytes": 40_000_000, "counts_are_complete": False}, 100, (None, "unknown")),
     ],
 )
 def test_limit_is_named(work, time_us, placed):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from kernelhone.agent.ranking import reason_to_skip
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.rewrites.table import REWRITES
 from tests.harness import harness_for
@@ -98,20 +97,8 @@ def flat(x):
     y = torch.empty_like(x)
     flat_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), x.stride(0), x.shape[1], 1024)
     return y
-
-
-def flat_with_a_fill(x):
-    y = torch.zeros_like(x)
-    flat_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), x.stride(0), x.shape[1], 1024)
-    return y
-
-
-def flat_with_a_copy(x):
-    y = torch.empty_like(x)
-    flat_kernel[(triton.cdiv(x.numel(), 1024),)](x.clone(), y, x.numel(), x.stride(0), x.shape[1], 1024)
-    return y
 """
-SITES = ("capped", "lagging", "read_twice", "described", "read_later", "flat", "flat_with_a_fill", "flat_with_a_copy")
+SITES = ("capped", "lagging", "read_twice", "described", "read_later", "flat")
 MAIN = "import ops, torch\n" + "".join(f"ops.{name}(torch.randn(40, 64, device=ops.DEVICE))\n" for name in SITES)
 
 
@@ -162,14 +149,3 @@ def test_length_that_is_not_specialised_is_declared_a_multiple(harness):
     assert rewrite.conditions == ["x.numel() % 16 == 0"]
     assert (before.compiled.vector_bytes, after.compiled.vector_bytes) == (4, 16)
     assert_correct(harness, "flat", sources, policy="exact")
-
-
-@pytest.mark.parametrize(("name", "tensors"), [("flat", 0), ("flat_with_a_fill", 1), ("flat_with_a_copy", 2)])
-def test_site_is_at_its_roofline_only_if_little_is_moved_beside_its_kernels(harness, name, tensors):
-    site = harness.site(name)
-    site = site.model_copy(
-        update={"share": 0.5, "roof_fraction": 0.99, "bytes_beside": harness.workers.bytes_beside(site)}
-    )
-    assert site.bytes_beside == tensors * 40 * 64 * 4
-    profile = harness.profile.model_copy(update={"busy_fraction": 1})
-    assert reason_to_skip(site, profile) == ("" if tensors else "at the roofline")

@@ -5,12 +5,37 @@ from __future__ import annotations
 import bisect
 import itertools
 import threading
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 # A kernel's start and duration in nanoseconds, and its name.
 Event = tuple[int, int, str]
+
+
+def _profiler() -> Any:
+    return torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+
+
+def _events_of(profiler: Any) -> list[Event]:
+    return sorted(
+        (event.start_ns(), event.duration_ns(), event.name())
+        for event in profiler.kineto_results.events()
+        if event.device_type() == torch._C._autograd.DeviceType.CUDA
+    )
+
+
+def kernel_times(invoke: Callable[[], Any]) -> dict[str, float]:
+    """The microseconds that each kernel takes in one call."""
+    torch.cuda.synchronize()
+    with _profiler() as profiler:
+        invoke()
+    times: dict[str, float] = defaultdict(float)
+    for _, duration_ns, name in _events_of(profiler):
+        times[name] += duration_ns / 1e3
+    return times
 
 
 class Timeline:
@@ -26,7 +51,7 @@ class Timeline:
         self._started = True
         if torch._C._autograd._profiler_enabled():
             return
-        self._profiler = torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False)
+        self._profiler = _profiler()
         self._profiler.__enter__()
         self._yield_to_users_profiler()
 
@@ -44,11 +69,7 @@ class Timeline:
         if profiler := self._profiler:
             self._profiler = None
             profiler.__exit__(None, None, None)
-            self._events = sorted(
-                (event.start_ns(), event.duration_ns(), event.name())
-                for event in profiler.kineto_results.events()
-                if event.device_type() == torch._C._autograd.DeviceType.CUDA
-            )
+            self._events = _events_of(profiler)
         return self._events
 
 

@@ -104,6 +104,8 @@ def _describe(launch: launch_hook.PendingLaunch) -> dict[str, Any]:
         "is_given_warps": "num_warps" in launch.kwargs,
         "is_autotuned": launch.autotuner is not None,
         "sole_config": launch.single_config_names(),
+        "options": launch.options(),
+        "configs": [config for config in launch.autotune_configs() if all(map(_is_plain, config["values"].values()))],
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
         "inputs": _inputs(arguments),

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from ..record import stacks
 from ..runtime import guarded_memory
 from . import timing
 
@@ -33,7 +32,7 @@ class OperationCounter(TorchDispatchMode):
     def __init__(self, has_gpu: bool) -> None:
         super().__init__()
         self._has_gpu = has_gpu
-        self.found: dict[str, Any] = {"calls": [], "conversions": 0, "others": 0, "bytes_beside": 0}
+        self.found: dict[str, Any] = {"calls": [], "conversions": 0, "others": 0}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
@@ -52,10 +51,6 @@ class OperationCounter(TorchDispatchMode):
             self.found["calls"].append(call)
         elif not (func.is_view or _FREE.fullmatch(name) or _is_called_by_the_arena()):
             self.found["conversions" if name in _CONVERSIONS else "others"] += 1
-            if stacks.frames():
-                self.found["bytes_beside"] += moved_bytes
-        elif "zeros" in name:
-            self.found["bytes_beside"] += result.nbytes
         return result
 
     def _time(self, call: Callable[[], Any]) -> float | None:

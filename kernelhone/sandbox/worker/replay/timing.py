@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import triton
 
+from ..record import cupti
 from ..runtime import side_effects
 from ..triton_compat import offline_target
 
@@ -52,6 +53,19 @@ def time_calls(prepare: Callable[[], Callable[[], Any]], calls: int, lead_us: fl
         events.append((start, end))
     torch.cuda.synchronize()
     return {"device_us": [start.elapsed_time(end) * 1e3 for start, end in events], "host_us": host_us}
+
+
+def cost(prepare: Callable[[], Callable[[], Any]]) -> dict[str, Any]:
+    """One call's time in each kernel, whoever launches it, and on the host. Disturbances only ever add time."""
+    runs = []
+    for _ in range(2):
+        invoke = prepare()
+        clear_l2()
+        runs.append(cupti.kernel_times(invoke))
+    return {
+        "kernels_us": min(runs, key=lambda times: sum(times.values())),
+        "host_us": min(time_calls(prepare, 2, 0)["host_us"]),
+    }
 
 
 def peak_bytes(invoke: Callable[[], Any], has_gpu: bool) -> int:

@@ -53,6 +53,21 @@ class PendingLaunch:
         configs = thread_state.steered[1] if type(self.autotuner) is Autotuner else []
         return list(configs[0].all_kwargs()) if len(configs) == 1 and not configs[0].pre_hook else []
 
+    def options(self) -> dict[str, int]:
+        """The launch options that the caller, a heuristic or an autotuner has set."""
+        return {name: self.kwargs[name] for name in ("num_warps", "num_stages") if type(self.kwargs.get(name)) is int}
+
+    def autotune_configs(self) -> list[dict[str, Any]]:
+        """Each configuration of the autotuner that makes this launch, as a `protocol.AutotuneConfig`."""
+        return [
+            {
+                "values": {name: unwrapped(value) for name, value in config.kwargs.items()},
+                "options": {name: getattr(config, name) for name in ("num_warps", "num_stages")},
+                "pre_hook": getattr(config.pre_hook, "__name__", "<unnamed>") if config.pre_hook else "",
+            }
+            for config in (thread_state.steered[1] if self.autotuner else [])
+        ]
+
     def run(self) -> Any:
         return self._run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
