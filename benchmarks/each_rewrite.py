@@ -17,7 +17,8 @@ from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
 from kernelhone.kernels.measure.worker_pool import call_of
-from kernelhone.kernels.rewrites.base import Config, Findings, Rewrite
+from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Config, Findings
 from kernelhone.kernels.rewrites.table import REWRITES
 from kernelhone.kernels.scratch.scratch_repo import find_sample, make_repo
 from kernelhone.kernels.tuning.evaluate import Evaluator
@@ -72,7 +73,7 @@ def main() -> None:
         device = harness.profile.device
         for site in harness.profile.sites:
             print(f"{site.id}, {len(site.captures)} captured calls. {site.caveat}".strip())
-            site_view = SiteView(harness.code, site, device, harness.workers.baseline.launches(site, device))
+            site_view = SiteView.of(harness.workers.current_best({}), harness.workers, site, device)
             findings = {name: REWRITES[name](site_view) for name in options.only}
             if options.declined:
                 show_declined(findings)

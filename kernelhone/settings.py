@@ -104,6 +104,7 @@ class Settings(BaseModel):
     budget: Seconds = 480
     policy: Policy = "safe"
     max_error: float | None = Field(None, gt=0, lt=1)
+    max_memory_growth: float = Field(0.1, ge=0)
     metric: str | None = None
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None

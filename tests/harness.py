@@ -19,9 +19,7 @@ class Harness(harness.JudgeHarness):
 
     def site_view(self, name):
         site = self.site(name)
-        return SiteView(
-            self.code, site, self.profile.device, {capture.id: capture.launches for capture in site.captures}
-        )
+        return SiteView.of(self.workers.baseline, self.workers, site, self.profile.device)
 
     def launches(self, name, sources=None):
         """The launches of the site's first capture, compiled and disassembled."""

@@ -36,6 +36,7 @@ class Context:
     counted_until: float
     open_workers: WorkerPool | None = None
     _granted_s: float = field(init=False)
+    _views: dict[str, SiteView] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self._granted_s = max(0, self.left_s())
@@ -58,9 +59,12 @@ class Context:
         return self.open_workers
 
     def site_view(self, site_id: str) -> SiteView:
-        accumulated, site, device = self.ledger.accumulated(), self.profile.site(site_id), self.profile.device
-        launches = self.workers.current_best(accumulated).launches(site, device)
-        return SiteView(Codebase(self.workspaces.base, accumulated), site, device, launches, self.run.settings.policy)
+        best, policy = self.workers.current_best(self.ledger.accumulated()), self.run.settings.policy
+        view = self._views.get(site_id)
+        if not (view and view.host_runs.worker is best.compiler and view.policy == policy):
+            view = SiteView.of(best, self.workers, self.profile.site(site_id), self.profile.device, policy)
+        self._views[site_id] = view
+        return view
 
     def proposal_context(self, site_id: str, skill_names: list[str]) -> ProposalContext:
         site_view, reader = self.site_view(site_id), SourceReader(self.ledger)

@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.checker import Checker
-from kernelhone.evidence import Probe
+from kernelhone.evals.judge.checks.memory import max_growth_bytes
+from kernelhone.evidence import Probe, Symbol
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.worker_pool import Version
-from kernelhone.kernels.rewrites.base import Tunable
+from kernelhone.kernels.rewrites.change import Tunable
 from kernelhone.kernels.rewrites.config import launch_options
-from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.tuning.evaluate import SAME_SPEED, Evaluator, Variant
 from kernelhone.kernels.tuning.guard_selection import GuardSelection
 from kernelhone.kernels.tuning.markers import MarkedParameters
+from kernelhone.kernels.tuning.quick_check import QuickCheck
 from kernelhone.kernels.tuning.search import Search
 from kernelhone.ledger import Screening, Sources
 
@@ -51,19 +52,20 @@ class CandidateTuner:
         case, device = self.case, self.case.profile.device
         sources, site = case.accumulated | case.edited | tuned, case.profile.site(str(case.candidate.site))
         with contextlib.closing(case.workers.fresh(sources)) as version:
-            yield version, SiteView(Codebase(case.base, sources), site, device, version.launches(site, device))
+            yield version, SiteView.of(version, case.workers, site, device, case.policy)
 
-    def _is_correct(self, version: Version, edited: Sources | None = None) -> bool:
+    def _is_correct(self, version: Version, edited: Sources | None = None, stale: Sequence[Symbol] = ()) -> bool:
         """Whether the version is correct on the workload's own calls. A wrong variant is often the fastest."""
         run = functools.partial(
-            version.runner.run, variant=self.case.workers.executor.variant(edited) if edited else None
+            version.runner.run, variant=self.case.workers.executor.variant(edited, stale) if edited else None
         )
         site = self.case.profile.site(str(self.case.candidate.site))
         return not any(Checker(self.case).check(site, Probe(capture=capture.id), run) for capture in site.captures)
 
     def _search(self, version: Version, tunable: Tunable) -> list[Variant[Tunable]]:
         evaluator = Evaluator(self.case.workers, version.runner, tunable.site_view, self.screening)
-        return Search[Tunable](evaluator, self.out_of_time).run([tunable])
+        check = QuickCheck(self.case.workers, version.runner, max_growth_bytes(self.case.profile, self.case.settings))
+        return Search[Tunable](evaluator, self.out_of_time, passes=check).run([tunable])
 
     def _tune_markers(self, version: Version, parameters: MarkedParameters) -> tuple[Sources, str]:
         note, variants = "", self._search(version, parameters)
@@ -94,7 +96,7 @@ class CandidateTuner:
                 selection = GuardSelection(self.case.workers, version.runner, self.case.settings.shapes, [])
                 if rewrite is None or isinstance(tuned := selection.settle(self._search(version, rewrite)), str):
                     continue
-                if self._is_correct(version, change := rewrite.edit(tuned.config, tuned.guard)):
+                if self._is_correct(version, change := rewrite.edit(tuned.config, tuned.guard), rewrite.stale):
                     edited |= change
                     titles.append(f"{rewrite.title(tuned.config)} for {rewrite.launch.kernel.name}")
         return edited, "; ".join(titles) or "no other launch options are faster"

@@ -9,12 +9,13 @@ import socket
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from kernelhone import atomic
 from kernelhone.errors import InputError, WorkerLostError
@@ -172,9 +173,10 @@ class LocalExecutor:
         with gpu_lock.used():
             return self._observe(env, command, job, {}, self._worker_limits)[0]
 
-    def variant(self, sources: Sources) -> str:
+    def variant(self, sources: Sources, stale: Sequence[Symbol] = ()) -> str:
         folder = Path(tempfile.mkdtemp(dir=self._workspaces.variants))
         write(folder, sources)
+        folder.with_suffix(".json").write_bytes(to_json(stale))
         return str(folder)
 
     def time_pairs(self, baseline: Sources, candidate: Sources, pairing: Pairing) -> list[tuple[TimedRun, TimedRun]]:

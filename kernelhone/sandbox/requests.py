@@ -1,5 +1,6 @@
 """What the orchestrator can ask of the executor, which runs the user's code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -82,8 +83,8 @@ class Executor(Protocol):
     def inspect(self, interpreter: Interpreter, roots: list[Symbol], sources: Sources, how: Inspection) -> Outcome:
         """Runs a worker under a tool, on the base with `sources` laid over it."""
 
-    def variant(self, sources: Sources) -> str:
-        """A name under which a warm worker can switch to these files."""
+    def variant(self, sources: Sources, stale: Sequence[Symbol] = ()) -> str:
+        """A name under which a warm worker can switch to these files, and build the `stale` symbols again."""
 
     def time_pairs(self, baseline: Sources, candidate: Sources, pairing: Pairing) -> list[tuple[TimedRun, TimedRun]]:
         """Times the workload in pairs. Each pair holds the baseline's run and then the candidate's."""

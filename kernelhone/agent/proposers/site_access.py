@@ -5,13 +5,15 @@ from pathlib import Path
 
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
+from kernelhone.evals.judge.checks.memory import max_growth_bytes
 from kernelhone.evidence import Probe, Profile
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
 from kernelhone.kernels.measure.worker_pool import Version, WorkerPool, call_of
-from kernelhone.kernels.rewrites.base import Config, Rewrite
+from kernelhone.kernels.rewrites.change import Change, Config
 from kernelhone.kernels.tuning.evaluate import Evaluator, Variant
 from kernelhone.kernels.tuning.guard_selection import GuardSelection, Tuned
+from kernelhone.kernels.tuning.quick_check import QuickCheck
 from kernelhone.kernels.tuning.search import Search
 from kernelhone.ledger import Ledger, Run, Sources
 from kernelhone.records import Candidate
@@ -93,15 +95,23 @@ class SiteTester:
         return timed[0].median_us, timed[1].median_us if len(timed) > 1 else None
 
     def search(
-        self, tried: dict[Rewrite, list[Variant[Rewrite]]], rules_out: Callable[[Rewrite, Config], bool]
-    ) -> list[Variant[Rewrite]]:
+        self, tried: dict[Change, list[Variant[Change]]], rules_out: Callable[[Change, Config], bool]
+    ) -> list[Variant[Change]]:
         """Times configs of the rewrites that are the keys of `tried`, and adds each new variant to its list there."""
-        evaluator = Evaluator(self._workers, self._current_best.runner, self._site_view, self._run.screening)
-        search = Search(evaluator, self.out_of_time, rules_out)
-        search.tried = tried
-        return search.run(list(tried))
+        worker = self._current_best.runner
+        evaluator = Evaluator(self._workers, worker, self._site_view, self._run.screening)
+        check = QuickCheck(self._workers, worker, max_growth_bytes(self._profile, self._run.settings))
+        return Search[Change](evaluator, self.out_of_time, rules_out, tried, check).run(list(tried))
 
-    def choose_guard(self, variants: list[Variant[Rewrite]], lost_on: list[Probe]) -> Tuned | str:
+    @property
+    def whole_us(self) -> float | None:
+        """The time against which a saving counts: the workload's, or the site's if the user asked for this site."""
+        if not (self._site.cost and self._site.share):
+            return None
+        is_named = self._run.settings.site or self._run.only
+        return self._site.cost.device_us / (1 if is_named else self._site.share)
+
+    def choose_guard(self, variants: list[Variant[Change]], lost_on: list[Probe]) -> Tuned | str:
         """Returns the variant to propose with the guard under which it gains, or the reason why there is none."""
         shapes = self._run.settings.shapes
         return GuardSelection(self._workers, self._current_best.runner, shapes, lost_on).settle(variants)

@@ -50,7 +50,19 @@ class Guard:
 def narrow(shapes: list[TimedShape]) -> Guard | None:
     """A guard, if there is one, that admits every needed shape and no losing one. Its bounds are timed sizes."""
     cautious = _narrow([replace(shape, loses=shape.loses or (shape.unclear and not shape.needed)) for shape in shapes])
-    return _narrow(shapes) if cautious is None else cautious
+    guard = _narrow(shapes) if cautious is None else cautious
+    return guard and _rounded(guard, [shape for shape in shapes if shape.needed and guard.admits(shape.terms)])
+
+
+def _rounded(guard: Guard, needed: list[TimedShape]) -> Guard:
+    """Tightens a bound such as 127, which is there only because that size was timed, to a power of two."""
+    bounds = {}
+    for term, (low, high) in guard.bounds.items():
+        values = [shape.terms[term] for shape in needed]
+        round_low = up if low and (up := 1 << (low - 1).bit_length()) <= min(values) else low
+        round_high = down if high and (down := 1 << high.bit_length() - 1) >= max(values) else high
+        bounds[term] = (low, high) if round_low == round_high else (round_low, round_high)
+    return Guard(bounds, guard.conditions)
 
 
 def _narrow(shapes: list[TimedShape]) -> Guard | None:

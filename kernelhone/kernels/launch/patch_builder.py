@@ -1,33 +1,20 @@
 """Collects the edits of one rewrite, to a kernel and to the host code that launches it, under one guard."""
 
 import ast
-import itertools
 
 from kernelhone.errors import DeclinedError
 from kernelhone.evidence import Device
 from kernelhone.kernels.launch.call_site import CallSite
+from kernelhone.kernels.launch.gpu_test import define_gpu_test, gpu_test, import_torch
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.overrides import TRITON_DEFAULTS, Overrides, merged
 from kernelhone.kernels.source.ast_builders import fresh, is_written, names_in, operand, substituted, walk
 from kernelhone.kernels.source.edits import Edits
-from kernelhone.kernels.source.module import is_text, last_name, loads, parse, span, stores
+from kernelhone.kernels.source.module import last_name, loads, parse, stores
 from kernelhone.ledger import Sources
 
 # torch.compile cannot compare kernels or storages, look inside an autotuner, or read an address.
 NOT_COMPILING = "not torch.compiler.is_compiling()"
-_GPU_TEST = """\
-def {name}():
-    is_nvidia = torch.cuda.is_initialized() and not torch.version.hip
-    gpu = is_nvidia and torch.cuda.get_device_properties("cuda")
-    return is_nvidia and {test}"""
-
-
-def gpu_test(device: Device) -> str:
-    """The call that a guard makes. torch.compile folds it to a constant.
-
-    It tests the whole compute capability, since the GPUs of one generation differ in their shared memory.
-    """
-    return f"_is_sm{device.generation}{'x' if device.minor is None else device.minor}()"
 
 
 class PatchBuilder:
@@ -53,7 +40,7 @@ class PatchBuilder:
         # What runs where the guard fails, if that is more than the old launch. Its statements leave their places.
         self.fallback: list[ast.stmt] = []
         self._test = str(guard)
-        self._imported: set[str] = set()
+        self._imports_torch = False
         self._merged: dict[ast.expr, dict[str, str]] = {}
 
     def name(self, wanted: str) -> str:
@@ -130,15 +117,9 @@ class PatchBuilder:
         self.launch.replace(self._call_site.subscript, f"lambda {meta}: ({listed})" if meta else f"({listed})")
 
     def import_torch(self) -> None:
-        source = self._call_site.code[self._call_site.file]
-        if source.imports.get("torch") != [(0, "torch", None)] and "torch" not in self._imported:
-            self._imported.add("torch")
-            body = [
-                statement
-                for statement in source.tree.body
-                if not is_text(statement) and "__future__" not in ast.dump(statement)
-            ]
-            self.call_site.insert_before(body[0], "import torch")
+        if not self._imports_torch:
+            self._imports_torch = True
+            import_torch(self._call_site.code[self._call_site.file], self.call_site)
 
     def define(self, function: str) -> None:
         """Adds a helper function before the kernel."""
@@ -160,7 +141,8 @@ class PatchBuilder:
         if NOT_COMPILING in self.guard.conditions:
             self.import_torch()
         if gpu_test(device) in self.guard.conditions:
-            self._define_gpu_test(device)
+            define_gpu_test(call_site.code[call_site.file], self.call_site, call_site.call.lineno, device)
+            self.import_torch()
         edited = {file: edits.apply() for file, edits in self._files.items() if edits}
         if call_site.may_run_others and call_site.file in edited:
             self._require_a_late_test(edited[call_site.file])
@@ -211,18 +193,3 @@ class PatchBuilder:
                 self.call_site.insert_after(statement, f"from {'.' * level}{module or ''} import {self._copy}")
             case _:
                 raise DeclinedError("the kernel's import is not at the top of the file")
-
-    def _define_gpu_test(self, device: Device) -> None:
-        source, name = self._call_site.code[self._call_site.file], gpu_test(device).removesuffix("()")
-        if name in source.symbols:
-            return
-        around = next(statement for statement in source.tree.body if self._call_site.call.lineno in span(statement))
-        earlier = itertools.takewhile(lambda statement: statement is not around, source.tree.body)
-        # The test goes before the first function, so that it stands beside the imports and ahead of every caller.
-        first = next(
-            (statement for statement in earlier if isinstance(statement, ast.FunctionDef | ast.ClassDef)), around
-        )
-        numbers = {"major": device.generation, "minor": device.minor}
-        test = " and ".join(f"gpu.{part} == {number}" for part, number in numbers.items() if number is not None)
-        self.call_site.define(_GPU_TEST.format(name=name, test=test), first, before=True)
-        self.import_torch()

@@ -3,11 +3,14 @@
 import ast
 import functools
 from dataclasses import dataclass
+from typing import Self
 
 from kernelhone.evidence import Compiled, Device, Launch, Site, Symbol
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.launch.call_site import CallSite
 from kernelhone.kernels.launch.specialization import left_out, specialized
+from kernelhone.kernels.measure.host_runs import HostRuns
+from kernelhone.kernels.measure.worker_pool import Version, WorkerPool
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.settings import Policy
 
@@ -43,7 +46,7 @@ class LaunchInstance:
         return Flow(kernel, self.launch), conditions
 
 
-@dataclass
+@dataclass(eq=False)
 class SiteView:
     """A site with every win so far applied. `launches` is by capture, the heaviest first."""
 
@@ -51,7 +54,17 @@ class SiteView:
     site: Site
     device: Device
     launches: dict[str, list[Launch]]
+    host_runs: HostRuns
     policy: Policy = "safe"
+
+    @classmethod
+    def of(cls, version: Version, workers: WorkerPool, site: Site, device: Device, policy: Policy = "safe") -> Self:
+        """The site in that version of the source."""
+        code, host_runs = (
+            Codebase(workers.executor.base, version.sources),
+            HostRuns(workers.executor, version.compiler, site),
+        )
+        return cls(code, site, device, version.tuned_launches(site, device), host_runs, policy)
 
     @functools.cached_property
     def instances(self) -> list[LaunchInstance]:

@@ -10,6 +10,7 @@ from kernelhone.evidence import Capture, Device, Interpreter, Launch, Probe, Sit
 from kernelhone.kernels.ir.resources import describe
 from kernelhone.kernels.measure.input_generation import probe_bytes
 from kernelhone.ledger import Sources
+from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.protocol import Call, DryRunResult, Expectation, Fault, Gpu, Outcome
 from kernelhone.sandbox.requests import Executor, Inspection
 from kernelhone.sandbox.worker_client import Worker, error_for
@@ -60,6 +61,18 @@ class Version:
         if (site.id, sass) not in self._launches:
             self._launches[site.id, sass] = self._compile(site, device, sass)
         return self._launches[site.id, sass]
+
+    def tuned_launches(self, site: Site, device: Device) -> dict[str, list[Launch]]:
+        """The launches with the configurations that the autotuners choose, for the heaviest capture if they differ."""
+        launches = self.launches(site, device)
+        is_tuned = any(launch.is_autotuned and not launch.sole_config for call in launches.values() for launch in call)
+        if not (is_tuned and device.can_time):
+            return launches
+        with gpu_lock.held():
+            for capture in reversed(site.captures):
+                self.runner.warm_up(call_of(site, Probe(capture=capture.id)))
+        del self._launches[site.id, False]
+        return self.launches(site, device)
 
     def operations(self, site: Site, capture: Capture) -> dict[str, int]:
         if capture.id not in self._operations:

@@ -8,11 +8,12 @@ from abc import abstractmethod
 
 from kernelhone.errors import require
 from kernelhone.kernels.analysis.dataflow import Flow
-from kernelhone.kernels.launch.autotune_configs import OPTIONS
+from kernelhone.kernels.constants.places import OPTIONS
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Rewrite
+from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Config
 from kernelhone.kernels.source.ast_builders import operand, walk
 from kernelhone.kernels.source.module import is_text
 from kernelhone.kernels.transforms.dead_code import without_dead_code

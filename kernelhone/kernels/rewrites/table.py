@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kernelhone.kernels.launch.site_view import SiteView
-from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Change
 from kernelhone.kernels.rewrites.config import (
     alignment,
     constant_divisors,
@@ -20,6 +20,7 @@ from kernelhone.kernels.rewrites.host import (
     device_scalars,
     dispatch,
     hoisted_conversions,
+    host_constants,
     needless_copies,
     needless_waits,
     strided_reads,
@@ -48,7 +49,7 @@ from kernelhone.kernels.rewrites.schedule import (
     two_pass,
 )
 
-Finder = Callable[[SiteView], list[Rewrite]]
+Finder = Callable[[SiteView], list[Change]]
 
 _MODULES = (
     alignment,
@@ -68,6 +69,7 @@ _MODULES = (
     grouped_programs,
     hoisted_conversions,
     hoisted_loads,
+    host_constants,
     launch_options,
     longest_first,
     loop_to_grid,

@@ -164,7 +164,9 @@ class Edits:
 
     def add_element(self, sequence: ast.List | ast.Tuple, code: str) -> None:
         def add(node: cst.List | cst.Tuple) -> Any:
-            elements = inserted(node.elements, None, cst.Element(cst.parse_expression(code)), self._indent)
+            elements = inserted(
+                node.elements, None, cst.Element(self._styled(cst.parse_expression(code))), self._indent
+            )
             if isinstance(node, cst.Tuple) and len(elements) == 2 and "\n" not in self._module.code_for_node(node):
                 elements[-1] = elements[-1].with_changes(comma=cst.MaybeSentinel.DEFAULT)
             return node.with_changes(elements=elements)
@@ -197,7 +199,9 @@ class Edits:
         return node.visit(DoubleQuotes()) if self._quotes_double else node
 
     def _statements(self, code: str) -> list[Any]:
-        return list(self._styled(cst.parse_module(code + "\n")).body)
+        module = self._styled(cst.parse_module(code + "\n"))
+        # LibCST gives a comment before the first statement to the module.
+        return [module.body[0].with_changes(leading_lines=module.header), *module.body[1:]]
 
     def _statement(self, node: ast.stmt) -> Any:
         found = self._find(node, cst.BaseStatement, cst.BaseSmallStatement)

@@ -5,16 +5,17 @@ import time
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from kernelhone.errors import DeclinedError, SandboxError
+from kernelhone.errors import DeclinedError, SandboxError, WorkerLostError
 from kernelhone.evidence import Capture, Probe
 from kernelhone.kernels.ir.resources import code_digest
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
-from kernelhone.kernels.rewrites.base import Config, Tunable
+from kernelhone.kernels.rewrites.change import Config, Tunable
 from kernelhone.ledger import Screening
 from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.protocol import Call, Compilation
+from kernelhone.sandbox.requests import Executor
 from kernelhone.sandbox.worker_client import Worker
 
 T = TypeVar("T", bound=Tunable)
@@ -36,6 +37,10 @@ class Variant(Generic[T]):
     config: Config
     folder: str = ""
     times_us: dict[str, tuple[float, float]] = field(default_factory=dict)
+    has_passed_check: bool = False
+
+    def write_sample(self, executor: Executor) -> None:
+        self.folder = self.folder or executor.variant(self.rewrite.sample(self.config), self.rewrite.stale)
 
     @property
     def saved_us(self) -> float:
@@ -80,12 +85,20 @@ def _spill_bytes(result: Compilation) -> int:
     return sum(launch.artifact.spill_bytes or 0 for launch in result.launches if launch.artifact)
 
 
+def _is_worth_timing(variant: Variant[T], result: Compilation, old_spill_bytes: int) -> bool:
+    rewrite = variant.rewrite
+    # Host code can only choose among kernels that the repository's authors wrote.
+    if not rewrite.edits_only_the_host and _spill_bytes(result) > old_spill_bytes + rewrite.spare_spill_bytes:
+        return False
+    limit_bytes = rewrite.max_shared_bytes(variant.config)
+    shared_bytes = max((launch.artifact.shared_bytes for launch in result.launches if launch.artifact), default=0)
+    return limit_bytes is None or shared_bytes <= limit_bytes
+
+
 def reached(rewrite: Tunable) -> list[Capture]:
     """The captures whose calls reach the rewritten code."""
     launches = rewrite.site_view.launches
-    return [
-        capture for capture in rewrite.site_view.site.captures if rewrite.guard_terms(launches[capture.id]) is not None
-    ]
+    return [capture for capture in rewrite.site_view.site.captures if rewrite.is_reached(launches[capture.id])]
 
 
 @dataclass
@@ -101,7 +114,7 @@ class Evaluator:
         began = time.monotonic()
         for variant in variants:
             with contextlib.suppress(DeclinedError):
-                variant.folder = self.workers.executor.variant(variant.rewrite.sample(variant.config))
+                variant.write_sample(self.workers.executor)
         captures = {variant: reached(variant.rewrite) for variant in variants if variant.folder}
         for capture in self.site_view.site.captures:
             due = [variant for variant, wanted in captures.items() if capture in wanted]
@@ -126,8 +139,7 @@ class Evaluator:
         }
         timings = {}
         for variant, result in zip(variants, self._compile(call, variants), strict=True):
-            # Host code can only choose among kernels that the repository's authors wrote.
-            if result and (variant.rewrite.edits_only_the_host or _spill_bytes(result) <= spill_bytes):
+            if result and _is_worth_timing(variant, result, spill_bytes):
                 own = TimedVariant(self.worker, variant.folder)
                 timings[variant] = (
                     own if variant.rewrite.edits_only_the_host else by_code.setdefault(code_of(result), own)
@@ -156,11 +168,22 @@ class Evaluator:
     def _time_rounds(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> None:
         """Times the variants in rounds. Only those that are close to the current best get another round."""
         with gpu_lock.held():
+            others = [timing for timing in others if self._warms_up(call, timing)]
             for _ in range(_ROUNDS):
                 others = self._time_round(call, current_best, others)
                 others = [timing for timing in others if timing.median_us < min(current_best.device_us) * _MAX_SLOWDOWN]
                 if not others:
                     break
+
+    def _warms_up(self, call: Call, timing: TimedVariant) -> bool:
+        """Whether the variant runs at all. If it ends the worker, the autotuners must choose again."""
+        try:
+            timing.warm_up(call)
+        except SandboxError as error:
+            if isinstance(error, WorkerLostError):
+                self.worker.warm_up(call)
+            return False
+        return True
 
     def _time_round(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> list[TimedVariant]:
         """Times one round, and returns the variants that ran. One that fails costs only itself."""

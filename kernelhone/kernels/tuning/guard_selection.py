@@ -18,14 +18,14 @@ from kernelhone.kernels.measure.interleaved_timing import (
     time_interleaved,
 )
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
-from kernelhone.kernels.rewrites.base import Config
+from kernelhone.kernels.rewrites.change import Config
 from kernelhone.kernels.tuning.evaluate import SAME_SPEED, T, Variant, code_of, reached
 from kernelhone.kernels.tuning.width_ranges import TimedWidth, within_sizes, within_widths
 from kernelhone.sandbox.protocol import Compilation
 from kernelhone.sandbox.worker_client import Worker
 
 MIN_GAIN = 1.03
-_MIN_SHARE = 0.015
+MIN_SHARE = 0.015
 _ATTEMPTS = 3
 _ROUNDS = 4
 # Two ticks of a CUDA event's clock. Both sides run in one process, so they have no other systematic difference.
@@ -74,14 +74,14 @@ def _near(site: Site, reaching: list[Capture], gaining: list[Capture], named: li
     )
 
 
-def worth_judging(variants: list[Variant[T]]) -> Variant[T] | None:
-    """The first variant that gains on the calls it reaches, and by enough to show in the site's total time."""
+def worth_judging(variants: list[Variant[T]]) -> list[Variant[T]]:
+    """The variants that gain on the calls they reach, and by enough to show in the site's total time."""
     site_us = sum({name: old for variant in variants for name, (old, _) in variant.times_us.items()}.values())
 
     def shows(variant: Variant[T]) -> bool:
-        return variant.wins_a_shape or (variant.speedup >= MIN_GAIN and variant.saved_us >= site_us * _MIN_SHARE)
+        return variant.wins_a_shape or (variant.speedup >= MIN_GAIN and variant.saved_us >= site_us * MIN_SHARE)
 
-    return next(filter(shows, variants), None)
+    return list(filter(shows, variants))
 
 
 def finalists(variants: list[Variant[T]]) -> list[Variant[T]]:
@@ -121,7 +121,9 @@ class GuardSelection:
 
     def _guard(self, variant: Variant[T]) -> Guard | str:
         site, captures = variant.rewrite.site_view.site, reached(variant.rewrite)
-        variant.folder = self.workers.executor.variant(variant.rewrite.edit(variant.config, Guard()))
+        variant.folder = self.workers.executor.variant(
+            variant.rewrite.edit(variant.config, Guard()), variant.rewrite.stale
+        )
         pairs = {}
         for capture in captures:
             old, new = pairs[capture.id] = self._time_pair(variant, Probe(capture=capture.id))
@@ -170,7 +172,8 @@ class GuardSelection:
         jobs = [(call_of(site_view.site, probe), folder) for probe in probes for folder in (None, variant.folder)]
         compiled = self.worker.compile(jobs, describe=True)
         for probe, before, after in zip(probes, compiled[::2], compiled[1::2], strict=True):
-            terms = variant.rewrite.terms_at(probe, [describe(launch, site_view.device) for launch in before.launches])
+            launches = [describe(launch, site_view.device) for launch in before.launches]
+            terms = variant.rewrite.terms_at(probe, launches, variant.config)
             if terms is not None and not _does_not_fit(before):
                 builds.append(_Build(probe, terms, before, after))
         return builds

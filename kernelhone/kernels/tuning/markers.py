@@ -4,10 +4,9 @@ import ast
 from dataclasses import dataclass
 
 from kernelhone.errors import DraftError
-from kernelhone.evidence import Launch, Probe
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import SiteView
-from kernelhone.kernels.rewrites.base import Config
+from kernelhone.kernels.rewrites.change import Config, Tunable
 from kernelhone.kernels.source.module import Function, calls, parse, span
 from kernelhone.ledger import Sources
 
@@ -84,30 +83,19 @@ def settled(draft: Sources, config: Config | None = None) -> Sources:
     return {file: b"".join(file_lines) for file, file_lines in lines.items()}
 
 
-class MarkedParameters:
+class MarkedParameters(Tunable):
     """A draft's markers as a search space. `site_view` shows the draft with each marker at its first number."""
 
     # A marker may steer tensor operations alone.
-    edits_only_the_host, replaces_the_site = True, False
+    edits_only_the_host = True
 
     def __init__(self, site_view: SiteView, draft: Sources) -> None:
-        self.site_view, self._draft = site_view, draft
+        super().__init__(site_view)
+        self._draft = draft
         self.search_space = {name: marker.values for name, marker in _markers(draft).items() if len(marker.values) > 1}
         self.current = {name: values[0] for name, values in self.search_space.items()}
         self.seeds = [self.current]
 
-    def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
-        return {}
-
-    def fits_registers(self, config: Config) -> bool:
-        return True
-
     def edit(self, config: Config, guard: Guard) -> Sources:
         edited = settled(self._draft, config)
         return {file: content for file, content in edited.items() if content != self.site_view.code.content(file)}
-
-    def sample(self, config: Config) -> Sources:
-        return self.edit(config, Guard())
-
-    def terms_at(self, probe: Probe, launches: list[Launch]) -> dict[str, int] | None:
-        return self.guard_terms(launches)

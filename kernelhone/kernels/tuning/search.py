@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic
 
 from kernelhone import cancel
-from kernelhone.kernels.rewrites.base import Config
+from kernelhone.kernels.constants.places import OPTIONS
+from kernelhone.kernels.rewrites.change import Config, Tunable
 from kernelhone.kernels.tuning.evaluate import SAME_SPEED, T, Variant
 
 # How many rewrites each round refines. The first round takes many, since an untuned structure may be slow.
@@ -16,6 +18,19 @@ _WIDTHS = (8, 4, 2, 2, 1, 1, 1, 1)
 _FOLLOWED = 4
 _SMALL_SPACE = 8
 _FAR_BEHIND = 0.7
+_SCATTERED, _SCATTER_STEPS = 16, 2
+# A parameter's name, and whether its value grows.
+_Step = tuple[str, bool]
+
+
+def _steps(rewrite: Tunable, config: Config) -> list[_Step]:
+    """How the config departs from the present code in numbers that may change results. Launch options do not."""
+    changed = (name for name, value in rewrite.current.items() if config[name] != value and name not in OPTIONS)
+    return [(name, config[name] > rewrite.current[name]) for name in changed]
+
+
+def _first_configs(rewrite: Tunable) -> list[Config]:
+    return [*rewrite.seeds, *(neighbours(rewrite.search_space, rewrite.current) if rewrite.current else [])]
 
 
 def neighbours(search_space: dict[str, list[int]], centre: Config) -> list[Config]:
@@ -44,15 +59,21 @@ class Search(Generic[T]):
     out_of_time: Callable[[], bool]
     avoid: Callable[[T, Config], bool] = lambda rewrite, config: False
     tried: dict[T, list[Variant[T]]] = field(default_factory=dict)
+    passes: Callable[[Variant[T]], bool] = lambda variant: True
+    # For each step that was checked alone, the value at which it failed, or None if it passed.
+    _ends: dict[tuple[T, _Step], int | None] = field(default_factory=dict)
 
     def run(self, rewrites: list[T]) -> list[Variant[T]]:
         """Returns the variants that ran, the one that saves the most time first."""
-        self._try([(rewrite, seed) for rewrite in rewrites for seed in rewrite.seeds])
+        self._try([(rewrite, config) for rewrite in rewrites for config in _first_configs(rewrite)])
         for number, width in enumerate(_WIDTHS):
             ranked = sorted(rewrites, key=self._best_saving_us, reverse=True)
             hopeful = list(filter(self._gains if number else self._might_gain, ranked))
             unfinished = [rewrite for rewrite in hopeful[: _FOLLOWED if number else None] if self._next(rewrite)]
-            self._try([(rewrite, config) for rewrite in unfinished[:width] for config in self._next(rewrite)])
+            wanted = [(rewrite, config) for rewrite in unfinished[:width] for config in self._next(rewrite)]
+            if not number:
+                wanted += [(rewrite, config) for rewrite in rewrites for config in self._scattered(rewrite)]
+            self._try(wanted)
         return sorted(
             (variant for rewrite in rewrites for variant in self._timed(rewrite)), key=lambda variant: -variant.saved_us
         )
@@ -61,7 +82,7 @@ class Search(Generic[T]):
         return [
             variant
             for variant in self.tried.get(rewrite, [])
-            if variant.times_us and not self.avoid(rewrite, variant.config)
+            if variant.times_us and not self._is_ruled_out(rewrite, variant.config)
         ]
 
     def _best_saving_us(self, rewrite: T) -> float:
@@ -77,17 +98,56 @@ class Search(Generic[T]):
         return any(variant.speedup > SAME_SPEED for variant in self._timed(rewrite))
 
     def _next(self, rewrite: T) -> list[Config]:
-        best = max(self._timed(rewrite), key=lambda variant: variant.saved_us, default=None)
+        best = self._best(rewrite)
         centre = (
             best.config if best and (best.saved_us > 0 or not rewrite.current) else rewrite.current or rewrite.seeds[0]
         )
         return [config for config in neighbours(rewrite.search_space, centre) if self._is_new(rewrite, config)]
 
+    def _scattered(self, rewrite: T) -> list[Config]:
+        """Configs at random, some steps from the present one. Sizes that only gain together are found this way."""
+        if len(rewrite.current) < 2 or math.prod(map(len, rewrite.search_space.values())) <= _SMALL_SPACE:
+            return []
+        draw, near = random.Random(0), {}
+        for name, values in rewrite.search_space.items():
+            middle = values.index(rewrite.current[name])
+            near[name] = values[max(0, middle - _SCATTER_STEPS) : middle + _SCATTER_STEPS + 1]
+        drawn = ({name: draw.choice(values) for name, values in near.items()} for _ in range(16 * _SCATTERED))
+        distinct = {str(config): config for config in drawn if self._is_new(rewrite, config)}
+        return list(distinct.values())[:_SCATTERED]
+
+    def _is_past_an_end(self, rewrite: T, config: Config) -> bool:
+        ends = ((step, self._ends.get((rewrite, step))) for step in _steps(rewrite, config))
+        return any(end and (config[name] >= end if is_up else config[name] <= end) for (name, is_up), end in ends)
+
+    def _check(self, rewrite: T) -> None:
+        """Finds which numbers are free by checking each step alone, and then checks variants until the best passes."""
+        for variant in self._timed(rewrite):
+            steps = _steps(rewrite, variant.config)
+            if len(steps) == 1 and (rewrite, steps[0]) not in self._ends and variant.speedup > _FAR_BEHIND:
+                self._check_one(variant)
+        while (best := self._best(rewrite)) and best.speedup > SAME_SPEED and not best.has_passed_check:
+            self._check_one(best)
+
+    def _check_one(self, variant: Variant[T]) -> None:
+        variant.has_passed_check = self.passes(variant)
+        if not variant.has_passed_check:
+            variant.times_us.clear()
+        if len(steps := _steps(variant.rewrite, variant.config)) == 1:
+            key = variant.rewrite, steps[0]
+            self._ends[key] = self._ends.get(key) if variant.has_passed_check else variant.config[steps[0][0]]
+
+    def _best(self, rewrite: T) -> Variant[T] | None:
+        return max(self._timed(rewrite), key=lambda variant: variant.saved_us, default=None)
+
     def _is_new(self, rewrite: T, config: Config) -> bool:
         known = [variant.config for variant in self.tried.get(rewrite, [])]
         if rewrite.current:
             known.append(rewrite.current)
-        return config not in known and rewrite.fits_registers(config) and not self.avoid(rewrite, config)
+        return config not in known and rewrite.fits_registers(config) and not self._is_ruled_out(rewrite, config)
+
+    def _is_ruled_out(self, rewrite: T, config: Config) -> bool:
+        return self.avoid(rewrite, config) or self._is_past_an_end(rewrite, config)
 
     def _try(self, wanted: list[tuple[T, Config]]) -> None:
         if self.out_of_time():
@@ -100,6 +160,8 @@ class Search(Generic[T]):
         with cancel.optional() as allowance:
             if variants:
                 self.evaluate(variants)
+            for rewrite in dict.fromkeys(rewrite for rewrite, _ in wanted):
+                self._check(rewrite)
         if allowance.ran_out:
             # A variant that was timed on only some of the calls would be ranked, and cached, by those alone.
             for variant in variants:

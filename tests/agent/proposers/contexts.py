@@ -15,11 +15,17 @@ from tests.kernels.rewrites.cases import site_view_of
 
 
 class MadeUpTimer:
-    """Stands in for a worker on a GPU. A call takes as long as `time_us` says of its first launch."""
+    """Stands in for a worker on a GPU. A call takes as long as `time_us` says of its launches, added up."""
 
     def __init__(self, harness, time_us):
         self._harness, self._time_us, self._known = harness, time_us, {}
         self.compile = harness.workers.baseline.compiler.compile
+
+    def run(self, call, variant):
+        return self._harness.workers.candidate({}).runner.run(call, variant=variant)
+
+    def peak_bytes(self, call, variant):
+        return self._harness.workers.candidate({}).runner.peak_bytes(call, variant)
 
     def warm_up(self, call, variant=None):
         return self.time(call, 3, 0, variant)
@@ -27,16 +33,24 @@ class MadeUpTimer:
     def time(self, call, calls, lead_us, variant=None):
         if (key := (call.model_dump_json(), variant)) not in self._known:
             (result,) = self.compile([(call, variant)], describe=True)
-            self._known[key] = describe(result.launches[0], self._harness.profile.device)
-        return Times(device_us=[self._time_us(self._known[key])] * calls, host_us=[1] * calls)
+            self._known[key] = [describe(launch, self._harness.profile.device) for launch in result.launches]
+        return Times(device_us=[sum(map(self._time_us, self._known[key]))] * calls, host_us=[1] * calls)
 
 
 def context_for(
-    harness, time_us, names="launch-options", candidates=(), skips=(), policy="safe", out_of_time=False, screening=None
+    harness,
+    time_us,
+    names="launch-options",
+    candidates=(),
+    skips=(),
+    policy="safe",
+    out_of_time=False,
+    screening=None,
+    site="",
 ):
     """The proposer tries the rewrites in `names`, and the configurations that it times are counted in `screening`."""
     ceilings = Ceilings(copy_bytes_per_s=1, matrix_flops_per_s=1, vector_flops_per_s=1)
-    site_view = site_view_of(harness, harness.profile.sites[0].root.name, policy=policy, ceilings=ceilings)
+    site_view = site_view_of(harness, site or harness.profile.sites[0].root.name, policy=policy, ceilings=ceilings)
     profile = harness.profile.model_copy(update={"device": site_view.device})
     run = harness.run.model_copy(update={"screening": screening or Screening()})
     reader, worker = SourceReader(harness.ledger), MadeUpTimer(harness, time_us)

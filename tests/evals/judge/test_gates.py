@@ -152,4 +152,4 @@ def test_predictions_are_read_from_machine_code_and_memory_and_the_rest_is_said_
         "hardware counters",
         "its prediction `dram_bytes < baseline`",
     ]
-    assert "64 MB of memory" in candidate.warnings[0]
+    assert "64 MB more memory" in candidate.warnings[0]

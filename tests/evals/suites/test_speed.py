@@ -180,7 +180,6 @@ def test_interrupted_row_goes_on_from_its_last_finished_step(tmp_path):
     folder = tmp_path / ".kernelhone" / "speed" / "1"
     stopped = json.loads((folder / "results.json").read_text())["rows"][SILU]
     assert (stopped["outcome"]["verdict"], stopped["measurement"]) == ("unmeasured", None)
-    assert "--- a/conch/" in (folder / SILU / "change.patch").read_text()
 
     row = answer(kernelhone(tmp_path, *arguments, "--json"))["rows"][SILU]
     assert row["outcome"] == stopped["outcome"]

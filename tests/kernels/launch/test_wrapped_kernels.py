@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernelhone.agent.proposers.rules.proposer import _why_none_fits
 from kernelhone.errors import DeclinedError
+from kernelhone.kernels.constants.places import ConfigEntry, Keyword
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.rewrites.config import launch_options
@@ -108,18 +108,20 @@ def test_launch_belongs_to_the_function_that_wrote_it(harness, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "kinds"),
+    ("name", "kind"),
     [
-        ("patched", [launch_options.AutotuneConfig]),
-        ("subclassed", [launch_options.AutotuneConfig]),
-        ("closure", [launch_options.LaunchOptions]),
-        ("called", [launch_options.AutotuneConfig]),
-        ("assigned", [launch_options.LaunchOptions]),
-        ("tuned_apart", []),
+        ("patched", ConfigEntry),
+        ("subclassed", ConfigEntry),
+        ("closure", Keyword),
+        ("called", ConfigEntry),
+        ("assigned", Keyword),
+        ("tuned_apart", ConfigEntry),
+        ("unpacked", Keyword),
     ],
 )
-def test_launch_is_given_warps_only_if_no_autotuner_gives_them(harness, name, kinds):
-    assert [type(rewrite) for rewrite in launch_options.find(harness.site_view(name))] == kinds
+def test_launch_is_given_warps_only_if_no_autotuner_gives_them(harness, name, kind):
+    (rewrite,) = launch_options.find(harness.site_view(name))
+    assert [type(place) for place in rewrite.constants["num_warps"].places] == [kind]
 
 
 @pytest.mark.parametrize("name", ["subclassed", pytest.param("called", marks=pytest.mark.slow)])
@@ -152,8 +154,3 @@ def test_tuner_reaches_a_variant_of_the_wrapped_kernel(harness, name):
     edited = replaced(OPS, operation(name), replaced(operation(name), "2 * tl.load", "tl.exp(at * 1.0) * tl.load"))
     (old,), (new,) = harness.launches(name), harness.launches(name, {"ops.py": edited.encode()})
     assert old.compiled.code_sha256 != new.compiled.code_sha256
-
-
-def test_launch_whose_arguments_cannot_be_read_is_named(harness):
-    line = next(number for number, text in enumerate(OPS.splitlines(), 1) if "*[x, y]" in text)
-    assert _why_none_fits(harness.site_view("unpacked")).endswith(f"cannot read the launch at ops.py:{line}")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kernelhone.kernels.launch.site_view import SiteView
+from kernelhone.kernels.measure.host_runs import HostRuns
 from kernelhone.kernels.source.codebase import Codebase
 
 FILES = {path.name: path.read_text() for path in Path(__file__).with_name("workload").glob("*.py")}
@@ -151,6 +152,10 @@ def site_view_of(harness, site, rewrite="", sources=None, launches=None, policy=
     small = {"sm_count": 64 if rewrite == "split-reduction" else 1, "l2_bytes": 1, "generation": None, "minor": 0}
     found = harness.site_view(site)
     code = Codebase(harness.workspaces.base, sources or {})
-    return SiteView(
-        code, found.site, found.device.model_copy(update=small | device), launches or found.launches, policy
+    host_runs = (
+        HostRuns(harness.executor, harness.workers.candidate(sources).compiler, found.site)
+        if sources
+        else found.host_runs
     )
+    device = found.device.model_copy(update=small | device)
+    return SiteView(code, found.site, device, launches or found.launches, host_runs, policy)

@@ -118,7 +118,7 @@ def test_rewrite_declines_and_says_why(harness, site, name):
 
 
 def test_every_rewrite_has_a_case_of_each_kind():
-    tested_elsewhere = {"launch-options", "column-tiles", "programs-per-sm", "dispatch"}
+    tested_elsewhere = {"launch-options", "host-constants", "column-tiles", "programs-per-sm", "dispatch"}
     assert {name for _, name in APPLIED} == {name for _, name in DECLINED} == REWRITES.keys() - tested_elsewhere
 
 

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from kernelhone.errors import DeclinedError
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.rewrites.config import launch_options
 from kernelhone.kernels.rewrites.table import REWRITES
@@ -13,7 +12,6 @@ from tests.harness import harness_for
 from tests.kernels.rewrites.cases import site_view_of
 from tests.kernels.rewrites.checks import (
     assert_correct,
-    assert_declines,
     first_edit,
     launches_of,
 )
@@ -121,11 +119,10 @@ def test_autotuner_that_gets_more_configurations_chooses_among_them(harness):
     ]
 
 
-@pytest.mark.parametrize(
-    ("site", "reason"), [("hooked", "a single config and no hook"), ("buried", "something else wraps the autotuner")]
-)
-def test_autotuner_with_a_hook_or_under_a_heuristic_is_not_bypassed(harness, site, reason):
-    assert_declines(launch_options.find(site_view_of(harness, site)), reason)
+@pytest.mark.parametrize("site", ["hooked", "buried"])
+def test_autotuner_with_a_hook_or_under_a_heuristic_has_its_one_configuration_edited(harness, site):
+    sources = options_of(harness, site).edit(TUNED, Guard())
+    assert as_launched(harness, site, sources) == TUNED and b".fn[" not in sources["ops.py"]
 
 
 @pytest.mark.parametrize(
@@ -165,12 +162,9 @@ def test_kernel_that_is_chosen_through_a_variable_gets_a_new_body(harness):
     assert_correct(harness, "chosen", {"ops.py": every_edit(harness, "chosen")["loop-to-grid"]})
 
 
-def test_block_that_is_read_before_the_kernel_is_chosen_is_left_alone(harness):
-    rewrite = options_of(harness, "late")
-    assert list(rewrite.search_space) == ["num_warps"]
-    rewrite.current["BLOCK"] = 64
-    with pytest.raises(DeclinedError, match="chosen after"):
-        rewrite.edit(TUNED, Guard())
+def test_block_is_changed_only_once_the_kernel_has_been_chosen(harness):
+    (place,) = options_of(harness, "late").constants["BLOCK"].places
+    assert "late_kernel" in OPS.splitlines()[place.line - 2]
 
 
 def test_flag_in_a_dictionary_from_elsewhere_keeps_its_branch(harness):

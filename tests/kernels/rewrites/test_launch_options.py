@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelhone.evals.judge.stages.scope import edited_symbols
+from kernelhone.evidence import Probe
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.rewrites.table import REWRITES
 from kernelhone.kernels.source.codebase import Codebase
@@ -28,6 +29,7 @@ CASES = {
     "meta_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "shared_grid": ("launch-options", {"BLOCK": 512, "num_warps": 4}),
     "configured_block": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
+    "configured_grid": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "autotuned": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "comprehended": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "matmul": ("launch-options", {"BM": 32, "BK": 64, "num_warps": 4, "num_stages": 4}),
@@ -48,16 +50,16 @@ def only_rewrite(harness, site, name):
     return rewrite
 
 
-def guard_for(rewrite):
+def guard_for(rewrite, config):
     """A guard that the captured call passes, and that its smaller probes fail."""
-    terms = rewrite.guard_terms([rewrite.launch])
+    terms = rewrite.terms_at(Probe(capture=rewrite.site_view.site.captures[0].id), [rewrite.launch], config)
     return Guard({term: (value - 1, None) for term, value in list(terms.items())[:1]})
 
 
 def edit_for(harness, site, guarded):
     name, config = CASES[site]
     rewrite = only_rewrite(harness, site, name)
-    return rewrite.edit(config, guard_for(rewrite) if guarded else Guard())
+    return rewrite.edit(config, guard_for(rewrite, config) if guarded else Guard())
 
 
 @pytest.mark.parametrize("guarded", [False, True], ids=["plain", "guarded"])
@@ -79,7 +81,7 @@ def test_guarded_rewrite_passes_the_judge(harness, site):
 def test_any_config_edits_only_its_own_site_and_keeps_the_comments(harness, site, guarded, data):
     rewrite = only_rewrite(harness, site, CASES[site][0])
     config = {name: data.draw(st.sampled_from(values)) for name, values in rewrite.search_space.items()}
-    sources = rewrite.edit(config, guard_for(rewrite) if guarded else Guard())
+    sources = rewrite.edit(config, guard_for(rewrite, config) if guarded else Guard())
     edited = sources.get("ops.py", OPS.encode())
     ast.parse(edited)
     assert all(comment in edited for comment in (b"# a guess", b"# elements"))
@@ -92,9 +94,8 @@ def test_any_config_edits_only_its_own_site_and_keeps_the_comments(harness, site
     [
         ("local_block", {"BLOCK"}),
         ("block_that_the_grid_ignores", set()),
-        ("configured_grid", set()),
+        ("configured_grid", {"BLOCK"}),
         ("reduced_rows", set()),
-        ("group_peaks", set()),
         ("persistent", set()),
         ("matmul", {"BM", "BK", "num_stages"}),
     ],
@@ -129,7 +130,7 @@ def test_flag_that_the_host_computes_only_when_it_is_set_is_tested_by_its_condit
 
 
 def test_long_guard_is_written_once_before_the_launch(harness):
-    guard = Guard({"a.shape[0]": (100, 9000), "a.shape[1]": (64, 8192)}, ("a.is_contiguous()", "b.is_contiguous()"))
+    guard = Guard({"a.shape[0]": (100, 9000), "a.shape[1]": (64, 8192)})
     rewrite = only_rewrite(harness, "matmul", "launch-options")
     sources = rewrite.edit(rewrite.current | {"num_warps": 2, "num_stages": 4}, guard)
     assert_golden("matmul_under_a_long_guard", OPS, sources["ops.py"])

@@ -1,11 +1,11 @@
 """Writes the candidate record of a built-in rewrite."""
 
-from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Change
 from kernelhone.kernels.tuning.guard_selection import Tuned
 from kernelhone.records import Effect, Record
 
 
-def record_of(rewrite: Rewrite, tuned: Tuned) -> Record:
+def record_of(rewrite: Change, tuned: Tuned) -> Record:
     site, device, launch, compiled = rewrite.site_view.site, rewrite.site_view.device, rewrite.launch, rewrite.compiled
     guard = rewrite.full_guard(tuned.guard)
     shapes = ", ".join(dict.fromkeys(map(str, site.captures)))

@@ -2,8 +2,8 @@
 
 from kernelhone import cache
 from kernelhone.agent.proposers.rules.history import History
-from kernelhone.evidence import Device, Probe, Site
-from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.evidence import Device, Launch, Probe, Site
+from kernelhone.kernels.rewrites.change import Change
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.tuning.evaluate import Variant
 from kernelhone.records import Candidate
@@ -13,14 +13,18 @@ def _machine(device: Device) -> list[str]:
     return [device.name, device.torch_version, device.triton_version]
 
 
+def _code(launch: Launch) -> tuple[list[int], str]:
+    return launch.grid, launch.compiled.code_sha256 if launch.compiled else ""
+
+
 class TimingCache:
     def __init__(self) -> None:
         # The key is a rewrite and what its launches compile to, so a win in one kernel leaves another's timings valid.
-        self._timed: dict[str, list[Variant[Rewrite]]] = {}
+        self._timed: dict[str, list[Variant[Change]]] = {}
 
-    def recall(self, rewrite: Rewrite, history: History, uses_cache: bool) -> list[Variant[Rewrite]]:
+    def recall(self, rewrite: Change, history: History, uses_cache: bool) -> list[Variant[Change]]:
         """The variants timed so far, with their savings taken from the site's present time. The search adds to it."""
-        launches = [(instance.launch.grid, instance.compiled.code_sha256) for instance in rewrite.instances]
+        launches = list(map(_code, rewrite.launches))
         key = f"{rewrite.site_view.site.id} {rewrite.key} {launches}"
         now_us = {
             capture.id: timing.candidate_us * capture.calls
@@ -35,18 +39,18 @@ class TimingCache:
         return self._timed[key]
 
 
-def _cache_key(rewrite: Rewrite) -> str:
+def _cache_key(rewrite: Change) -> str:
     """The rewrite's key in the tuning cache. The code of its first seed stands for both the source and the rewrite."""
     site_view = rewrite.site_view
     calls = [(capture.tensors, capture.scalars, capture.calls) for capture in site_view.site.captures]
     code = (
         sorted(rewrite.sample(rewrite.seeds[0]).items()),
-        [instance.compiled.code_sha256 for instance in site_view.every_instance],
+        [_code(launch) for launches in site_view.launches.values() for launch in launches],
     )
     return cache.digest(rewrite.key, code, calls, _machine(site_view.device))
 
 
-def _from_earlier_runs(rewrite: Rewrite) -> list[Variant[Rewrite]]:
+def _from_earlier_runs(rewrite: Change) -> list[Variant[Change]]:
     """The variants in the tuning cache, except for the best, which becomes a seed so that it is timed again."""
     capture_ids = [capture.id for capture in rewrite.site_view.site.captures]
     variants = [
@@ -61,7 +65,7 @@ def _from_earlier_runs(rewrite: Rewrite) -> list[Variant[Rewrite]]:
     return [variant for variant in variants if variant is not best and variant.times_us]
 
 
-def save_variants(tried: dict[Rewrite, list[Variant[Rewrite]]]) -> None:
+def save_variants(tried: dict[Change, list[Variant[Change]]]) -> None:
     """Saves the variants' times in the tuning cache."""
     for rewrite, variants in tried.items():
         capture_ids = [capture.id for capture in rewrite.site_view.site.captures]

@@ -4,15 +4,13 @@ from typing import get_args
 
 from kernelhone import cancel
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import torch_compile, vendor_calls
+from kernelhone.evals.judge.checks import memory, torch_compile, vendor_calls
 from kernelhone.evals.judge.checks.ncu import COUNTERS
 from kernelhone.evals.judge.checks.predictions import Contrast, change, differ, measure
 from kernelhone.evidence import Launch
 from kernelhone.ledger import CUT_SHORT
 from kernelhone.records import Condition, GateResult, Metric
 
-_MAX_GROWTH = 1.25
-_NEGLIGIBLE_BYTES = 16 << 20
 _DISASSEMBLY_S = 10
 
 
@@ -78,8 +76,8 @@ def rule(case: GateInput) -> GateResult | None:
     old_bytes, new_bytes = contrast.peak_bytes
     if old_bytes != new_bytes:
         candidate.observed.append(f"peak_bytes {change(old_bytes, new_bytes)}")
-    if new_bytes > old_bytes * _MAX_GROWTH + _NEGLIGIBLE_BYTES:
-        candidate.warnings.append(f"a call needs {new_bytes >> 20} MB of memory at its peak, up from {old_bytes >> 20}")
+    if too_much := memory.rule(case):
+        return too_much
     # ncu takes some ten seconds for each side, so a record must ask for it.
     if any(prediction.metric in COUNTERS for prediction in predicted):
         candidate.observed += _counter_changes(contrast)

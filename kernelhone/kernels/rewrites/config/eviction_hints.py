@@ -4,7 +4,8 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.facts import PROGRAMS, Access
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.base import Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 
 NAME = "eviction-hints"
 _SET_BY_THE_AUTHOR = {"eviction_policy", "cache_modifier", "volatile"}

@@ -6,7 +6,8 @@ from kernelhone.kernels.analysis.dependence import iterations_are_independent
 from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.base import Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.transforms.loop_options import set_option, streaming_loops
 
 NAME = "pipelining"

@@ -11,7 +11,7 @@ from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import UNFILLED, may_change, value_uses
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.fusion.base import Fusion
 from kernelhone.kernels.rewrites.fusion.operands import Needs
 from kernelhone.kernels.source.ast_builders import (

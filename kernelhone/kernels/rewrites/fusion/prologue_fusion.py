@@ -9,7 +9,7 @@ from kernelhone.kernels.analysis.facts import Access
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import may_change, value_uses
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.fusion.base import Fusion
 from kernelhone.kernels.rewrites.fusion.elementwise import Elementwise, Term, Type
 from kernelhone.kernels.rewrites.fusion.operands import Needs, Position

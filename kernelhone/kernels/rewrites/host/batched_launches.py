@@ -8,8 +8,9 @@ from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import other_uses
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import expression, operand, statements
 from kernelhone.kernels.source.module import loads
 

@@ -8,7 +8,7 @@ from kernelhone.kernels.analysis.dependence import written
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import may_change, other_uses
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite, made_for_launches
 from kernelhone.kernels.source.ast_builders import expression, operand
 from kernelhone.kernels.source.module import last_name, loads

@@ -7,7 +7,8 @@ from kernelhone.errors import require
 from kernelhone.evidence import Launch, Probe, Symbol
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import NO_NEW_SPILLS, Config, Findings, Reasoning, Rewrite, viable
+from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import NO_NEW_SPILLS, Config, Findings, Reasoning, viable
 from kernelhone.kernels.source.ast_builders import conjuncts, operand
 from kernelhone.kernels.source.module import Function, is_text, loads, parameters
 from kernelhone.kernels.source.variants import alternatives
@@ -54,7 +55,7 @@ class Dispatch(Rewrite):
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         return {}
 
-    def terms_at(self, probe: Probe, launches: list[Launch]) -> dict[str, int] | None:
+    def terms_at(self, probe: Probe, launches: list[Launch], config: Config) -> dict[str, int] | None:
         terms: dict[str, int] = {}
         for name, tensor in zip(self._tensors, self.site_view.site.capture(probe.capture).tensors, strict=True):
             terms |= {f"{name}.shape[{axis}]": probe.sizes.get(size, size) for axis, size in enumerate(tensor.shape)}

@@ -8,7 +8,7 @@ from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.side_effects import COPIES, only_computes, origins, own_buffers, targets
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import other_uses
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite
 from kernelhone.kernels.source.ast_builders import walk
 from kernelhone.kernels.source.module import LoopNode, calls, is_launch, loads, stores

@@ -7,7 +7,7 @@ import re
 from kernelhone.errors import require
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite
 
 NAME = "needless-waits"

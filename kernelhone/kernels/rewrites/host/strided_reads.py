@@ -14,8 +14,8 @@ from kernelhone.kernels.launch.side_effects import writes_only_its_own
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import may_change, other_uses
 from kernelhone.kernels.launch.views import fits_32_bits, is_copied, shown
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.source.ast_builders import assigned, assignment, replaced, times
 from kernelhone.kernels.source.module import calls, loads
 

@@ -8,7 +8,7 @@ from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import is_first_used_by_the_launch
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite, made_for_launches
 from kernelhone.kernels.rewrites.store_coverage import extents
 from kernelhone.kernels.source.ast_builders import expression, operand

@@ -7,8 +7,9 @@ import sympy
 from kernelhone.errors import require
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import operand
 from kernelhone.kernels.transforms.split_tile import SplitTile, single_block, uses_as_size
 

@@ -11,9 +11,9 @@ from kernelhone.kernels.analysis.facts import Loop, Value
 from kernelhone.kernels.launch.overrides import grid_mentions
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.launch.tunable_blocks import is_tunable
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import assignment, changed, expression, operand, rebuilt, replaced
 
 NAME = "skipped-headers"
@@ -61,7 +61,7 @@ class SkippedHeaders(BodyRewrite):
         """
         size = self.launch.scalars[self._block]
         given = self.call_site.arguments.get(self._block)
-        may_narrow = given and is_tunable(self.call_site, self._block) and not grid_mentions(self.call_site, given)
+        may_narrow = given and self.kernel.strides_loop(self._block) and not grid_mentions(self.call_site, given)
         least = min(size, self.site_view.device.warp_size) if may_narrow else size
         while size >= least:
             if 0 < length % size <= self._header:

@@ -10,8 +10,9 @@ from kernelhone.kernels.analysis.facts import Access
 from kernelhone.kernels.analysis.printing import at_access
 from kernelhone.kernels.launch.patch_builder import NOT_COMPILING, PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import argument, operand, replaced
 
 NAME = "tensor-descriptors"

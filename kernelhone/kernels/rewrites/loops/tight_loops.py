@@ -9,8 +9,9 @@ from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.analysis.printing import in_kernel
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import assigned, changed, expression, replaced, walk
 
 NAME = "tight-loops"

@@ -6,7 +6,8 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.facts import Access
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.base import Rewrite, at_each_instance
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import operand
 from kernelhone.kernels.source.module import calls
 

@@ -8,8 +8,8 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.source.ast_builders import assigned, changed, expression, operand, replaced, statements, walk
 from kernelhone.kernels.source.module import calls, last_name, loads, stores
 from kernelhone.kernels.transforms.forward_substitution import final_values, inlined, is_followed, with_names

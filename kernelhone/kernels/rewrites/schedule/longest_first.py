@@ -13,8 +13,8 @@ from kernelhone.kernels.analysis.trip_counts import LengthLoad, entries, finish,
 from kernelhone.kernels.launch.captured_indices import Vector, captured_vectors
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
 from kernelhone.kernels.source.ast_builders import expression, operand, replaced, statements
 from kernelhone.kernels.source.module import calls, loads
 

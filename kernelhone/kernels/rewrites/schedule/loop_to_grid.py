@@ -6,8 +6,9 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.dependence import iterations_are_independent
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import MAX_PROGRAMS, BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import assignment, replaced, statements, times
 
 NAME = "loop-to-grid"

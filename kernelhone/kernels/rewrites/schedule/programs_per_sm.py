@@ -8,7 +8,8 @@ from kernelhone.evidence import Launch, Symbol
 from kernelhone.kernels.launch.call_site import CallSite
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, Rewrite
+from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import assigned, bindings, walk
 from kernelhone.kernels.source.module import calls, last_name
 

@@ -8,8 +8,9 @@ from kernelhone.kernels.analysis.dependence import iterations_are_independent
 from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance, nearest
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import MAX_ELEMENTS, BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, nearest
 from kernelhone.kernels.source.ast_builders import (
     assigned,
     assignment,

@@ -7,8 +7,8 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.facts import PROGRAMS
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, nearest, viable
 from kernelhone.kernels.rewrites.body_rewrite import MAX_ELEMENTS, BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, nearest, viable
 from kernelhone.kernels.rewrites.schedule.several_passes import has_small_iterations
 from kernelhone.kernels.source.ast_builders import assignment
 from kernelhone.kernels.source.module import calls

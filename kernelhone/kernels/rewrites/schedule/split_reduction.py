@@ -7,8 +7,9 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance, nearest
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, nearest
 from kernelhone.kernels.source.ast_builders import changed, expression, operand, statements, times, walk
 from kernelhone.kernels.transforms.fp32_accumulation import starts_in_fp32
 

@@ -7,8 +7,9 @@ from kernelhone.errors import require
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
-from kernelhone.kernels.rewrites.base import Config, Findings, Reasoning, at_each_instance
+from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
+from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import assignment, changed, expression, operand, replaced, statements
 from kernelhone.kernels.source.module import last_name, loads, stores
 from kernelhone.kernels.transforms.dead_code import without_dead_code

@@ -8,6 +8,8 @@ from __future__ import annotations
 import ast
 import copy
 import functools
+import gc
+import json
 import os
 import sys
 import types
@@ -26,16 +28,24 @@ _active: list[Binding] = []
 def activate(folder: str | None) -> None:
     """Switches to the variant whose edited files are in `folder`. None returns to the workspace's own source."""
     global _active
-    for set_value, old, _ in _active:
-        set_value(old)
+    _undo(_active)
     _active = []
     if folder is None:
         return
     if folder not in _variants:
         _variants[folder] = _load(folder)
-    _active = _variants[folder]
-    for set_value, _, new in _active:
+    _active = _apply(_variants[folder])
+
+
+def _apply(bindings: list[Binding]) -> list[Binding]:
+    for set_value, _, new in bindings:
         set_value(new)
+    return bindings
+
+
+def _undo(bindings: list[Binding]) -> None:
+    for set_value, old, _ in reversed(bindings):
+        set_value(old)
 
 
 def _statements(path: str) -> dict[str, ast.stmt]:
@@ -49,7 +59,7 @@ _own_statements = functools.cache(_statements)
 def _changed(path: str, file: str) -> list[ast.stmt]:
     known, changed = _own_statements(os.path.join(job.ROOTS[0], file)), list[ast.stmt]()
     for text, statement in _statements(path).items():
-        if text not in known or getattr(statement, "module", None) == "__future__" or _decorates(statement, changed):
+        if text not in known or _is_future(statement) or _decorates(statement, changed):
             changed.append(statement)
     return changed
 
@@ -84,10 +94,41 @@ def _load(folder: str) -> list[Binding]:
     # One file may import what another has just gained.
     paths.sort(
         key=lambda path: any(
-            isinstance(statement, ast.ImportFrom) and statement.module != "__future__" for statement in changes[path]
+            isinstance(statement, ast.ImportFrom) and not _is_future(statement) for statement in changes[path]
         )
     )
-    return [binding for path in paths for binding in _bindings(path, os.path.relpath(path, folder), changes[path])]
+    steps = [(path, os.path.relpath(path, folder), changes[path]) for path in paths]
+    with open(f"{folder}.json", "rb") as stream:
+        for symbol in json.load(stream):
+            edited = os.path.join(folder, symbol["file"])
+            path = edited if edited in changes else os.path.join(job.ROOTS[0], symbol["file"])
+            steps.append((path, symbol["file"], _defining(path, symbol["name"])))
+    bindings: list[Binding] = []
+    try:
+        # Each step may build on the ones before it.
+        for step in steps:
+            bindings += _apply(_bindings(*step))
+    finally:
+        _undo(bindings)
+    return bindings
+
+
+def _defining(path: str, name: str) -> list[ast.stmt]:
+    """The file's statements that bind the name."""
+
+    def binds(statement: ast.AST) -> bool:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            return statement.name == name
+        if isinstance(statement, ast.Name):
+            return statement.id == name and isinstance(statement.ctx, ast.Store)
+        return any(map(binds, ast.iter_child_nodes(statement)))
+
+    statements = _statements(path).values()
+    return [statement for statement in statements if binds(statement) or _is_future(statement)]
+
+
+def _is_future(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
 
 
 def _plain_function(statement: ast.stmt, file: str, namespace: dict[str, Any]) -> Any:
@@ -99,11 +140,20 @@ def _plain_function(statement: ast.stmt, file: str, namespace: dict[str, Any]) -
     if [[*map(ast.dump, other.decorator_list)] for other in earlier] != [[*map(ast.dump, statement.decorator_list)]]:
         return None
     found = namespace.get(statement.name)
+    if hasattr(found, "_init_fn"):
+        # A custom operator that is defined again replaces the old one for good, in torch's own table.
+        functions = (held for held in gc.get_referrers(namespace) if isinstance(held, types.FunctionType))
+        namesakes = (function for function in functions if function.__qualname__ == statement.name)
+        found = next((function for function in namesakes if not _is_a_variants(function)), None)
     while isinstance(found, types.FunctionType) and hasattr(found, "__wrapped__"):
         found = found.__wrapped__
     if not isinstance(found, types.FunctionType) or found.__closure__ or found.__globals__ is not namespace:
         return None
     return found if found.__code__.co_name == found.__qualname__ == statement.name else None
+
+
+def _is_a_variants(function: types.FunctionType) -> bool:
+    return any(job.below(function.__code__.co_filename, folder) for folder in job.ROOTS[1:])
 
 
 def _undecorated(statement: Any) -> Any:

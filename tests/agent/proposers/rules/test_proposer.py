@@ -80,7 +80,7 @@ def test_guard_leaves_out_the_shapes_on_which_other_warps_lose(harness):
         return 100 + 20 * doublings_from(launch.compiled.num_warps, 1 if launch.scalars["n"] < 150 else 4)
 
     proposal = BuiltinProposer(print).propose(context_for(harness, time_us))
-    assert "num_warps=1 if n <= 96 else 4" in proposal.sources["ops.py"].decode()
+    assert "num_warps=1 if n <= 64 else 4" in proposal.sources["ops.py"].decode()
 
 
 def test_change_that_loses_on_both_sides_of_one_exact_shape_is_not_proposed(harness):
@@ -227,7 +227,7 @@ def test_guard_leaves_out_a_short_call_that_loses_a_fraction_of_a_microsecond(ha
 def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged(harness):
     (rewrite,) = launch_options.find(harness.site_view("centre"))
     sliver = Variant(rewrite, {}, times_us={"small": (10, 5)})
-    assert worth_judging([sliver, Variant(rewrite, {}, times_us={"small": (10, 10), "large": (100, 100)})]) is sliver
+    assert worth_judging([sliver, Variant(rewrite, {}, times_us={"small": (10, 10), "large": (100, 100)})]) == [sliver]
     assert not worth_judging([sliver, Variant(rewrite, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])
 
 
