@@ -112,6 +112,10 @@ class Context:
         self.counted_until, self._granted_s = time.monotonic(), time_s
         self.run.settings = self.run.settings.model_copy(update={"budget": self.run.spent_s + time_s})
 
+    def begin_search(self) -> None:
+        """Makes the phases share the time that profiling has left."""
+        self._granted_s = max(0, self.left_s())
+
     def save(self) -> None:
         now = time.monotonic()
         self.run.spent_s += now - self.counted_until

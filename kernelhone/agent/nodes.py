@@ -73,6 +73,7 @@ def profile(context: Context) -> None:
     context.check_storage()
     Manifest(context.ledger.captures).record()
     run.profile = found
+    context.begin_search()
     if run.kind == "optimize":
         reasons = {site.id: _reason_to_skip(context, site) for site in found.sites}
         run.passes = [Skip(site=site_id, why=why) for site_id, why in reasons.items() if why]

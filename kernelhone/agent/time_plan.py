@@ -21,7 +21,7 @@ _LEAST_SEARCH_SHARE = 0.5
 
 @dataclass(frozen=True)
 class TimePlan:
-    """The deadlines as of now. `granted_s` is the time that this command or call began with."""
+    """The deadlines as of now. `granted_s` is the time that this command or call had after profiling."""
 
     run: Run
     candidates: list[Candidate]

@@ -202,7 +202,7 @@ class Worker:
             return self._request(LibraryUse, "library_use", call=call, times=times)
 
     def cost(self, call: Call) -> Cost:
-        with gpu_lock.held(drained=True):
+        with gpu_lock.held():
             return self._request(Cost, "cost", call=call)
 
     def peak_bytes(self, call: Call, variant: str | None = None) -> int:

@@ -7,7 +7,9 @@ from kernelhone.errors import require
 from kernelhone.evidence import Launch
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
+from kernelhone.kernels.launch.tensor_uses import ALLOCATORS
 from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.source.module import last_name
 
 
 class HostRewrite(Rewrite):
@@ -44,8 +46,9 @@ def made_for_launches(
             argument.id for argument in call_site.arguments.values() if isinstance(argument, ast.Name)
         ):
             match call_site.definition(name):
-                case ast.Assign([ast.Name()], ast.Call(ast.Attribute(_, called)) as call) as made if (
-                    called in functions
-                ):
-                    if call_site.always_follows(made):
+                case ast.Assign([ast.Name()], ast.Call(ast.Attribute(owner, called)) as call) as made:
+                    # A new buffer that is made contiguous is still that buffer, or a copy with the same contents.
+                    if called == "contiguous" and isinstance(owner, ast.Call) and last_name(owner) in ALLOCATORS:
+                        call = owner
+                    if last_name(call) in functions and call_site.always_follows(made):
                         yield instance, made, name, call

@@ -17,7 +17,7 @@ _WIDTHS = (8, 4, 2, 2, 1, 1, 1, 1)
 # After the first round, only this many of the best rewrites are refined.
 _FOLLOWED = 4
 _SMALL_SPACE = 8
-_FAR_BEHIND = 0.7
+_FAR_BEHIND, _WORTH_CHECKING = 0.7, 0.9
 _SCATTERED, _SCATTER_STEPS = 16, 2
 # A parameter's name, and whether its value grows.
 _Step = tuple[str, bool]
@@ -124,7 +124,7 @@ class Search(Generic[T]):
         """Finds which numbers are free by checking each step alone, and then checks variants until the best passes."""
         for variant in self._timed(rewrite):
             steps = _steps(rewrite, variant.config)
-            if len(steps) == 1 and (rewrite, steps[0]) not in self._ends and variant.speedup > _FAR_BEHIND:
+            if len(steps) == 1 and (rewrite, steps[0]) not in self._ends and variant.speedup > _WORTH_CHECKING:
                 self._check_one(variant)
         while (best := self._best(rewrite)) and best.speedup > SAME_SPEED and not best.has_passed_check:
             self._check_one(best)

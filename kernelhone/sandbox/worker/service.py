@@ -35,6 +35,8 @@ class Service:
         self._has_gpu = has_gpu
         self._expected: Expected | None = None
         self._cached_replay: Replay | None = None
+        # The call for which the autotuners last chose afresh.
+        self._tuned_for: Document | None = None
 
     def _replay(self, call: Document) -> Replay:
         if self._cached_replay is None or self._cached_replay.request != call:
@@ -222,7 +224,9 @@ class Service:
         replay = self._replay(call)
         replay.mutated = replay.inputs
         # A configuration from a check may have been chosen for other sizes, or on a GPU that others were using.
-        with launches.noting() as noted, autotuner.autotuning(of_variant=bool(variant), afresh=not variant):
+        afresh = not variant and self._tuned_for != call
+        self._tuned_for = self._tuned_for if variant else call
+        with launches.noting() as noted, autotuner.autotuning(of_variant=bool(variant), afresh=afresh):
             replay.prepare()()
         replay.note_inputs(Observation())
         return {**timing.time_calls(replay.prepare, 3, 0), "launches": noted.launches}

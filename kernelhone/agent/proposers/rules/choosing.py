@@ -6,6 +6,7 @@ import math
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.rewrites.change import Change
 from kernelhone.kernels.rewrites.fusion.base import Fusion
+from kernelhone.kernels.rewrites.host_rewrite import HostRewrite
 from kernelhone.kernels.tuning.evaluate import Variant
 from kernelhone.kernels.tuning.guard_selection import MIN_SHARE, worth_judging
 
@@ -13,11 +14,20 @@ from kernelhone.kernels.tuning.guard_selection import MIN_SHARE, worth_judging
 _LARGE_SHARE = 0.15
 # Each changed line must save this share of the workload's time, so that 100 lines need 3%.
 _SHARE_PER_LINE = 0.0003
-_MAX_TOGETHER = 4
+_MAX_TOGETHER = 5
 
 
 def _changes_one_kernel(rewrite: Change) -> bool:
     return not (rewrite.edits_only_the_host or isinstance(rewrite, Fusion))
+
+
+def _are_independent(first: Change, second: Change) -> bool:
+    """Whether both gains should add up: each is in another kernel, or saves another tensor operation."""
+    if all(map(_changes_one_kernel, (first, second))):
+        return {launch.kernel for launch in first.launches}.isdisjoint(launch.kernel for launch in second.launches)
+    if isinstance(first, HostRewrite) and isinstance(second, HostRewrite):
+        return first.statement is not second.statement
+    return all(_changes_one_kernel(rewrite) or isinstance(rewrite, HostRewrite) for rewrite in (first, second))
 
 
 def possible_saving_us(rewrite: Change) -> float:
@@ -52,7 +62,7 @@ def changed_lines(variant: Variant[Change]) -> int:
 
 
 def leaders(variants: list[Variant[Change]], whole_us: float | None) -> list[Change]:
-    """The best rewrite, and after it the best for each other kernel, if those can be judged along with it.
+    """The best rewrite, and after it the best of those that are independent, to be judged along with it.
 
     `variants` are sorted with the best first. A rewrite is left out if its gain is not worth its lines.
     """
@@ -61,9 +71,7 @@ def leaders(variants: list[Variant[Change]], whole_us: float | None) -> list[Cha
         best_of.setdefault(variant.rewrite, variant)
     found: list[Change] = []
     for rewrite, variant in best_of.items():
-        taken = {launch.kernel for leader in found for launch in leader.launches}
-        is_independent = all(map(_changes_one_kernel, [rewrite, *found]))
-        if found and not (is_independent and taken.isdisjoint(launch.kernel for launch in rewrite.launches)):
+        if not all(_are_independent(rewrite, leader) for leader in found):
             continue
         if (
             not whole_us

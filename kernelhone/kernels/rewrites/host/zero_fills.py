@@ -21,9 +21,17 @@ class ZeroFills(HostRewrite):
     name = NAME
 
     def __init__(
-        self, site_view: SiteView, instance: LaunchInstance, statement: ast.Assign, name: str, call: ast.Call
+        self,
+        site_view: SiteView,
+        instance: LaunchInstance,
+        statement: ast.Assign,
+        name: str,
+        call: ast.Call,
+        needs_flags: bool,
     ) -> None:
         super().__init__(site_view, instance, statement)
+        # The flags are part of the guard only if the proof needs to know the branches that they choose.
+        self._flow, flags = instance.as_compiled if needs_flags else (instance.whole_flow, [])
         flow, self._name, self._call, parameters = self.flow, name, call, self.call_site.parameters_of(name)
         require(flow.is_understood and len(parameters) == 1, "the kernel cannot be analysed, or gets the buffer twice")
         require(is_first_used_by_the_launch(self.call_site, name, statement), "the buffer is used before the launch")
@@ -35,7 +43,7 @@ class ZeroFills(HostRewrite):
         self._bytes = self.launch.tensors[parameters[0]].stored_bytes
         sizes = [sorted(map(operand, factors)) for factors in (self._sizes(parameters[0]), extents(self, accesses[0]))]
         made, stored = (" * ".join(factors) or "1" for factors in sizes)
-        self.conditions = list(instance.as_compiled[1])
+        self.conditions = list(flags)
         if made != stored:
             self.conditions.append(f"{made} == {stored}")
         is_known = all(self.call_site.available(expression(condition), statement) for condition in self.conditions)
@@ -63,12 +71,14 @@ class ZeroFills(HostRewrite):
 
     @property
     def flow(self) -> Flow:
-        return self.instance.as_compiled[0]
+        return self._flow
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
         old, called = patch.call_site.text(self._call), patch.call_site.text(self._call.func)
         new = "empty".join(called.rsplit("zeros", 1)) + old.split(called, 1)[1]
-        patch.call_site.replace(self._call, patch.guard.choose(new, old))
+        is_part = patch.guard and self._call is not getattr(self.statement, "value", None)
+        chosen = patch.guard.choose(new, old)
+        patch.call_site.replace(self._call, f"({chosen})" if is_part else chosen)
 
     def title(self, config: Config) -> str:
         return f"leave `{self._name}` unfilled"
@@ -85,4 +95,11 @@ class ZeroFills(HostRewrite):
 
 def find(site_view: SiteView) -> Findings:
     made = made_for_launches(site_view, "zeros", "zeros_like", "new_zeros")
-    return viable(*(functools.partial(ZeroFills, site_view, *target) for target in made))
+    found = Findings()
+    for target in made:
+        either = viable(
+            *(functools.partial(ZeroFills, site_view, *target, needs_flags) for needs_flags in (False, True))
+        )
+        found += either[:1]
+        found.declined += either.declined
+    return found

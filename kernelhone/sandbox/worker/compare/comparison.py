@@ -147,6 +147,8 @@ class Comparer:
         is_rounding = self._policy != "exact" and self._could_be_rounding(result, errors, name)
         if (is_rounding or self._policy == "exact") and self._passes(result, errors, name, range(_FIRST_DRAWS, _DRAWS)):
             return ""
+        if self._policy != "exact" and self._passes_beside_reorderings(result, errors, name):
+            return ""
         limits = result.limits(self._policy, self._budget)
         if is_rounding and limits.excess(errors) > outcome.get("excess", 0):
             fault = f"{name} {limits.complaint(errors, self._policy)}"
@@ -166,6 +168,17 @@ class Comparer:
             for own in self._draws(name, range(number, number + 1), None) if self._expected.is_noisy else ():
                 result.allow(own)
         return result.limits(self._policy, self._budget).excess(errors) <= 1
+
+    def _passes_beside_reorderings(self, result: tolerance.FloatResult, errors: tolerance.Errors, name: str) -> bool:
+        """Whether the baseline differs from itself as much when it adds in another order. That takes compiling."""
+        if errors.is_a_wrong_scale or result.limits(self._policy, self._budget).excess(errors) > _MAX_ROUNDING_EXCESS:
+            return False
+        for results in self._expected.reordered_runs():
+            if name in results and results[name].shape == self._first.tensors[name].shape:
+                result.allow(_real(results[name]))
+            if result.limits(self._policy, self._budget).excess(errors) <= 1:
+                return True
+        return False
 
     def _could_be_rounding(self, result: tolerance.FloatResult, errors: tolerance.Errors, name: str) -> bool:
         """Whether computing in bf16 would explain the errors. Moving the inputs by that much shows its effect."""

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
 
 from ..errors import explain
-from ..replay import deserialize
+from ..replay import deserialize, launches
 from ..replay.backward import SECOND_BACKWARD
 from ..replay.call import Observation, Replay
 from ..replay.deserialize import Precision
 from ..replay.perturb import StrayProbeError, UndefinedProbeError
 from ..runtime.guarded_memory import GUARD_BYTES, Arena, poison_value, same_bits
+from ..triton_compat import compiler
 from . import tolerance
 
 # For each capture, the flaws of the workload's own call: the names of the results that it leaves partly unwritten, and
 # those below. The baseline may show the same flaws on any other probe of that capture.
 _captured_flaws: dict[str, set[str]] = {}
 _RACE, _STRAY_READ, _NOISE, _NAN = "a race", "a stray read", "noise", "NaN"
+# An autotune configuration's index, and a factor on the warps.
+_Reordering = tuple["int | None", float]
+_REORDERINGS: tuple[_Reordering, ...] = ((None, 0.5), (0, 1), (-1, 2))
+# For each capture and reordering, whether the workload's own call gives nearly the same results under it.
+_keeps_results: dict[tuple[str, _Reordering], bool] = {}
 # The fields of a probe that is the workload's own call.
 _CAPTURED: dict[str, Any] = {
     **{name: {} for name in ("sizes", "dimensions", "patterns", "dtypes", "unread", "arguments")},
@@ -32,6 +39,13 @@ _CAPTURED: dict[str, Any] = {
     "rank": "captured",
     "widened": False,
 }
+
+
+def _reordered(request: dict[str, Any], way: _Reordering) -> dict[str, torch.Tensor]:
+    """The results under that reordering, or none if the baseline cannot run so."""
+    with contextlib.suppress(*compiler.COMPILE_ERRORS), launches.other_warps(way[1]):
+        return Replay(request | {"probe": request["probe"] | {"autotune_config": way[0]}}).observe().tensors
+    return {}
 
 
 def _may_hold_poison(tensor: torch.Tensor) -> bool:
@@ -67,6 +81,7 @@ class Expected:
         self._oracles: dict[str, dict[str, torch.Tensor]] = {}
         self._oracle_error = ""
         self._other_runs: dict[tuple[int, float | None], dict[str, torch.Tensor]] = {}
+        self._reordered_runs: dict[_Reordering, dict[str, torch.Tensor]] = {}
         self.first = self._run(poison=0)
         if not self.first.tensors:
             raise UndefinedProbeError("the baseline returns no tensor and changes none")
@@ -157,6 +172,19 @@ class Expected:
             arena = Arena(0, input_band_bytes=self._input_band_bytes)
             self._other_runs[number, jitter] = Replay(self.request, arena, precision=precision).observe().tensors
         return self._other_runs[number, jitter]
+
+    def reordered_runs(self) -> Iterator[dict[str, torch.Tensor]]:
+        """The baseline's results when a GPU adds in other orders: with other warps and autotune configurations."""
+        for way in _REORDERINGS if torch.cuda.is_initialized() else ():
+            if (key := (self.request["probe"]["capture"], way)) not in _keeps_results:
+                # A kernel that counts on its number of warps computes something else with another.
+                own = self.request | {"probe": self.request["probe"] | _CAPTURED}
+                usual, other = (_reordered(own, how) for how in ((None, 1), way))
+                _keeps_results[key] = all(name in other and stays_near(usual[name], other[name]) for name in usual)
+            if _keeps_results[key]:
+                if way not in self._reordered_runs:
+                    self._reordered_runs[way] = _reordered(self.request, way)
+                yield self._reordered_runs[way]
 
     @functools.cached_property
     def moved_by_the_nans(self) -> dict[str, torch.Tensor]:

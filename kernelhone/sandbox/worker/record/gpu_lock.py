@@ -25,7 +25,7 @@ def take() -> None:
 
 
 @contextlib.contextmanager
-def _given_up() -> Iterator[None]:
+def given_up() -> Iterator[None]:
     _request_file("granted").unlink(missing_ok=True)
     try:
         yield
@@ -36,5 +36,5 @@ def _given_up() -> Iterator[None]:
 def install() -> None:
     """Call this before `Pauses.install`, so that a wait for the GPU falls inside a pause."""
     if not patching.interpreting():
-        launch_hook.around_compiler(_given_up)
+        launch_hook.around_compiler(given_up)
         torch.cuda._lazy_call(take)

@@ -14,8 +14,8 @@ import triton
 from .. import imports, job
 from ..errors import explain
 from ..runtime.compile_time import Pauses, recording_graph
-from ..triton_compat import compiler, launch_hook, patching
-from . import cuda_graphs, reads, stacks
+from ..triton_compat import compile_ahead, compiler, launch_hook, patching
+from . import cuda_graphs, gpu_lock, reads, stacks
 from .cupti import Timeline, summarize
 
 _COPIED_VARIABLE_PREFIXES = ("TRITON_", "CUDA_", "PYTORCH_", "TORCH_", "LD_")
@@ -160,6 +160,7 @@ def install() -> None:
     launch_hook.intercept_launches(lambda launch: _current().launch(launch))
     if patching.interpreting():
         return
+    compile_ahead.install(gpu_lock.given_up)
     _pauses.install()
     cuda_graphs.install(lambda launches: _current().replays.update({stacks.lines(): launches}))
     for name in ("do_bench", "do_bench_cudagraph"):

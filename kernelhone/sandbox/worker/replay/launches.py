@@ -65,6 +65,20 @@ def noting(dry: bool = False, coverage: Coverage | None = None, checking: bool =
         _noted = None
 
 
+_warps_factor = 1.0
+
+
+@contextlib.contextmanager
+def other_warps(factor: float) -> Iterator[None]:
+    """Gives each launch inside the block that many times its warps, which reorders its reductions."""
+    global _warps_factor
+    _warps_factor = factor
+    try:
+        yield
+    finally:
+        _warps_factor = 1
+
+
 def _is_plain(value: object) -> bool:
     return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
@@ -146,6 +160,8 @@ def _is_on_side_stream() -> bool:
 def _on_launch(launch: launch_hook.PendingLaunch) -> Any:
     if loader.loading_script:
         raise loader.WorkloadReachedError
+    if _warps_factor != 1:
+        launch.kwargs["num_warps"] = max(1, min(32, int(launch.options().get("num_warps", 4) * _warps_factor)))
     if _noted is None:
         return _run_between_bands(launch)
     if _noted.on_launch:

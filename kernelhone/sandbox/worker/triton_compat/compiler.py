@@ -6,6 +6,7 @@ import contextlib
 import functools
 import glob
 import importlib
+import inspect
 import os
 import re
 import subprocess
@@ -85,15 +86,17 @@ def warm_up_compiler() -> None:
     import_argument_types()
 
 
-def missing_builds(compilers: list[Callable[[], Any]]) -> dict[Hashable, Callable[[], Any]]:
+def missing_builds(compilers: list[Callable[[], Any]], unhooked: bool = False) -> dict[Hashable, Callable[[], Any]]:
     """A build function for each kernel that the compilers need and this process lacks.
 
-    A build asks the driver for nothing but its target, so it can run in a fork.
+    A build asks the driver for nothing but its target, so it can run in a fork. An `unhooked` one is Triton's own.
     """
     build, found = JITFunction._do_compile, dict[Hashable, Callable[[], Any]]()
 
     def note(kernel: Any, key: Any, *args: Any, **kwargs: Any) -> None:
-        found[kernel.cache_key, str(key)] = functools.partial(build, kernel, key, *args, **kwargs)
+        found[kernel.cache_key, str(key)] = functools.partial(
+            inspect.unwrap(build) if unhooked else build, kernel, key, *args, **kwargs
+        )
 
     JITFunction._do_compile = note
     try:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -126,7 +126,7 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
     def intercepted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup:
             return run(kernel, *args, grid=grid, warmup=True, **kwargs)
-        return around(PendingLaunch(kernel, args, kwargs, grid, run))
+        return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(kernel, args, kwargs, grid, run))
 
     owner.run = intercepted
     _hide_from_dynamo(intercepted)
@@ -138,6 +138,16 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
             return bench(*args, **kwargs)
         finally:
             thread_state.tuning = False
+
+
+@contextlib.contextmanager
+def diverted(instead: Callable[[PendingLaunch], Any]) -> Iterator[None]:
+    """Hands this thread's launches inside the block to `instead`, and not to the hook."""
+    thread_state.diversion = instead
+    try:
+        yield
+    finally:
+        thread_state.diversion = None
 
 
 def _hide_from_dynamo(function: Callable[..., Any]) -> None:
