@@ -1,6 +1,7 @@
 """The dataflow analysis of a kernel. It follows the statements through both arms of each branch and each loop."""
 
 import ast
+import functools
 import math
 from collections.abc import Set
 from typing import TYPE_CHECKING
@@ -26,11 +27,16 @@ class Flow(Expressions):
     def __init__(self, kernel: "Kernel", launch: Launch) -> None:
         super().__init__(kernel, launch)
         self._loops: dict[ast.For, Loop] = {}
-        # The names that exist before each statement.
-        self.known: dict[ast.stmt, frozenset[str]] = {}
+        # The names that exist before each statement, with their values.
+        self.scopes: dict[ast.stmt, dict[str, Value]] = {}
         # For each branch: the names that exist before it and that it changes, with their values before and after.
         self.rebound: dict[ast.If, dict[str, tuple[Value, Value]]] = {}
         self._run(kernel.node.body, [])
+
+    @functools.cached_property
+    def known(self) -> dict[ast.stmt, frozenset[str]]:
+        """The names that exist before each statement."""
+        return {statement: frozenset(scope) for statement, scope in self.scopes.items()}
 
     @property
     def accesses(self) -> list[Access]:
@@ -153,7 +159,7 @@ class Flow(Expressions):
 
     def _run(self, block: list[ast.stmt], later: list[ast.stmt]) -> None:
         for position, statement in enumerate(block):
-            self.known[statement] = frozenset(self._scope)
+            self.scopes[statement] = dict(self._scope)
             match statement:
                 case ast.Assign(targets, value):
                     self._bind(targets, value)

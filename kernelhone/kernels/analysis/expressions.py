@@ -41,6 +41,8 @@ class Expressions:
         self.values: dict[ast.AST, Value] = {}
         # The size of each `arange`, by its symbol.
         self.elements: dict[sympy.Symbol, str] = {}
+        # The formula of each of those sizes.
+        self.extents: dict[str, sympy.Expr] = {}
         # Each opaque term, which is one that is not a polynomial, with its operation and operands.
         self.terms: dict[sympy.Symbol, tuple[str, tuple[Value, ...]]] = {}
         # False once something was met whose shape or effect is not known.
@@ -75,6 +77,12 @@ class Expressions:
     def is_reduction(self, node: ast.AST) -> bool:
         is_builtin = isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("min", "max")
         return isinstance(node, ast.Call) and last_name(node) in operations.REDUCTIONS and not is_builtin
+
+    def quotient(self, dividend: sympy.Expr, divisor: sympy.Expr, kind: str = "FloorDiv") -> sympy.Expr:
+        """The formula of `dividend // divisor` for two scalars, or with the kind `cdiv`, of that function."""
+        exact = sympy.expand(dividend / divisor)
+        is_exact = sympy.denom(sympy.together(exact)) == 1
+        return exact if is_exact else self._term(kind, Value(dividend), Value(divisor)).formula
 
     def _term(self, name: str, *operands: Value, key: object = None, **fields: Any) -> Value:
         """The value of an opaque operation. The same name, key and operands always give the same symbol."""
@@ -116,8 +124,11 @@ class Expressions:
         parts = [self._read(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Attribute):
             self.is_understood &= not (parts[0].shape and node.attr in ("T", "shape", "numel"))
+            if node.attr == "T":
+                return self._term(node.attr, *parts, shape=parts[0].shape[::-1])
             return self._term(node.attr, *parts, shape=(), sources=frozenset(), pointers=frozenset())
-        return self._term(type(node).__name__, *parts, key=ast.unparse(node))
+        kind = node.op if isinstance(node, ast.UnaryOp | ast.BoolOp) else node
+        return self._term(type(kind).__name__, *parts, key=ast.unparse(node))
 
     def _only_hints(self, size: ast.Name, unit: str) -> bool:
         """Whether `size // unit * unit` only tells the compiler of a multiple, and leaves the size as it is."""
@@ -193,6 +204,8 @@ class Expressions:
             return self._term(name, *given, shape=given[0].shape[:-1] + given[1].shape[-1:])
         self.is_understood &= name not in operations.UNFOLLOWED | operations.MAKERS
         value = self._term(name, *given)
+        if name == "trans" and len(given) == 1:
+            return dataclasses.replace(value, shape=value.shape[::-1])
         if name in operations.BLOCK_POINTERS:
             return dataclasses.replace(value, sources=value.sources | {BLOCK_POINTER})
         return value
@@ -206,6 +219,7 @@ class Expressions:
         size = ast.unparse(end) if given[0].formula == 0 else f"{ast.unparse(end)} - ({ast.unparse(call.args[0])})"
         symbol = sympy.Symbol(f"<element of {size}>")
         self.elements[symbol] = size
+        self.extents[size] = self[end].formula - given[0].formula if end in self.values else symbol
         return Value(symbol + given[0].formula, (size,), frozenset([symbol]))
 
     def _access(self, node: ast.Call, call: ast.Call, name: str, given: list[Value]) -> Value:

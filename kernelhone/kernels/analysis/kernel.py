@@ -11,7 +11,7 @@ from kernelhone.kernels.analysis.counted_loops import with_counted_loops, with_o
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.analysis.facts import BLOCK_POINTER
 from kernelhone.kernels.analysis.operations import ACROSS_ELEMENTS, BLOCK_POINTERS, MATMULS, is_elementwise
-from kernelhone.kernels.source.ast_builders import argument, changed, walk
+from kernelhone.kernels.source.ast_builders import argument, bindings, changed, walk
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import calls, first_name, is_text, last_name, loads, parameters, stores
 
@@ -63,6 +63,17 @@ class Kernel:
     @functools.cached_property
     def assigned(self) -> set[str]:
         return stores(self.body)
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, ast.expr]:
+        """The value of each variable that is assigned only once."""
+        targets = [node.id for node in ast.walk(self.body) if isinstance(node, ast.Name) and stores(node)]
+        pairs = [pair for node in ast.walk(self.body) for pair in bindings(node)]
+        pairs += [
+            (node.target, node.value) for node in ast.walk(self.body) if isinstance(node, ast.AnnAssign) and node.value
+        ]
+        found = {target.id: value for target, value in pairs if isinstance(target, ast.Name)}
+        return {name: value for name, value in found.items() if [*targets, *self.parameters].count(name) == 1}
 
     @functools.cached_property
     def variables(self) -> set[str]:

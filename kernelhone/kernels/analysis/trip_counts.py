@@ -10,17 +10,22 @@ from typing import Any
 import numpy as np
 import sympy
 
-from kernelhone.errors import DeclinedError
+from kernelhone.errors import DeclinedError, require
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.analysis.facts import PROGRAMS, Loop
 
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "FloorDiv": np.floor_divide,
-    "cdiv": lambda a, b: -(-a // b),
-    "min": np.minimum,
-    "minimum": np.minimum,
-    "max": np.maximum,
-    "maximum": np.maximum,
+# Each operation with the number of its operands.
+_OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
+    "USub": (1, np.negative),
+    "Not": (1, np.logical_not),
+    "FloorDiv": (2, np.floor_divide),
+    "Mod": (2, np.mod),
+    "cdiv": (2, lambda a, b: -(-a // b)),
+    "minimum": (2, np.minimum),
+    "maximum": (2, np.maximum),
+    "And": (2, np.logical_and),
+    "Gt": (2, np.greater),
+    **dict.fromkeys(("where", "IfExp", "either"), (3, np.where)),
 }
 
 
@@ -52,25 +57,33 @@ def entries(flow: Flow, formula: sympy.Expr) -> dict[sympy.Symbol, LengthLoad]:
     return found
 
 
+def evaluated(flow: Flow, formula: sympy.Expr, unknown: Callable[[sympy.Symbol], Any]) -> Any:
+    """The formula's value in this launch, in several programs at once. `unknown` gives what cannot be computed."""
+    kind, given = flow.terms.get(formula, ("", ()))
+    if (number := flow.number(formula)) is not None:
+        return number
+    if formula.is_Add or formula.is_Mul:
+        return (sum if formula.is_Add else math.prod)(evaluated(flow, part, unknown) for part in formula.args)
+    arity, operation = _OPERATIONS.get(kind, (0, None))
+    if operation and len(given) == arity:
+        return operation(*(evaluated(flow, operand.formula, unknown) for operand in given))
+    if kind in ("min", "max") and given:
+        values = (evaluated(flow, operand.formula, unknown) for operand in given)
+        return functools.reduce(np.minimum if kind == "min" else np.maximum, values)
+    return unknown(formula)
+
+
 def iterations(flow: Flow, loop: Loop, loaded: dict[sympy.Symbol, Any]) -> Any:
     """The loop's trip count in each program along the axis, given the values that each of them loads."""
 
-    def value(formula: sympy.Expr) -> Any:
-        kind, given = flow.terms.get(formula, ("", ()))
-        if formula in loaded:
-            return loaded[formula]
-        if (number := flow.number(formula)) is not None:
-            return number
-        if formula.is_Add or formula.is_Mul:
-            return (sum if formula.is_Add else math.prod)(map(value, formula.args))
-        if kind in _OPERATIONS and given:
-            return functools.reduce(_OPERATIONS[kind], (value(operand.formula) for operand in given))
-        raise DeclinedError(f"`{formula}` cannot be computed from the capture")
+    def entry(symbol: sympy.Symbol) -> Any:
+        require(symbol in loaded, f"`{symbol}` cannot be computed from the capture")
+        return loaded[symbol]
 
     step = flow.number(loop.step.formula)
     if not step:
         raise DeclinedError("its step is not known")
-    return np.maximum(0, -(-value(sympy.expand(loop.stop.formula - loop.start.formula)) // step))
+    return np.maximum(0, -(-evaluated(flow, sympy.expand(loop.stop.formula - loop.start.formula), entry) // step))
 
 
 def finish(costs: Iterable[int], slots: int) -> int:
