@@ -29,17 +29,20 @@ from kernelhone.kernels.rewrites.host import (
 from kernelhone.kernels.rewrites.loops import (
     branches_to_masks,
     covered_width,
+    edge_tiles,
     gathered_atomics,
     hoisted_loads,
     peeled_edges,
     skipped_headers,
+    skipped_tiles,
     tensor_descriptors,
     tight_loops,
 )
-from kernelhone.kernels.rewrites.numerics import cheaper_math, deferred_sums, narrow_dots, one_pass
+from kernelhone.kernels.rewrites.numerics import cheaper_math, deferred_sums, narrow_dots, one_pass, swapped_dots
 from kernelhone.kernels.rewrites.schedule import (
     column_tiles,
     grouped_programs,
+    idle_programs,
     longest_first,
     loop_to_grid,
     programs_per_sm,
@@ -63,6 +66,7 @@ _MODULES = (
     device_scalars,
     dispatch,
     dropped_masks,
+    edge_tiles,
     epilogue_fusion,
     eviction_hints,
     gathered_atomics,
@@ -70,6 +74,7 @@ _MODULES = (
     hoisted_conversions,
     hoisted_loads,
     host_constants,
+    idle_programs,
     launch_options,
     longest_first,
     loop_to_grid,
@@ -86,8 +91,10 @@ _MODULES = (
     several_passes,
     several_rows,
     skipped_headers,
+    skipped_tiles,
     split_reduction,
     strided_reads,
+    swapped_dots,
     tensor_descriptors,
     tight_loops,
     two_pass,

@@ -72,6 +72,11 @@ APPLIED = {
     ("gated_then_normed", "merged-launches"): {},
     ("gated_and_kept", "merged-launches"): {},
     ("each_layer", "batched-launches"): {},
+    ("causal_attention", "skipped-tiles"): {},
+    ("window_gradient", "skipped-tiles"): {},
+    ("causal_attention", "edge-tiles"): {},
+    ("padded_projection", "idle-programs"): {},
+    ("short_and_wide", "swapped-dots"): {},
 }
 # The values are the reason that the rewrite must give, or a part of it.
 DECLINED = {
@@ -144,6 +149,10 @@ DECLINED = {
     ("added_and_returned", "prologue-fusion"): "something else reads the input",
     ("gated_then_flipped", "merged-launches"): "a program reads what another wrote",
     ("layer_after_layer", "batched-launches"): "an iteration may touch what another writes",
+    ("linear", "skipped-tiles"): "masked tiles that change nothing",
+    ("linear", "edge-tiles"): "no loop with a matmul replaces a tile's masked elements",
+    ("causal_attention", "idle-programs"): "only to have every store masked out",
+    ("linear", "swapped-dots"): "no matmul has under 64 rows",
 }
 
 

@@ -1,5 +1,6 @@
 """The workload on which the rewrites are tested."""
 
+import attention
 import flags
 import fusions
 import headers
@@ -129,3 +130,7 @@ fusions.layer_after_layer(half(5, 24), half(3, 24))
 headers.whole_rows(half(3, 66))
 signs.total_and_signs(torch.randn(512))
 signs.total_alone(torch.randn(512))
+attention.causal_attention(half(75, 16), half(75, 16), half(75, 16))
+attention.window_gradient(half(75, 16), half(75, 16), half(75, 16), 20)
+attention.padded_projection(half(2, 44, 16), half(16, 16), torch.tensor([44, 9], dtype=torch.int32))
+products.short_and_wide(half(5, 48), half(48, 72))

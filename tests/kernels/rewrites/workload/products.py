@@ -81,3 +81,24 @@ def exponential_product(a, b):
     c = torch.empty_like(a)
     exponential_kernel[(1,)](a, b, c, a.shape[0])
     return c
+
+
+@triton.jit
+def wide_kernel(a_ptr, b_ptr, c_ptr, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    cols = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    c = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        ks = start + tl.arange(0, BK)
+        a = tl.load(a_ptr + rows * K + ks[None, :], mask=(rows < M) & (ks[None, :] < K), other=0.0)
+        b = tl.load(b_ptr + ks[:, None] * N + cols, mask=(ks[:, None] < K) & (cols < N), other=0.0)
+        c += tl.dot(a, b)
+    tl.store(c_ptr + rows * N + cols, c, mask=(rows < M) & (cols < N))
+
+
+def short_and_wide(a, b):
+    (M, K), N = a.shape, b.shape[1]
+    c = a.new_empty(M, N)
+    grid = (triton.cdiv(M, 16), triton.cdiv(N, 64))
+    wide_kernel[grid](a, b, c, M, N, K, BM=16, BN=64, BK=32)
+    return c
