@@ -177,7 +177,7 @@ class Flow(Expressions):
                 case ast.Pass() | ast.Return(None):
                     pass
                 case _:
-                    self.is_understood = False
+                    self.is_followed = False
 
     def _bind(self, targets: list[ast.expr], node: ast.expr) -> None:
         value = self._read(node)

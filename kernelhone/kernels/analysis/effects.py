@@ -71,7 +71,7 @@ class Effects:
                 case ast.Assign() if pairs := bindings(statement):
                     for bound, term in [(bound, self.term(given)) for bound, given in pairs]:
                         is_whole = isinstance(bound, ast.Name)
-                        self.values |= {name: term if is_whole else (bound, name) for name in stores(bound)}
+                        self.values |= {name: term if is_whole else ((bound, name), term) for name in stores(bound)}
                 case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     self.values[name] = self.term(value)
                 case ast.If():
@@ -114,7 +114,7 @@ class Effects:
                 return number
             case ast.BoolOp(joint), _ if any(part is isinstance(joint, ast.Or) for part in parts):
                 return isinstance(joint, ast.Or)
-        return (ast.unparse(node), *parts)
+        return (getattr(node, "attr", type(getattr(node, "op", node)).__name__), *parts)
 
     def _earlier(self, name: str) -> Term:
         """A variable from before the block, or its number if it is a constant of the kernel or of its module."""
@@ -212,8 +212,9 @@ class Effects:
                 return value
             case "where", [test, first, second]:
                 return _choice(test, self._fill(first), self._fill(second))
-            case "dot", [first, second, *_] if first == 0 or second == 0:
-                return total if (total := passed(2, "acc")) is not None else 0
+            case "dot", [first, second, *_]:
+                product, total = 0 if 0 in (first, second) else (name, first, second), passed(2, "acc")
+                return product if total is None else total if product == 0 else ("Add", total, product)
             case (("maximum" | "minimum"), [first, second]):
                 neutral = -math.inf if name == "maximum" else math.inf
                 if neutral in (first, second) or first == second:

@@ -46,7 +46,8 @@ class Expressions:
         # Each opaque term, which is one that is not a polynomial, with its operation and operands.
         self.terms: dict[sympy.Symbol, tuple[str, tuple[Value, ...]]] = {}
         # False once something was met whose shape or effect is not known.
-        self.is_understood = kernel.has_only_elementwise_helpers
+        self.is_followed = kernel.has_only_elementwise_helpers
+        self._transposes = False
         self._accesses: dict[ast.Call, Access] = {}
         self._interned: dict[object, sympy.Symbol] = {}
         self._around: tuple[ast.stmt, ...] = ()
@@ -58,6 +59,11 @@ class Expressions:
 
     def __getitem__(self, node: ast.AST) -> Value:
         return self.values[node]
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether all shapes and effects are known, and each element index stays on its axis."""
+        return self.is_followed and not self._transposes
 
     def number(self, formula: sympy.Expr | str) -> int | None:
         """The formula's value in this launch, if that is the same for all programs and elements."""
@@ -123,9 +129,9 @@ class Expressions:
                 return self._expanded(self[owner], index)
         parts = [self._read(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Attribute):
-            self.is_understood &= not (parts[0].shape and node.attr in ("T", "shape", "numel"))
+            self.is_followed &= not (parts[0].shape and node.attr in ("shape", "numel"))
             if node.attr == "T":
-                return self._term(node.attr, *parts, shape=parts[0].shape[::-1])
+                return self._transposed(node.attr, parts[0])
             return self._term(node.attr, *parts, shape=(), sources=frozenset(), pointers=frozenset())
         kind = node.op if isinstance(node, ast.UnaryOp | ast.BoolOp) else node
         return self._term(type(kind).__name__, *parts, key=ast.unparse(node))
@@ -158,7 +164,7 @@ class Expressions:
         """The value of `x[:, None]`. An element index that moves to another axis gets a new, primed symbol."""
         entries = [ast.unparse(entry) for entry in (index.elts if isinstance(index, ast.Tuple) else [index])]
         if set(entries) - {":", "None"} or entries.count(":") != len(value.shape):
-            self.is_understood = False
+            self.is_followed = False
             return self._term("index", value, key=index)
         sizes = iter(value.shape)
         shape = tuple(next(sizes) if entry == ":" else "1" for entry in entries)
@@ -202,17 +208,21 @@ class Expressions:
             return self._term(f"{name} of elements", *given, shape=self._reduced(call, given[0].shape))
         if name == "dot" and len(given) > 1:
             return self._term(name, *given, shape=given[0].shape[:-1] + given[1].shape[-1:])
-        self.is_understood &= name not in operations.UNFOLLOWED | operations.MAKERS
+        if name == "trans" and len(given) == 1 and len(given[0].shape) == 2:
+            return self._transposed(name, given[0])
+        self.is_followed &= name not in operations.UNFOLLOWED | operations.MAKERS
         value = self._term(name, *given)
-        if name == "trans" and len(given) == 1:
-            return dataclasses.replace(value, shape=value.shape[::-1])
         if name in operations.BLOCK_POINTERS:
             return dataclasses.replace(value, sources=value.sources | {BLOCK_POINTER})
         return value
 
+    def _transposed(self, name: str, tile: Value) -> Value:
+        self._transposes |= bool(tile.shape)
+        return self._term(name, tile, shape=tile.shape[::-1])
+
     def _index(self, name: str, call: ast.Call, given: list[Value]) -> Value:
         if name == "program_id":
-            self.is_understood &= bool(given[0].formula.is_Integer)
+            self.is_followed &= bool(given[0].formula.is_Integer)
             symbol = PROGRAMS[(self.number(given[0].formula) or 0) % 3]
             return Value(symbol, (), frozenset([symbol]))
         end = argument(call, 1, "end") or call
@@ -227,15 +237,15 @@ class Expressions:
         address = self[argument(call, 0, "pointer") or call.keywords[0].value]
         is_masked = mask is not None and ast.unparse(mask) != "None"
         self._accesses[node] = Access(node, name, address, self[mask] if mask and is_masked else None, self._around)
-        self.is_understood &= call is node and bool(call.args)
+        self.is_followed &= call is node and bool(call.args)
         value = self._term(name, *given, key=node, pointers=frozenset())
         return dataclasses.replace(value, sources=value.sources | {LOADED})
 
     def _reduced(self, call: ast.Call, shape: tuple[str, ...]) -> tuple[str, ...]:
         axis, keep_dims = argument(call, 1, "axis"), argument(call, None, "keep_dims")
         number = None if axis is None else {"0": 0, "1": 1, "2": 2, "-1": len(shape) - 1}.get(ast.unparse(axis))
-        self.is_understood &= len(call.args) <= 2 and not argument(call, None, "return_indices")
-        self.is_understood &= number is not None or axis is None or ast.unparse(axis) == "None"
+        self.is_followed &= len(call.args) <= 2 and not argument(call, None, "return_indices")
+        self.is_followed &= number is not None or axis is None or ast.unparse(axis) == "None"
         if keep_dims and ast.unparse(keep_dims) == "True":
             return tuple("1" if number in (None, position) else size for position, size in enumerate(shape))
         return tuple(size for position, size in enumerate(shape) if number not in (None, position))

@@ -36,6 +36,8 @@ class BodyRewrite(Rewrite):
     # Whether the new body, given a count of 1, does just what the old one does.
     has_neutral_count = False
     reorders_sums = False
+    # Whether the new body leaves each tile's shape alone, so that the kernel may transpose them.
+    keeps_shapes = False
 
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)
@@ -49,7 +51,8 @@ class BodyRewrite(Rewrite):
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
         self.has_own_launch = not (self.has_neutral_count and is_own and needs_no_new_condition)
         self.body = self.flow.kernel.node.body
-        require(self.flow.is_understood, "the kernel uses what the analysis cannot follow")
+        is_readable = self.flow.is_followed if self.keeps_shapes else self.flow.is_understood
+        require(is_readable, "the kernel uses what the analysis cannot follow")
 
     @property
     def flow(self) -> Flow:

@@ -32,10 +32,21 @@ def with_wide_sums(flow: Flow) -> tuple[list[ast.stmt], list[str]]:
 def starts_in_fp32(block: list[ast.stmt], total: str) -> bool:
     """Whether the block's last assignment to the variable visibly gives it the type fp32."""
     match next((statement for statement in reversed(block) if total in stores(statement)), None):
-        case ast.Assign(_, ast.Constant(float())):
+        case ast.Assign(_, value):
+            return _is_fp32(value)
+    return False
+
+
+def _is_fp32(value: ast.expr) -> bool:
+    match value:
+        case ast.Constant(float()) | ast.Call(ast.Name("float")):
             return True
-        case ast.Assign(_, ast.Call(ast.Attribute(_, "zeros" | "full")) as call):
-            return "float32" in ast.unparse(call)
+        case ast.UnaryOp(ast.USub(), inner):
+            return _is_fp32(inner)
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right):
+            return _is_fp32(left) and _is_fp32(right)
+        case ast.Call(ast.Attribute(_, "zeros" | "full")):
+            return "float32" in ast.unparse(value)
     return False
 
 

@@ -76,6 +76,7 @@ APPLIED = {
     ("window_gradient", "skipped-tiles"): {},
     ("causal_attention", "edge-tiles"): {},
     ("padded_projection", "idle-programs"): {},
+    ("decode", "split-reduction"): {},
     ("short_and_wide", "swapped-dots"): {},
 }
 # The values are the reason that the rewrite must give, or a part of it.

@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelhone.evidence import Compiled, Device, Launch, Line, Site, Symbol, TensorSpec
+from kernelhone.kernels.analysis.dataflow import Flow
+from kernelhone.kernels.analysis.kernel import Kernel
+from kernelhone.kernels.analysis.online_softmax import online_softmax
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.rewrites.table import REWRITES
 from kernelhone.kernels.source.codebase import Codebase
@@ -48,27 +51,27 @@ tl.store(y + rows, total + count)"""
 MASKING, SEEN, LAST = 's = tl.where(seen, s, -float("inf"))', "rows[:, None] >= cols[None, :]", "peak = new"
 CAUSAL_END = "tl.minimum(n, pid * BM + BM)"
 WINDOW = "rows[:, None] - cols[None, :] < w"
+KERNEL = Symbol(file="k.py", name="k")
+FLOATS = TensorSpec(shape=[256, 256], strides=[256, 1], dtype="float32", item_bytes=4)
+LAUNCH = Launch(
+    kernel=KERNEL,
+    caller=Line(file="k.py", line=2),
+    grid=[8],
+    scalars={"n": 256, "w": 40, "BM": 32, "BN": 16, "G": 2},
+    constants={"FLAG": True},
+    tensors={"x": FLOATS, "y": FLOATS, "lengths": FLOATS.model_copy(update={"dtype": "int32"})},
+).model_copy(update={"compiled": Compiled.model_construct(num_warps=4)})
 
 
 @pytest.fixture(scope="module")
 def rewritten(tmp_path_factory):
     """The source after each of these rewrites that applies."""
-    base, symbol = tmp_path_factory.mktemp("masks"), Symbol(file="k.py", name="k")
-    floats = TensorSpec(shape=[256, 256], strides=[256, 1], dtype="float32", item_bytes=4)
-    launch = Launch(
-        kernel=symbol,
-        caller=Line(file="k.py", line=2),
-        grid=[8],
-        scalars={"n": 256, "w": 40, "BM": 32, "BN": 16, "G": 2},
-        constants={"FLAG": True},
-        tensors={"x": floats, "y": floats, "lengths": floats.model_copy(update={"dtype": "int32"})},
-    )
-    launch.compiled = Compiled.model_construct(num_warps=4)
-    site, device = Site.model_construct(root=symbol, kernels=[symbol]), Device.model_construct(generation=None)
+    base = tmp_path_factory.mktemp("masks")
+    site, device = Site.model_construct(root=KERNEL, kernels=[KERNEL]), Device.model_construct(generation=None)
 
     def rewrite(source, *names):
         for name in names:
-            view = SiteView(Codebase(base, {"k.py": source.encode()}), site, device, {"capture": [launch]})
+            view = SiteView(Codebase(base, {"k.py": source.encode()}), site, device, {"capture": [LAUNCH]})
             for found in REWRITES[name](view):
                 source = first_edit(found)["k.py"].decode()
         return source
@@ -94,6 +97,11 @@ def source_of(body, *replacements):
             (SEEN, WINDOW, "    p = ", '    new = tl.where(new > -float("inf"), new, 0.0)\n    p = '),
             "range(n_skipped * BN, n, BN)",
             id="a window that guards against empty rows",
+        ),
+        pytest.param(
+            ("s - new[:, None]", 's - tl.where(new == -float("inf"), 0.0, new)[:, None]'),
+            CAUSAL_END,
+            id="a guard against empty rows",
         ),
         pytest.param((LAST, f"{LAST}\n    tl.atomic_add(y + cols, tl.sum(p, 0))"), CAUSAL_END, id="an atomic of zeros"),
         pytest.param(
@@ -180,6 +188,26 @@ def test_program_returns_early_only_if_it_would_store_nothing(rewritten, stores,
     after = rewritten(source_of(SOFTMAX, "tl.store(y + rows, total + count)", stores), "idle-programs")
     assert after.count("if pid * BM >= length:\n        return") == returns
     assert rewritten(after, "idle-programs") == after
+
+
+@pytest.mark.parametrize(
+    ("replacements", "is_split"),
+    [
+        pytest.param((), True, id="plain"),
+        pytest.param(("s - new[:, None]", 's - tl.where(new == -float("inf"), 0.0, new)[:, None]'), True, id="guarded"),
+        pytest.param(("tl.sum(p, 1)", "tl.sum(p * p, 1)"), False, id="weights are squared"),
+        pytest.param(("tl.sum(p, 1)", "tl.sum(p + 1, 1)"), False, id="a term is not weighted"),
+        pytest.param(("tl.exp(peak - new)", "tl.exp2(peak - new)"), False, id="another base"),
+        pytest.param(("tl.exp(peak - new)", "tl.exp(peak - new) * 0.5"), False, id="the sum decays"),
+        pytest.param(("s - new[:, None]", "s - new[None, :]"), False, id="the maximum of other rows"),
+        pytest.param(("tl.max(s, 1)", "tl.max(s, 1) + total"), False, id="the scores follow the sum"),
+        pytest.param((LAST, f"{LAST}\n    count = count * 2 + 1"), False, id="another recurrence"),
+    ],
+)
+def test_loop_is_an_online_softmax_only_if_its_shares_can_be_merged(tmp_path, replacements, is_split):
+    source = source_of(SOFTMAX, *replacements)
+    flow = Flow(Kernel.find(Codebase(tmp_path, {"k.py": source.encode()}), KERNEL), LAUNCH)
+    assert bool(online_softmax(flow, flow.loops[0])) == is_split
 
 
 SUM = """\

@@ -85,7 +85,7 @@ class SkippedTiles(MaskRewrite):
 
         def is_idle(flags: Outcomes) -> bool:
             known = {**flags, **masks}
-            effects = Effects(self.flow, known, rounds_fills, frozenset(needed)).run(loop.node.body)
+            effects = Effects(self.flow, known, rounds_fills, frozenset(loop.carried)).run(loop.node.body)
             if effects.writes or effects.may_return or any(effects.values.get(name, name) != name for name in needed):
                 return False
             # While a running maximum is still infinite, its sums are empty. They may be reset, or be NaN.

@@ -72,3 +72,28 @@ def padded_projection(x, w, lengths):
     y = torch.zeros_like(x)
     projection_kernel[(triton.cdiv(x.shape[1], 16), x.shape[0])](x, w, lengths, y, x.shape[1], D=x.shape[2], BLOCK=16)
     return y
+
+
+@triton.jit
+def decode_kernel(q_ptr, k_ptr, v_ptr, lengths_ptr, o_ptr, n, scale, D: tl.constexpr, BLOCK: tl.constexpr):
+    batch, dims = tl.program_id(0), tl.arange(0, D)
+    q, length = tl.load(q_ptr + batch * D + dims), tl.load(lengths_ptr + batch)
+    peak, total, o = -float("inf"), 0.0, tl.zeros((D,), tl.float32)
+    for start in range(0, n, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        at = (batch * n + cols[:, None]) * D + dims[None, :]
+        k = tl.load(k_ptr + at, mask=cols[:, None] < length, other=0.0)
+        v = tl.load(v_ptr + at, mask=cols[:, None] < length, other=0.0)
+        scores = tl.where(cols < length, tl.sum(tl.trans(k) * q[:, None], 0), -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores))
+        weights, shrink = tl.exp2((scores - new_peak) * scale), tl.exp2((peak - new_peak) * scale)
+        total = total * shrink + tl.sum(weights)
+        o = o * shrink + tl.sum(weights[:, None] * v, 0)
+        peak = new_peak
+    tl.store(o_ptr + batch * D + dims, o / total)
+
+
+def decode(q, k, v, lengths):
+    o = torch.empty_like(q)
+    decode_kernel[(q.shape[0],)](q, k, v, lengths, o, k.shape[1], 0.5, D=q.shape[1], BLOCK=16)
+    return o
