@@ -1,6 +1,7 @@
 """Decides a comparison of indices for a whole tile at once, from the extremes of the tile's elements."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -30,6 +31,7 @@ class Inequalities:
         self._flow = flow
         sizes = (extent for extent in flow.extents.values() if not extent.is_Add)
         self._positive = {symbol for size in sizes for symbol in size.free_symbols}
+        self._is_integer, self._extremes = functools.cache(self._has_integers), functools.cache(self._find_extremes)
 
     def margin(self, comparison: Value, outcome: bool) -> sympy.Expr | None:
         """The margin of that outcome, or None unless the value is an ordering of integers."""
@@ -102,7 +104,7 @@ class Inequalities:
     def _is_divisor(self, value: Value) -> bool:
         return not value.shape and (self._flow.number(value.formula) or 0) > 0
 
-    def _is_integer(self, value: Value) -> bool:
+    def _has_integers(self, value: Value) -> bool:
         return BLOCK_POINTER not in value.sources and all(map(self._is_integral, value.formula.free_symbols))
 
     def _is_integral(self, symbol: sympy.Symbol) -> bool:
@@ -117,7 +119,7 @@ class Inequalities:
             return all(map(self._is_integer, given[-2:]))
         return (kind in _INTEGRAL or kind in flow.kernel.helpers) and all(map(self._is_integer, given))
 
-    def _extremes(self, formula: sympy.Expr, side: int) -> list[sympy.Expr]:
+    def _find_extremes(self, formula: sympy.Expr, side: int) -> list[sympy.Expr]:
         """Splits the formula into parts of which it is the least, and gives each one's greatest or least value."""
         summands = [self._summand_extremes(part, side) for part in sympy.Add.make_args(sympy.expand(formula))]
         return [sympy.expand(sum(choice)) for choice in itertools.product(*summands)]
@@ -135,6 +137,8 @@ class Inequalities:
         if kind == "FloorDiv" and self._is_divisor(given[1]):
             inner = self._extremes(operands[0], side * sign)
             return [factor * self._quotient(inner[0], operands[1])] if len(inner) == 1 else [summand]
+        if kind == "Mod" and self._is_divisor(given[1]) and all(map(self.is_nonnegative, self.floors(operands[0]))):
+            return [factor * (operands[1] - 1) if sign == side else sympy.Integer(0)]
         if kind == "USub":
             operands = [-operands[0]]
         elif kind == "abs" and sign < 0:
@@ -145,7 +149,7 @@ class Inequalities:
 
     def _is_expandable(self, symbol: sympy.Symbol) -> bool:
         kind, given = self._flow.terms.get(symbol, ("", ()))
-        is_tile = any(operand.shape for operand in given) and kind in (*_CONCAVE, "FloorDiv", "abs")
+        is_tile = any(operand.shape for operand in given) and kind in (*_CONCAVE, "FloorDiv", "Mod", "abs")
         return symbol in self._flow.elements or kind == "USub" or is_tile
 
     def _quotient(self, dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:

@@ -76,6 +76,15 @@ class Kernel:
         return {name: value for name, value in found.items() if [*targets, *self.parameters].count(name) == 1}
 
     @functools.cached_property
+    def inputs(self) -> dict[str, set[str]]:
+        """For each variable, the names that its assignments read."""
+        found: dict[str, set[str]] = {}
+        for node in ast.walk(self.body):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+                found |= {name: found.get(name, set()) | loads(node) for name in stores(node)}
+        return found
+
+    @functools.cached_property
     def variables(self) -> set[str]:
         return {*self.parameters, *self.assigned}
 

@@ -9,7 +9,7 @@ from kernelhone.errors import DeclinedError
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.analysis.facts import PROGRAMS, Access
 from kernelhone.kernels.source.ast_builders import assigned, assignment, exposed, expression, operand, walk
-from kernelhone.kernels.source.module import loads, stores
+from kernelhone.kernels.source.module import loads
 
 _SIGNS = {"FloorDiv": "//", "Mod": "%"}
 
@@ -83,7 +83,7 @@ class ScalarCode:
 
     def __init__(self, flow: Flow, at: ast.stmt, source: ast.AST, variables: set[str]) -> None:
         self._flow, body, language = flow, flow.kernel.node.body, flow.kernel.language
-        wanted = _feeding(body, loads(source))
+        wanted = _feeding(flow.kernel.inputs, loads(source))
         # A variable that only some branches assign is sure to exist only if `source` reads it.
         usable = wanted - (exposed(_before(body, at), wanted) - {*flow.kernel.parameters} - loads(source))
         usable = (usable | {*flow.kernel.parameters}) & variables
@@ -140,11 +140,10 @@ class ScalarCode:
         return formula if best == formula else self._shortest(best)
 
 
-def _feeding(body: list[ast.stmt], names: set[str]) -> set[str]:
+def _feeding(inputs: dict[str, set[str]], names: set[str]) -> set[str]:
     """The names, and all those from which they are computed."""
-    writes = [node for node in walk(body) if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign)]
-    found = names.union(*(loads(write) for write in writes if stores(write) & names))
-    return names if found == names else _feeding(body, found)
+    found = names.union(*(inputs.get(name, ()) for name in names))
+    return names if found == names else _feeding(inputs, found)
 
 
 def _before(block: list[ast.stmt], at: ast.stmt) -> list[ast.stmt]:

@@ -35,7 +35,8 @@ class Samples:
 
     def trip_counts(self, loop: Loop) -> Any:
         length = self._value(sympy.expand(loop.stop.formula - loop.start.formula))
-        return np.maximum(0, -(-length // np.maximum(1, self._value(loop.step.formula))))
+        step = self._value(loop.step.formula)
+        return np.maximum(0, -(-length // np.where(step, step, 1)))
 
     def _value(self, formula: sympy.Expr) -> Any:
         with np.errstate(divide="ignore"):

@@ -19,7 +19,7 @@ from kernelhone.kernels.source.ast_builders import expression, operand, walk
 from kernelhone.kernels.source.module import loads
 
 # An edit that spares less than this share of the tiles is not worth timing.
-MIN_SHARE = 0.03
+MIN_SHARE = 0.005
 Outcomes = Mapping[ast.AST, bool]
 
 
@@ -44,6 +44,14 @@ class MaskRewrite(Rewrite):
     def compiled_nodes(self, block: list[ast.stmt]) -> list[ast.AST]:
         return [node for node in walk(block) if node not in self.instance.left_out]
 
+    def ceilings(self, block: list[ast.stmt]) -> dict[sympy.Expr, ast.Compare]:
+        """The ceilings of the block's comparisons, each with the first comparison that has it."""
+        found: dict[sympy.Expr, ast.Compare] = {}
+        for comparison, _, margin in self.inequalities.margins(self.compiled_nodes(block)):
+            for ceiling in self.inequalities.ceilings(margin):
+                found.setdefault(ceiling, comparison)
+        return found
+
     def code_at(self, statement: ast.stmt, source: ast.AST) -> ScalarCode:
         """Writes formulas before the statement, in the variables from which `source` is computed."""
         return ScalarCode(self.flow, statement, source, self.call_site.kernel.variables)
@@ -66,7 +74,7 @@ class MaskRewrite(Rewrite):
         for node in walk(block):
             if not isinstance(node, ast.If | ast.IfExp) or node.test in self.instance.left_out:
                 continue
-            if loads(node.test) <= fixed and self.flow.is_static(node.test):
+            if node.test in self.flow.values and loads(node.test) <= fixed and self.flow.is_static(node.test):
                 arm = node.body if isinstance(node.body, list) else [node.body]
                 parts = [part for part in walk(arm) if isinstance(part, ast.expr)]
                 found[node.test] = not self.instance.left_out.issuperset(parts)

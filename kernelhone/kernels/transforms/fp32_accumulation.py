@@ -32,6 +32,8 @@ def with_wide_sums(flow: Flow) -> tuple[list[ast.stmt], list[str]]:
 def starts_in_fp32(block: list[ast.stmt], total: str) -> bool:
     """Whether the block's last assignment to the variable visibly gives it the type fp32."""
     match next((statement for statement in reversed(block) if total in stores(statement)), None):
+        case ast.Assign(_, ast.Call(ast.Attribute(_, "trans"), [ast.Name(turned)])) as statement:
+            return starts_in_fp32(block[: block.index(statement)], turned)
         case ast.Assign(_, value):
             return _is_fp32(value)
     return False

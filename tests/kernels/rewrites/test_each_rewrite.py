@@ -169,6 +169,8 @@ CHAINS = {
     "doubled": ["loop-to-grid", "launch-options"],
     "norm": ["split-reduction", "launch-options"],
     "payload": ["several-rows", "skipped-headers"],
+    "causal_attention": ["edge-tiles", "skipped-tiles"],
+    "short_and_wide": ["swapped-dots", "split-reduction"],
 }
 
 

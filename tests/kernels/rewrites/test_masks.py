@@ -132,6 +132,7 @@ def test_loop_is_narrowed_however_its_mask_is_spelled(rewritten, replacements, s
         pytest.param(
             (MASKING, "s += tl.where(seen, 0, -1e6)", SEEN, "cols < length"), id="a finite fill of empty rows"
         ),
+        pytest.param((MASKING, "s += tl.where(seen, 0, -1e6)", SEEN, WINDOW), id="a finite fill outside a window"),
         pytest.param((MASKING, f"{MASKING} * -w"), id="a negative scale"),
         pytest.param((SEEN, f"({SEEN}) | (cols[None, :] % 64 == 0)"), id="global columns"),
         pytest.param((SEEN, "rows[:, None] * w >= cols[None, :]"), id="a factor of unknown sign"),
@@ -152,6 +153,16 @@ def test_loop_is_narrowed_however_its_mask_is_spelled(rewritten, replacements, s
 def test_loop_keeps_its_range_where_a_masked_tile_may_matter(rewritten, replacements):
     source = source_of(SOFTMAX, *replacements)
     assert rewritten(source, "skipped-tiles") == source
+
+
+@pytest.mark.parametrize(("keys", "is_narrowed"), [("rows", True), ("(rows + w)", False)])
+def test_loop_over_queries_starts_at_the_diagonal_if_a_finite_fill_leaves_each_a_key(rewritten, keys, is_narrowed):
+    backward = (
+        *(SEEN, f"cols[None, :] >= {keys}[:, None]", MASKING, "s = tl.where(seen, s, -1e9)"),
+        *("tl.maximum(peak, tl.max(s, 1))", "tl.load(x + cols)", "new[:, None]", "new[None, :]"),
+        *(" * tl.exp(peak - new)", "", LAST, "pass"),
+    )
+    assert ("n_skipped = pid * BM // BN" in rewritten(source_of(SOFTMAX, *backward), "skipped-tiles")) == is_narrowed
 
 
 @pytest.mark.parametrize("names", [("skipped-tiles", "edge-tiles"), ("edge-tiles", "skipped-tiles")])
@@ -235,6 +246,7 @@ SIDES = [
     ("tl.abs(i - j)", "w"),
     ("2 * j", "i + w"),
     ("-j", "-(i // G) - w"),
+    ("j + i % G", "w"),
     ("j", "tl.minimum(i, length)"),
 ]
 COMPARISONS = st.builds(

@@ -94,7 +94,8 @@ class EdgeTiles(MaskRewrite):
         with contextlib.suppress(DeclinedError):
             floors = list(dict.fromkeys(self._floors(self.flow[masking.mask], masking.outcome)))
             floors = [floor for floor in floors if not self.inequalities.is_nonnegative(floor)]
-            if floors and self.samples.share(floors, loop) <= 1 - MIN_SHARE:
+            is_decided_at_run_time = any(self.flow.number(floor) is None for floor in floors)
+            if is_decided_at_run_time and self.samples.share(floors, loop) <= 1 - MIN_SHARE:
                 return self.any_negative(floors, self.code_at(masking.statement, masking.mask))
         return ""
 

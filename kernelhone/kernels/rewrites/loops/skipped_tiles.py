@@ -8,7 +8,7 @@ import sympy
 
 from kernelhone.errors import DeclinedError, require
 from kernelhone.kernels.analysis.effects import Effects, is_nan
-from kernelhone.kernels.analysis.facts import Loop
+from kernelhone.kernels.analysis.facts import PROGRAMS, Loop
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.rewrites.base import at_each_instance
@@ -44,25 +44,19 @@ class SkippedTiles(MaskRewrite):
         require(self._limits, "none of the kernel's own loops begins or ends with masked tiles that change nothing")
 
     def _limits_of(self, loop: Loop) -> list[_Limit]:
-        found: dict[sympy.Expr, _Limit] = {}
-        for comparison, _, margin in self.inequalities.margins(self.compiled_nodes(loop.node.body)):
-            for ceiling in self.inequalities.ceilings(margin):
-                if ceiling not in found and (limit := self._limit(loop, comparison, ceiling)):
-                    found[ceiling] = limit
-        return list(found.values())
+        ceilings = self.ceilings(loop.node.body).items()
+        return [limit for ceiling, comparison in ceilings if (limit := self._limit(loop, comparison, ceiling))]
 
     def _limit(self, loop: Loop, comparison: ast.Compare, ceiling: sympy.Expr) -> _Limit | None:
         slope = self.inequalities.slope(ceiling, loop)
-        if slope is None:
+        if slope is None or self.samples.share([ceiling], loop) < MIN_SHARE:
             return None
         is_leading = self.inequalities.sign(slope) > 0
         with contextlib.suppress(DeclinedError):
             code = self._code(loop, comparison, ceiling, slope)
-            if self.samples.share([ceiling], loop) < MIN_SHARE:
-                return None
             masks = self.inequalities.outcomes(self.compiled_nodes(loop.node.body), ceiling)
             flags = self._flags_if_idle(loop, masks, is_leading, rounds_fills=False)
-            if flags is None and not is_leading and self._sees_its_first_column(loop, masks):
+            if flags is None and self._keeps_the_first_key(loop, masks, is_leading):
                 flags = self._flags_if_idle(loop, masks, is_leading, rounds_fills=True)
             if flags is not None:
                 return _Limit(ceiling, is_leading, code, flags)
@@ -97,21 +91,24 @@ class SkippedTiles(MaskRewrite):
 
         return self.needed_flags(loop.node.body, is_idle)
 
-    def _sees_its_first_column(self, loop: Loop, masks: Outcomes) -> bool:
-        """Whether these masks keep the loop's very first column in every row.
+    def _keeps_the_first_key(self, loop: Loop, masks: Outcomes, is_leading: bool) -> bool:
+        """Whether these masks let every query see the very first key.
 
-        Under a finite fill such as -1e6, a row with no column left is an average of all the tiles that it visits.
+        Under a finite fill such as -1e6, a query that sees no key gives weight to all the tiles that it visits. Where
+        the leading tiles are masked, the loop must run over queries, and so must keep no running maximum.
         """
         flow, inequalities = self.flow, self.inequalities
+        if is_leading and calls(loop.node, "maximum", "max"):
+            return False
         for comparison, outcome, margin in inequalities.margins(list(masks)):
             if outcome != masks[comparison]:
-                growth = margin.coeff(loop.counter)
-                columns = [
+                along_the_loop = {loop.counter} | {
                     element
                     for element, size in flow.elements.items()
-                    if sympy.expand(margin.coeff(element) * flow.extents[size] - growth) == 0
-                ]
-                first = margin.xreplace(dict.fromkeys([loop.counter, *columns], sympy.Integer(0)))
+                    if sympy.expand(margin.coeff(element) * flow.extents[size] - margin.coeff(loop.counter)) == 0
+                }
+                keys = {*PROGRAMS, *flow.elements} - along_the_loop if is_leading else along_the_loop
+                first = margin.xreplace(dict.fromkeys(keys, sympy.Integer(0)))
                 if not all(map(inequalities.is_nonnegative, inequalities.floors(first))):
                     return False
         return True
@@ -183,6 +180,7 @@ class SkippedTiles(MaskRewrite):
             preconditions=[
                 "Such an iteration writes nothing, and leaves every sum and maximum as it is",
                 "The masked values are finite, and any scale of the masked scores is positive",
+                "Where the mask's fill is finite, it outweighs the scores, and no other mask empties a row",
             ],
             changed_relation="Control: the mask's inequality becomes a bound of the loop.",
             predicted_evidence=[self.expects("requested_bytes", "<")],

@@ -37,15 +37,17 @@ class IdlePrograms(MaskRewrite):
         super().__init__(site_view, instance)
         require(not self.call_site.kernel.may_wait, "the programs may wait for each other")
         self._body = self.flow.kernel.node.body
-        exits: dict[sympy.Expr, _Exit | None] = {}
-        for comparison, _, margin in self.inequalities.margins(self.compiled_nodes(self._body)):
-            for ceiling in self.inequalities.ceilings(margin):
-                exits[ceiling] = exits.get(ceiling) or self._exit(comparison, ceiling)
-        self._exits = list(filter(None, exits.values()))
+        ceilings = self.ceilings(self._body).items()
+        self._exits = [found for ceiling, comparison in ceilings if (found := self._exit(comparison, ceiling))]
         require(self._exits, "no program computes a loop or a matmul only to have every store masked out")
 
     def _exit(self, comparison: ast.Compare, ceiling: sympy.Expr) -> _Exit | None:
-        if self.samples.share([ceiling]) < MIN_SHARE or not (found := self._earliest(comparison, ceiling)):
+        is_fixed = not ceiling.has(*self.flow.elements, *(loop.counter for loop in self.flow.loops))
+        if (
+            not is_fixed
+            or self.samples.share([ceiling]) < MIN_SHARE
+            or not (found := self._earliest(comparison, ceiling))
+        ):
             return None
         statement, test = found
         rest = self._body[self._body.index(statement) :]

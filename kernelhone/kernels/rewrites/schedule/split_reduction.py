@@ -19,6 +19,7 @@ from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import BodyRewrite
 from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, nearest
 from kernelhone.kernels.source.ast_builders import assignment, changed, expression, operand, statements, times, walk
+from kernelhone.kernels.source.module import loads
 from kernelhone.kernels.transforms.fp32_accumulation import starts_in_fp32
 
 NAME = "split-reduction"
@@ -104,15 +105,15 @@ class SplitReduction(BodyRewrite):
             first += statements(f"{language}store({slots[name]} + {times(split, size)}, {name})")
             start += f" + {' * '.join(map(operand, shape)) or 1}"
         header = f"for {split}_read in {language}range({splits}, loop_unroll_factor=4)"
-        loads = {name: f"{language}load({slot} + {times(f'{split}_read', size)})" for name, slot in slots.items()}
+        partials = {name: f"{language}load({slot} + {times(f'{split}_read', size)})" for name, slot in slots.items()}
         if self._softmax:
             before += statements(f"{self._softmax.peak} = {language}maximum({self._softmax.peak}, {_LOWEST})")
-            second += self._merged(self._softmax, header, loads, patch)
+            second += self._merged(self._softmax, header, partials, patch)
         else:
             for name, shape in self._shapes.items():
                 every = f"{language}load({slots[name]} + {times(f'{language}arange(0, {splits})', size)})"
                 second += statements(
-                    f"{header}: {name} += {loads[name]}" if shape else f"{name} += {language}sum({every})"
+                    f"{header}: {name} += {partials[name]}" if shape else f"{name} += {language}sum({every})"
                 )
         (branch,) = statements(f"if not {is_total}: pass")
         return [
@@ -122,17 +123,17 @@ class SplitReduction(BodyRewrite):
         ]
 
     def _merged(
-        self, softmax: OnlineSoftmax, header: str, loads: dict[str, str], patch: PatchBuilder
+        self, softmax: OnlineSoftmax, header: str, partials: dict[str, str], patch: PatchBuilder
     ) -> list[ast.stmt]:
         """The loop that rescales each share's sums to their common maximum, and adds them."""
         language, peak = self.language, softmax.peak
         part, both, old_weight, weight = map(patch.name, (f"{peak}_split", f"{peak}_both", "old_weight", "weight"))
-        lines = [f"{part} = {loads[peak]}", f"{both} = {language}maximum({peak}, {part})"]
+        lines = [f"{part} = {partials[peak]}", f"{both} = {language}maximum({peak}, {part})"]
         for name, value in ((old_weight, peak), (weight, part)):
             lines.append(f"{name} = {language}{softmax.exponential}({times(f'{value} - {both}', softmax.scale)})")
         for name in softmax.sums:
             index = "[:, None]" if 0 < len(self._shapes[peak]) < len(self._shapes[name]) else ""
-            lines.append(f"{name} = {name} * {old_weight}{index} + {loads[name]} * {weight}{index}")
+            lines.append(f"{name} = {name} * {old_weight}{index} + {partials[name]} * {weight}{index}")
         code = "\n    ".join([f"{header}:", *lines, f"{peak} = {both}"])
         return statements(f"{code}\n{peak} = {language}where({peak} > {_LOWEST}, {peak}, -float('inf'))")
 
@@ -161,7 +162,8 @@ class SplitReduction(BodyRewrite):
         def on_host(size: str) -> str:
             return operand(self.host_size(size))
 
-        require(not self.call_site.grid_parameter, "the grid is a function")
+        sizes = map(expression, self.call_site.grid_sizes)
+        require(not any(self.call_site.grid_parameter in loads(size) for size in sizes), "the grid is a function")
         size = " + ".join(" * ".join(map(on_host, shape)) or "1" for shape in self._shapes.values())
         count = times(" * ".join([*map(operand, self.call_site.grid_sizes), str(splits)]), size)
         device = f"{operand(self.host_argument(next(iter(self.launch.tensors))))}.device"
