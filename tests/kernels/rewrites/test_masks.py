@@ -71,7 +71,7 @@ def rewritten(tmp_path_factory):
 
     def rewrite(source, *names):
         for name in names:
-            view = SiteView(Codebase(base, {"k.py": source.encode()}), site, device, {"capture": [LAUNCH]})
+            view = SiteView(Codebase(base, {"k.py": source.encode()}), site, device, {"capture": [LAUNCH]}, {})
             for found in REWRITES[name](view):
                 source = first_edit(found)["k.py"].decode()
         return source
