@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kernelhone.evidence import Compiled, Device, Launch, Line, Site, Symbol, TensorSpec
@@ -229,7 +229,7 @@ for {loop}:
     weights = i * 7 + j * 3 + 1
     weights = tl.where({mask}, weights, 0)
     total += tl.dot(weights, cols[:, None] + 1)
-    first += BN
+    {advance}
 tl.store(y + rows[:, None], total, mask=rows[:, None] < length + w)"""
 LOOPS = [
     ("start in range(0, n, BN)", "start"),
@@ -260,7 +260,7 @@ COMPARISONS = st.builds(
 def results(source, seed):
     """What the kernel stores in a few launches, whose sizes differ from those that the rewrite saw."""
     random, stored = np.random.default_rng(seed), []
-    for _ in range(12):
+    for _ in range(60):
         pid, length, n, w = (int(random.integers(*span)) for span in ((0, 5), (0, 30), (0, 30), (-4, 12)))
         tl = SimpleNamespace(
             **{name: getattr(np, name) for name in ("arange", "zeros", "where", "dot", "abs", "minimum", "maximum")},
@@ -278,8 +278,11 @@ def results(source, seed):
 
 
 @settings(max_examples=40)
+@example(LOOPS[0], ["(i - j < w)", "(i >= j)"], "&", 0)
+@example(LOOPS[3], ["(i < j)", "(j - i > w)"], "|", 0)
 @given(st.sampled_from(LOOPS), st.lists(COMPARISONS, min_size=1, max_size=2), st.sampled_from("&|"), st.integers(0, 99))
 def test_derived_bounds_keep_every_result_for_any_sizes(rewritten, loop, comparisons, joint, seed):
-    source = source_of(SUM.format(loop=loop[0], first=loop[1], mask=f" {joint} ".join(comparisons)))
+    advance = "first += BN" if loop[1] == "first" else "pass"
+    source = source_of(SUM.format(loop=loop[0], first=loop[1], advance=advance, mask=f" {joint} ".join(comparisons)))
     after = rewritten(source, "skipped-tiles", "edge-tiles", "idle-programs")
     assert results(after, seed) == results(source, seed), after
