@@ -96,7 +96,7 @@ class CandidateTuner:
                 selection = GuardSelection(self.case.workers, version.runner, self.case.settings.shapes, [])
                 if rewrite is None or isinstance(tuned := selection.settle(self._search(version, rewrite)), str):
                     continue
-                if self._is_correct(version, change := rewrite.edit(tuned.config, tuned.guard), rewrite.stale):
-                    edited |= change
+                if self._is_correct(version, rewrite.as_variant(tuned.config), rewrite.stale):
+                    edited |= rewrite.edit(tuned.config, tuned.guard)
                     titles.append(f"{rewrite.title(tuned.config)} for {rewrite.launch.kernel.name}")
         return edited, "; ".join(titles) or "no other launch options are faster"

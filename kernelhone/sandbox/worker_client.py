@@ -111,27 +111,26 @@ class Worker:
         sass: bool = False,
         meta: bool = False,
         settled: bool = False,
-        optional: bool = False,
         within_s: float | None = None,
     ) -> list[Compilation]:
         """Compiles the launches of each job, which is a call and the variant to compile it under.
 
         `meta` uses tensors that have sizes and no memory. `settled` makes an autotuner that has chosen compile only
-        what a check would launch. An `optional` kernel is given up after a part of the request's time, so that it
-        costs the others little. `within_s` is such a limit on each kernel, and on starting any more of them.
+        what a check would launch. A kernel that takes over `within_s` is given up, so that it costs the others little,
+        and no more are started after that long.
         """
         documents = [{"call": call, "variant": variant} for call, variant in jobs]
         options = {"describe": describe, "sass": sass, "meta": meta, "settled": settled}
-        limits = self._compile_limits(optional) | ({"limit_s": within_s} if within_s else {})
+        limits = self._compile_limits() | {"limit_s": within_s}
         return self._request(
             list[Compilation], "compile", jobs=documents, is_hurried=bool(within_s), **limits, **options
         )
 
-    def _compile_limits(self, optional: bool = True) -> dict[str, float | None]:
+    def _compile_limits(self) -> dict[str, float | None]:
         return {
             # Each core takes a fork and an assembler, which count against the limit on processes.
             "max_cores": max(1, self._limits.processes // 4),
-            "limit_s": self._limits.time_s * _SHARE_OF_ONE_KERNEL if optional else None,
+            "limit_s": self._limits.time_s * _SHARE_OF_ONE_KERNEL,
         }
 
     def planned_builds(self, calls: list[Call], gpus: list[Gpu]) -> list[PlannedBuild]:

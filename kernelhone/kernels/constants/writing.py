@@ -40,6 +40,16 @@ def _new_value(place: Place, value: int, old: str, is_computed: bool) -> str:
     return f"{'max' if value > place.value else 'min'}({old}, {value})"
 
 
+def _only_reads(function: Function, dictionary: str) -> bool:
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(ast.Name(name), _, ast.Store()) | ast.Attribute(ast.Name(name), "update") if (
+                name == dictionary
+            ):
+                return False
+    return True
+
+
 def _with_dictionaries_joined(values: Values) -> Values:
     """Moves a launch's keyword into the `**dictionary` that it unpacks, if that is being changed anyway."""
     entries = {place.dictionary: place for place in values if isinstance(place, Variable)}
@@ -49,6 +59,9 @@ def _with_dictionaries_joined(values: Values) -> Values:
             [keyword.value for keyword in place.call.keywords if not keyword.arg] if isinstance(place, Keyword) else []
         )
         entry = entries.get(ast.unparse(unpacked[-1])) if unpacked else None
+        # Code in between may set that entry again.
+        if entry and not (entry.anchor and _only_reads(entry.anchor.function, entry.dictionary)):
+            entry = None
         joined[dataclasses.replace(entry, name=place.name, value=place.value) if entry else place] = value
     return joined
 

@@ -65,6 +65,10 @@ class Tunable(ABC):
         """
         return {}
 
+    def needs_a_guard(self, config: Config) -> bool:
+        """Whether other shapes must be timed to find where the change applies. The judge times them in any case."""
+        return True
+
     def fits_registers(self, config: Config) -> bool:
         return True
 
@@ -76,9 +80,13 @@ class Tunable(ABC):
     def edit(self, config: Config, guard: Guard) -> Sources:
         """The files that it changes, with their new contents."""
 
+    def as_variant(self, config: Config) -> Sources:
+        """The change with no guard, in Python files alone, since a running worker can switch only to those."""
+        return self.edit(config, Guard())
+
     def sample(self, config: Config) -> Sources:
         """The edited files that the search times for this config."""
-        return self.edit(config, Guard())
+        return self.as_variant(config)
 
 
 class Change(Tunable):

@@ -9,6 +9,7 @@ from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import ALLOCATORS
 from kernelhone.kernels.rewrites.base import Rewrite
+from kernelhone.kernels.rewrites.change import Config
 from kernelhone.kernels.source.module import last_name
 
 
@@ -26,6 +27,9 @@ class HostRewrite(Rewrite):
 
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         return {} if any(map(self.call_site.covers, launches)) else None
+
+    def needs_a_guard(self, config: Config) -> bool:
+        return False
 
     def full_guard(self, guard: Guard) -> Guard:
         return Guard(

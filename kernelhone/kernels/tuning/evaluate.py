@@ -10,7 +10,7 @@ from kernelhone.evidence import Capture, Probe
 from kernelhone.kernels.ir.resources import code_digest
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
-from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of, compile_limit_s
 from kernelhone.kernels.rewrites.change import Config, Tunable
 from kernelhone.ledger import Screening
 from kernelhone.sandbox.process import gpu_lock
@@ -159,7 +159,7 @@ class Evaluator:
         """
         jobs: list[tuple[Call, str | None]] = [(call, variant.folder) for variant in variants]
         try:
-            results = self.worker.compile(jobs, describe=True, optional=True) if variants else []
+            results = self.worker.compile(jobs, describe=True, within_s=2 * compile_limit_s()) if variants else []
         except SandboxError:
             half = len(variants) // 2
             return self._compile(call, variants[:half]) + self._compile(call, variants[half:]) if half else [None]

@@ -1,6 +1,7 @@
 """Times a rewrite's best configs again, and on other shapes, to find one that gains under some guard."""
 
 import dataclasses
+import math
 import operator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -88,10 +89,11 @@ def finalists(variants: list[Variant[T]]) -> list[Variant[T]]:
     """The best few variants of one rewrite. Of those about as fast as the best, the one that changes least is first."""
     best = max((variant.speedup for variant in variants), default=0)
 
-    def merit(variant: Variant[T]) -> tuple[bool, int, float]:
-        changes = sum(value != variant.rewrite.current.get(name) for name, value in variant.config.items())
-        near = variant.speedup * SAME_SPEED >= best
-        return near, -changes if near else 0, variant.speedup
+    def merit(variant: Variant[T]) -> tuple[bool, int, float, float]:
+        current, near = variant.rewrite.current, variant.speedup * SAME_SPEED >= best
+        changes = sum(value != current.get(name) for name, value in variant.config.items())
+        distance = sum(abs(math.log2(variant.config[name] / value)) for name, value in current.items())
+        return (True, -changes, -distance, variant.speedup) if near else (False, 0, 0, variant.speedup)
 
     gaining = [variant for variant in variants if variant.speedup >= MIN_GAIN or variant.wins_a_shape]
     return sorted(gaining, key=merit, reverse=True)[:_ATTEMPTS]
@@ -122,7 +124,7 @@ class GuardSelection:
     def _guard(self, variant: Variant[T]) -> Guard | str:
         site, captures = variant.rewrite.site_view.site, reached(variant.rewrite)
         variant.folder = self.workers.executor.variant(
-            variant.rewrite.edit(variant.config, Guard()), variant.rewrite.stale
+            variant.rewrite.as_variant(variant.config), variant.rewrite.stale
         )
         pairs = {}
         for capture in captures:
@@ -131,6 +133,8 @@ class GuardSelection:
             variant.times_us[capture.id] = (old.median_us * capture.calls, new.median_us * capture.calls)
         if variant.speedup < MIN_GAIN / SAME_SPEED and not variant.wins_a_shape:
             return "its gain did not show a second time"
+        if not (variant.rewrite.needs_a_guard(variant.config) or self.lost_on):
+            return Guard()
         captured = [Probe(capture=name) for name in pairs]
         gaining = [capture for capture in captures if operator.gt(*variant.times_us[capture.id])]
         others = self.workers.well_defined(site, _near(site, captures, gaining, self.named_shapes))

@@ -1,5 +1,7 @@
 """Numbers are found by changing them, however the launch is spelled and wherever they are set."""
 
+import json
+
 import pytest
 
 from kernelhone.evidence import Probe
@@ -36,6 +38,7 @@ LAUNCHES = {
     "bound": f"launch = bound_kernel[{BY_META}]; launch(x, y, n, BLOCK=128)",
     "partial": f"launch = functools.partial(partial_kernel[{BY_META}], x, y); launch(n, BLOCK=128)",
     "tabled": 'config = TABLE["small"]; tabled_kernel[(triton.cdiv(n, config["BLOCK"]),)](x, y, n, config["BLOCK"])',
+    "looked_up": f"config = config_for(n // x.shape[-1]); looked_up_kernel[{BY_META}](x, y, n, **config)",
     "imported": f"imported_kernel[{BY_META}](x, y, n)",
     "registered": "block = 128; registered_kernel[(triton.cdiv(n, block),)](x, y, n, block)",
 }
@@ -52,10 +55,18 @@ def fixed():
 """
 SHARED = """
 import functools
+import json
+import pathlib
 
 from tuning import fixed
 
 TABLE = {"small": {"BLOCK": 128}}
+
+
+@functools.cache
+def config_for(rows):
+    table = json.loads(pathlib.Path(__file__).with_name("h100.json").read_text())
+    return table[min(table, key=lambda key: abs(int(key) - rows))]
 
 
 @functools.cache
@@ -95,12 +106,16 @@ OPS = (HEADER + SHARED) + "".join(
 )
 SITES = [*LAUNCHES, "chunked", "either"]
 MAIN = f"import ops, torch\nfor name in {SITES}:\n    getattr(ops, name)(torch.randn(700, device=ops.DEVICE))\n"
-TUNED = {"BLOCK": 512, "num_warps": 2}
+SHIPPED, TUNED = {"BLOCK": 128, "num_warps": 4}, {"BLOCK": 512, "num_warps": 2}
+
+
+def table(few_rows, many_rows):
+    return json.dumps({"1": few_rows, "64": many_rows}, indent=4) + "\n"
 
 
 @pytest.fixture(scope="module")
 def harness(tmp_path_factory):
-    files = {"ops.py": OPS, "tuning.py": TUNING, "main.py": MAIN}
+    files = {"ops.py": OPS, "tuning.py": TUNING, "h100.json": table(SHIPPED, SHIPPED), "main.py": MAIN}
     with harness_for(tmp_path_factory.mktemp("constants"), files) as opened:
         yield opened
 
@@ -115,8 +130,8 @@ def launches_under(rewrite, sources):
 @pytest.mark.parametrize("site", LAUNCHES)
 def test_grid_follows_a_new_block_and_the_next_variant_starts_afresh(harness, site):
     (rewrite,) = launch_options.find(site_view_of(harness, site))
-    assert rewrite.current == {"BLOCK": 128, "num_warps": 4}
-    (launch,) = launches_under(rewrite, rewrite.edit(TUNED, Guard()))
+    assert rewrite.current == SHIPPED
+    (launch,) = launches_under(rewrite, rewrite.as_variant(TUNED))
     assert (launch.grid, launch.scalars["BLOCK"], launch.options["num_warps"]) == ([2], 512, 2)
     assert [launch.grid for launch in launches_under(rewrite, {})] == [[6]]
 
@@ -125,6 +140,11 @@ def test_entry_of_a_shared_table_is_changed_in_a_copy(harness):
     (rewrite,) = launch_options.find(site_view_of(harness, "tabled"))
     source = rewrite.edit(TUNED, Guard({"n": (512, None)}))["ops.py"].decode()
     assert 'config = {**config, "BLOCK": 512}' in source and '{"small": {"BLOCK": 128}}' in source
+
+
+def test_json_table_has_only_the_entry_for_this_shape_edited(harness):
+    (rewrite,) = launch_options.find(site_view_of(harness, "looked_up", generation=9))
+    assert rewrite.edit(TUNED, Guard()) == {"h100.json": table(TUNED, SHIPPED).encode()}
 
 
 def test_number_that_is_set_on_import_is_edited_there_and_must_fit_every_gpu(harness):

@@ -6,13 +6,16 @@ from kernelhone.errors import require
 from kernelhone.evidence import Probe
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.constants.experiments import Statement, find_constants
+from kernelhone.kernels.constants.json_tables import edited_table
 from kernelhone.kernels.constants.places import OPTIONS, ConfigEntry, Constant
 from kernelhone.kernels.ir.resources import describe
+from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.site_view import SiteView
 from kernelhone.kernels.measure.gpus import GPUS
 from kernelhone.kernels.measure.host_runs import Edit
 from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, nearest, viable
 from kernelhone.kernels.rewrites.constants_change import ConstantsChange
+from kernelhone.ledger import Sources
 
 NAME = "launch-options"
 _STAGES = [1, 2, 3, 4, 5]
@@ -127,9 +130,26 @@ class LaunchOptions(ConstantsChange):
 
         return list(filter(compiles_better, self.seeds))
 
+    def needs_a_guard(self, config: Config) -> bool:
+        """An autotuner is its own guard, and so is a table with an entry for each size."""
+        return not (self._is_a_new_autotune_config(config) or self._in_a_table(config))
+
+    def _is_a_new_autotune_config(self, config: Config) -> bool:
+        return all(isinstance(place, ConfigEntry) for place in self._values(self.changes(config)))
+
+    def _in_a_table(self, config: Config) -> Sources:
+        view, options = self.site_view, {name: getattr(self.compiled, name) for name in OPTIONS}
+        return edited_table(view.code, view.site, self.launch, options, self.changes(config))
+
+    def edit(self, config: Config, guard: Guard) -> Sources:
+        return (not guard and self._in_a_table(config)) or super().edit(config, guard)
+
+    def as_variant(self, config: Config) -> Sources:
+        return super().edit(config, Guard())
+
     def title(self, config: Config) -> str:
-        is_new_config = all(isinstance(place, ConfigEntry) for place in self._values(self.changes(config)))
-        return f"autotune also {super().title(config)}" if is_new_config else super().title(config)
+        title = super().title(config)
+        return f"autotune also {title}" if self._is_a_new_autotune_config(config) else title
 
     def reasoning(self, config: Config) -> Reasoning:
         changes = self.changes(config)

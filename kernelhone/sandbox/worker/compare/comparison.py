@@ -6,6 +6,7 @@ This runs in the baseline's worker, which alone holds the expected results.
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -110,6 +111,9 @@ class Comparer:
         result = tolerance.IntegerResult(runs, quantized)
         for own in self._draws(name, range(_DRAWS), 0) if result.fault(got) else ():
             result.allow(own)
+        # Where atomics hand out places, the order in which programs happen to run decides the result.
+        for own in self._reordered(name) if self._expected.is_noisy and result.fault(got) else ():
+            result.allow(own)
         return result.fault(got)
 
     def _lost_nan(self, name: str, got: torch.Tensor) -> str:
@@ -173,12 +177,18 @@ class Comparer:
         """Whether the baseline differs from itself as much when it adds in another order. That takes compiling."""
         if errors.is_a_wrong_scale or result.limits(self._policy, self._budget).excess(errors) > _MAX_ROUNDING_EXCESS:
             return False
-        for results in self._expected.reordered_runs():
-            if name in results and results[name].shape == self._first.tensors[name].shape:
-                result.allow(_real(results[name]))
+        # This step is too small to move a 16-bit input, so it shows the noise of the fp32 arithmetic alone.
+        nudged = self._draws(name, range(_FIRST_DRAWS), torch.finfo(torch.float32).eps)
+        for own in itertools.chain(nudged, self._reordered(name)):
+            result.allow(own)
             if result.limits(self._policy, self._budget).excess(errors) <= 1:
                 return True
         return False
+
+    def _reordered(self, name: str) -> Iterator[torch.Tensor]:
+        for results in self._expected.reordered_runs() if self._policy != "exact" else ():
+            if name in results and results[name].shape == self._first.tensors[name].shape:
+                yield _real(results[name])
 
     def _could_be_rounding(self, result: tolerance.FloatResult, errors: tolerance.Errors, name: str) -> bool:
         """Whether computing in bf16 would explain the errors. Moving the inputs by that much shows its effect."""

@@ -111,8 +111,10 @@ def jitter(tensor: torch.Tensor, seed: int, at_least: float) -> torch.Tensor:
     """Moves each value up or down by a unit in its last place, or by the fraction `at_least` if that is more.
 
     The direction depends on the magnitude alone, so that ties stay ties. An 8-bit float is exact data, and stays.
+    So does a 16-bit float if the fraction is as fine as fp32's last place.
     """
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
+    is_fine = 0 < at_least <= torch.finfo(torch.float32).eps
+    if not tensor.is_floating_point() or tensor.element_size() < (4 if is_fine else 2):
         return tensor
     bits = tensor.abs().contiguous().view(_SAME_SIZE_INTEGERS[tensor.element_size()]).int()
     for multiplier in (0x2C1B3C6D, 0x297A2D39):

@@ -123,6 +123,9 @@ def autotuning(
             tunings.keys.append(f"{tuner.base_fn.__name__} tuned for {key}")
         latest = [candidate for candidate in allowed if str(candidate) == str(vars(tuner).get("_latest_choice"))][:1]
 
+        # A variant that only gives the workspace's own kernel another key is screened with that kernel's choice.
+        reuses_latest = reuse_latest or (of_variant and _tuned.get(tuner.base_fn.__name__) is tuner)
+
         def launch(configs: list[Any]) -> Any:
             try:
                 for chosen in configs:
@@ -139,10 +142,10 @@ def autotuning(
             with _refusing_to_tune(tuner):
                 return run(tuner, *args, **kwargs)
         if not measure:
-            return launch(latest if reuse_latest and latest else allowed)
+            return launch(latest if reuses_latest and latest else allowed)
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = _quick_timer
-        if reuse_latest and latest and len(allowed) > 1:
+        if reuses_latest and latest and len(allowed) > 1:
             # Newer versions of Triton do not time a single configuration.
             with _tuning_among(tuner, latest * 2):
                 return run(tuner, *args, **kwargs)
