@@ -23,13 +23,13 @@ def _entry(table: Any, given: dict[str, Any], capture: Capture) -> dict[str, Any
     """The one object that holds the launch's values. Of several, it is the one whose key is nearest the call's rows."""
     fitting = [entry for entry in _objects(table) if entry and all(given.get(name) == entry[name] for name in entry)]
     if len(fitting) < 2:
-        return next(iter(fitting), None)
+        return fitting[0] if fitting else None
     rows = math.prod(capture.tensors[0].shape[:-1])
     for owner in _objects(table):
         if owner and all(key.isdecimal() for key in owner):
-            nearest = owner[min(owner, key=lambda key: abs(int(key) - rows))]
-            if found := [entry for entry in fitting if entry is nearest]:
-                return found[0]
+            nearest: dict[str, Any] = owner[min(owner, key=lambda key: abs(int(key) - rows))]
+            if any(entry is nearest for entry in fitting):
+                return nearest
     return None
 
 
