@@ -161,6 +161,7 @@ class Compiled(Model):
     byte_flops: int = 0
     int8_flops: int = 0
     layout_conversions: int = 0
+    eviction_hints: int = 0
     # Counts from the machine code, by metric, where it was disassembled.
     sass: dict[str, int] = {}
 

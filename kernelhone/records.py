@@ -38,6 +38,7 @@ Metric = Literal[
     "async_copies",
     "barriers",
     "atomics",
+    "eviction_hints",
     "layout_conversions",
     "sass_instructions",
     "sass_vector_bytes",
@@ -53,6 +54,7 @@ Metric = Literal[
     "barrier_stalls",
     "bank_conflicts",
     "peak_bytes",
+    "tensor_operations",
 ]
 
 

@@ -15,6 +15,7 @@ _INSTRUCTIONS = {
     "async_copies": r"\bcp\.async\.(?:ca|cg|bulk\.tensor)",
     "barriers": r"\b(?:bar\.sync|barrier\.sync|s_barrier)",
     "atomics": r"\b(?:atom\.|red\.(?:global|gpu|relaxed)|global_atomic|buffer_atomic)",
+    "eviction_hints": r"\b(?:ld|st)\.global\S*::evict_(?:first|last)",
 }
 _SASS = {
     "sass_instructions": r"[A-Z]",

@@ -23,7 +23,6 @@ class CallSite(HostPath):
         assert isinstance(call.func, ast.Subscript)
         self.launched, self.subscript = call.func.value, call.func.slice
         given = changed(call, args=[element for argument in call.args for element in self._spelled_out(argument)])
-        # Where the arguments are not all known, only the options of the launch may be changed.
         self._positional, self.knows_its_arguments = positional(given, kernel.parameters, launch)
 
     def _spelled_out(self, argument: ast.expr) -> list[ast.expr]:
@@ -77,10 +76,6 @@ class CallSite(HostPath):
     def is_autotuned(self) -> bool:
         """Whether the kernel is autotuned, by a decorator or by a wrapper that was put on later."""
         return bool(self.kernel.autotune) or self._launch.is_autotuned
-
-    def is_configured(self, parameter: str) -> bool:
-        """Whether an autotuner sets the parameter."""
-        return parameter not in self.arguments and (bool(self.kernel.autotune) or parameter in self._launch.sole_config)
 
     @functools.cached_property
     def opaque_kwargs(self) -> list[ast.expr]:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,6 +46,16 @@ class LaunchInstance:
         kernel, conditions = specialized(self.call_site, self.launch)
         return Flow(kernel, self.launch), conditions
 
+    def with_fewest_flags(self, suffices: Callable[[Flow], object]) -> tuple[Flow, list[str]]:
+        """Like `as_compiled`, but a flag is left open wherever the dataflow then still `suffices` for a proof."""
+        flow, conditions = self.as_compiled
+        undecided: list[str] = []
+        for name in self.call_site.kernel.parameters:
+            kernel, fewer = specialized(self.call_site, self.launch, [*undecided, name])
+            if len(fewer) < len(conditions) and suffices(wider := Flow(kernel, self.launch)):
+                flow, conditions, undecided = wider, fewer, [*undecided, name]
+        return flow, conditions
+
 
 @dataclass(eq=False)
 class SiteView:
@@ -69,17 +80,12 @@ class SiteView:
     @functools.cached_property
     def instances(self) -> list[LaunchInstance]:
         """The launch statements whose arguments are all known."""
-        return [instance for instance in self.every_instance if instance.call_site.knows_its_arguments]
-
-    @functools.cached_property
-    def every_instance(self) -> list[LaunchInstance]:
-        """All launch statements, even those that unpack arguments which cannot be read."""
         found: list[LaunchInstance] = []
         for launch in (launch for launches in self.launches.values() for launch in launches):
             known = any(instance.call_site.covers(launch) for instance in found)
             if not known and launch.compiled and (call_site := CallSite.find(self.code, launch)):
                 found.append(LaunchInstance(call_site, launch, launch.compiled))
-        return found
+        return [instance for instance in found if instance.call_site.knows_its_arguments]
 
     @functools.cached_property
     def reach(self) -> set[Symbol]:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Collection
 from typing import Any
 
 from kernelhone.evidence import Launch
@@ -65,14 +66,14 @@ def left_out(kernel: Kernel, launch: Launch) -> set[ast.AST]:
     return set(walk(arms))
 
 
-def specialized(call_site: CallSite, launch: Launch) -> tuple[Kernel, list[str]]:
+def specialized(call_site: CallSite, launch: Launch, undecided: Collection[str] = ()) -> tuple[Kernel, list[str]]:
     """The kernel, with its helpers inlined and its static branches decided, and the conditions for those decisions."""
     kernel, arguments = call_site.kernel, call_site.arguments | set_by_heuristics(call_site)
     conditions: list[ast.expr] = []
     # The host cannot test what an autotuner or an opaque `**kwargs` sets, or a heuristic that it cannot repeat.
     has_hidden_arguments = len(kernel.node.decorator_list) > 1 or call_site.is_autotuned or call_site.opaque_kwargs
     hidden = set(kernel.parameters) - arguments.keys() if has_hidden_arguments else set()
-    known = {name: value for name, value in _known(launch).items() if name not in hidden}
+    known = {name: value for name, value in _known(launch).items() if name not in {*hidden, *undecided}}
 
     def decide(test: ast.expr) -> bool | None:
         if not (found := _decide_statically(test, kernel, known)):

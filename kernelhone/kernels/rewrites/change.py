@@ -19,6 +19,7 @@ VECTOR_BYTES = 16
 _MAX_PER_THREAD = 64
 _MAX_THREADS = 1024
 NO_NEW_SPILLS = Condition(metric="spill_bytes", relation=">", value=1, of_baseline=True)
+FEWER_OPERATIONS = Condition(metric="tensor_operations", relation="<", value=1, of_baseline=True)
 
 
 class Reasoning(Model):

@@ -54,6 +54,7 @@ APPLIED = {
     ("widened", "grouped-programs"): {"group": 4},
     ("widened", "narrow-dots"): {},
     ("zeroed", "zero-fills"): {},
+    ("zeroed_like", "zero-fills"): {},
     ("cloned", "needless-copies"): {},
     ("packed", "needless-copies"): {},
     ("told_its_strides", "needless-copies"): {},

@@ -28,12 +28,14 @@ def describe():
 """
 SUMS = """
 @triton.jit
-def {name}(x_ptr, copy_ptr, sums_ptr, rows, programs, COPIES: tl.constexpr, BLOCK: tl.constexpr):
+def {name}(x_ptr, copy_ptr, sums_ptr, rows, programs, COPIES: tl.constexpr, BLOCK: tl.constexpr, SQUARES: tl.constexpr = False):
     cols, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for row in range(tl.program_id(0), rows, programs):
         x = tl.load(x_ptr + row * BLOCK + cols)
         if COPIES:
             tl.store(copy_ptr + row * BLOCK + cols, x + tl.load(copy_ptr + {earlier} * BLOCK + cols))
+        if SQUARES:
+            x *= x
         total += x
     tl.store(sums_ptr + tl.program_id(0) * BLOCK + cols, total)
 """
@@ -53,10 +55,10 @@ def capped(x, copy=None):
     return sums.sum(0)
 
 
-def lagging(x, copy=None):
+def lagging(x, copy=None, squares=False):
     rows, width = x.shape
     sums = x.new_empty((2, width))
-    lagging_kernel[(2,)](x, copy, sums, rows, 2, copy is not None, width)
+    lagging_kernel[(2,)](x, copy, sums, rows, 2, copy is not None, width, SQUARES=squares)
     return sums.sum(0)
 
 

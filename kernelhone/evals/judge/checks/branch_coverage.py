@@ -6,6 +6,7 @@ from kernelhone.domain import EMPTYING
 from kernelhone.errors import SandboxError
 from kernelhone.evals.judge.checks.branches import Additions
 from kernelhone.evals.judge.checks.checker import Checker
+from kernelhone.kernels.source.module import last_name
 from kernelhone.sandbox.protocol import Call, Replayed
 
 
@@ -20,6 +21,15 @@ def _compiled_branches(checker: Checker, additions: Additions, call: Call, repla
     return sketch.reached | {number for number, branch in enumerate(additions.branches) if branch.symbol in missed}
 
 
+def _host_branches(checker: Checker, additions: Additions, calls: list[Call]) -> set[int]:
+    """The branches of host code that the calls take when nothing has been cached."""
+    try:
+        sketches = checker.case.candidate_version.compiler.sketch(calls, additions.stretches)
+    except SandboxError:
+        return set()
+    return {number for sketch in sketches for number in sketch.reached if not additions.branches[number].kernel}
+
+
 def _reached_outside_the_domain(checker: Checker, additions: Additions) -> set[int]:
     """The host branches that are for an input with nothing in it, on which the baseline fails or gives NaN."""
     empty = [
@@ -27,11 +37,17 @@ def _reached_outside_the_domain(checker: Checker, additions: Additions) -> set[i
         for call in checker.undefined
         if 0 in call.probe.sizes.values() or not EMPTYING.isdisjoint(call.probe.patterns.values())
     ]
-    try:
-        sketches = checker.case.candidate_version.compiler.sketch(empty, additions.stretches)
-    except SandboxError:
-        return set()
-    return {number for sketch in sketches for number in sketch.reached if not additions.branches[number].kernel}
+    return _host_branches(checker, additions, empty)
+
+
+def _reached_but_for_a_cache(checker: Checker, additions: Additions) -> set[int]:
+    """The host branches whose results the probes used. A cached function ran them earlier, as the probe compiled."""
+    code = checker.case.after
+    reach = code.reach([entry for site in checker.case.sites for entry in site.entries])
+    functions = [code[symbol.file].definition(symbol.name) for symbol in reach]
+    decorators = [decorator for function in functions for decorator in getattr(function, "decorator_list", [])]
+    is_cached = any("cache" in last_name(decorator) for decorator in decorators)
+    return _host_branches(checker, additions, [call for call, _ in checker.replays]) if is_cached else set()
 
 
 def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[int]]:
@@ -59,6 +75,8 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
         if in_kernels := {number for number in found if remaining[number].kernel}:
             found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
+    for number in _reached_but_for_a_cache(checker, additions) if remaining else ():
+        remaining.pop(number, None)
     for_empty_inputs = _reached_outside_the_domain(checker, additions) if remaining else set()
     reached = [branch for number, branch in enumerate(additions.branches) if number not in remaining]
     tested = {(branch.symbol, branch.condition, branch.is_taken_if_true) for branch in reached}

@@ -104,6 +104,9 @@ class Contrast:
         """The metric before and after the candidate, on the heaviest call that changed."""
         if metric == "peak_bytes":
             return self.peak_bytes
+        if metric == "tensor_operations":
+            versions = self._case.current_best, self._case.candidate_version
+            return [sum(version.runner.operations(self._heaviest).values()) for version in versions]
         if metric in ncu.COUNTERS:
             if isinstance(self.counts, str):
                 return None, None

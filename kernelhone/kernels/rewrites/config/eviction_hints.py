@@ -54,7 +54,7 @@ class EvictionHints(Rewrite):
             bad_relation="Lines that are read once stay in the caches as long as those that are reused.",
             preconditions=["None: a hint changes no value"],
             changed_relation="Lifetime: streamed lines leave the caches first, and reused ones last.",
-            predicted_evidence=[self.expects("dram_bytes", "<")],
+            predicted_evidence=[self.expects("eviction_hints", ">")],
             new_cost="A later kernel finds less of the streamed input in the L2.",
         )
 

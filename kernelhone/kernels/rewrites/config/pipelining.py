@@ -28,9 +28,9 @@ class Pipelining(Rewrite):
         super().__init__(site_view, instance)
         require(not self.call_site.kernel.has_dot, "the launch's `num_stages` already pipelines a matmul's operands")
         self._loops = _pipelinable_loops(instance, instance.whole_flow)
-        if not self._loops:
-            # What stands in the way may lie in a branch that this launch leaves out.
-            flow, conditions = instance.as_compiled
+        # What stands in the way may lie in a branch that this launch leaves out.
+        if not self._loops and (count := len(_pipelinable_loops(instance, instance.as_compiled[0]))):
+            flow, conditions = instance.with_fewest_flags(lambda flow: len(_pipelinable_loops(instance, flow)) == count)
             self._loops = _pipelinable_loops(instance, flow)
             self.require_flags(conditions)
         require(self._loops, "no loop loads tiles in independent iterations")

@@ -13,7 +13,7 @@ from kernelhone.kernels.launch.patch_builder import NOT_COMPILING, PatchBuilder
 from kernelhone.kernels.launch.side_effects import only_computes, origins, writes_only_its_own
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import UNFILLED, beyond_sizes, is_first_used_by_the_launch
-from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import FEWER_OPERATIONS, Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.fusion.base import Fusion
 from kernelhone.kernels.rewrites.fusion.elementwise import Elementwise, Term, Type
 from kernelhone.kernels.rewrites.fusion.operands import Needs, Position
@@ -260,7 +260,7 @@ class EpilogueFusion(Fusion):
                 *(f"Later code reads `{name}`, so it is still written" for name in kept),
             ],
             changed_relation="Lifetime: the intermediates stay in registers, in fp32.",
-            predicted_evidence=[self.expects("dram_bytes", "<")],
+            predicted_evidence=[FEWER_OPERATIONS],
             new_cost=cost,
         )
 

@@ -8,11 +8,10 @@ from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.side_effects import COPIES, only_computes, origins, own_buffers, targets
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import other_uses
-from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import FEWER_OPERATIONS, Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite
 from kernelhone.kernels.source.ast_builders import walk
 from kernelhone.kernels.source.module import LoopNode, calls, is_launch, loads, stores
-from kernelhone.records import Condition
 
 NAME = "hoisted-conversions"
 
@@ -87,7 +86,7 @@ class HoistedConversions(HostRewrite):
             bad_relation=f"{self._iterations} launches each wait for the same {size} bytes to be converted again.",
             preconditions=["The loop writes only buffers of its own function", "Only launches read the copy"],
             changed_relation="Lifetime: one conversion in each call serves the whole loop.",
-            predicted_evidence=[Condition(metric="dram_bytes", relation="<", value=1, of_baseline=True)],
+            predicted_evidence=[FEWER_OPERATIONS],
             new_cost=f"{size} bytes are held through the loop, and are made even if it has no iterations.",
         )
 

@@ -2,13 +2,15 @@
 
 import ast
 import functools
+import itertools
+from collections import Counter
 
 from kernelhone.errors import require
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.launch.tensor_uses import is_first_used_by_the_launch
-from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, viable
+from kernelhone.kernels.rewrites.change import FEWER_OPERATIONS, Config, Findings, Reasoning, viable
 from kernelhone.kernels.rewrites.host_rewrite import HostRewrite, made_for_launches
 from kernelhone.kernels.rewrites.store_coverage import extents
 from kernelhone.kernels.source.ast_builders import expression, operand
@@ -41,7 +43,8 @@ class ZeroFills(HostRewrite):
             len(accesses) == 1 and accesses[0].kind == "store", "the kernel's use of the buffer is not a single store"
         )
         self._bytes = self.launch.tensors[parameters[0]].stored_bytes
-        sizes = [sorted(map(operand, factors)) for factors in (self._sizes(parameters[0]), extents(self, accesses[0]))]
+        both = self._sizes(parameters[0]), self._with_rows_joined(extents(self, accesses[0]))
+        sizes = [sorted(map(operand, factors)) for factors in both]
         made, stored = (" * ".join(factors) or "1" for factors in sizes)
         self.conditions = list(flags)
         if made != stored:
@@ -69,16 +72,26 @@ class ZeroFills(HostRewrite):
         )
         return list(map(ast.unparse, given))
 
+    def _with_rows_joined(self, factors: list[str]) -> list[str]:
+        """The factors with `x.numel()` in place of `x.numel() // n` and `n`, where `n` is one of the sizes of `x`."""
+        for rows, width in itertools.permutations(factors, 2):
+            values = [self.call_site.value(expression(factor)) for factor in (rows, width)]
+            match [value for value in values if isinstance(value, ast.expr) and self.call_site.can_repeat(value)]:
+                case (
+                    ast.BinOp(ast.Call(ast.Attribute(tensor, "numel")) as whole, ast.FloorDiv(), divisor),
+                    ast.Subscript(ast.Attribute(owner, "shape"), ast.Constant() | ast.UnaryOp()),
+                ) if (ast.unparse(tensor), ast.unparse(divisor)) == (ast.unparse(owner), width):
+                    return [ast.unparse(whole), *(Counter(factors) - Counter([rows, width])).elements()]
+        return factors
+
     @property
     def flow(self) -> Flow:
         return self._flow
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
-        old, called = patch.call_site.text(self._call), patch.call_site.text(self._call.func)
-        new = "empty".join(called.rsplit("zeros", 1)) + old.split(called, 1)[1]
-        is_part = patch.guard and self._call is not getattr(self.statement, "value", None)
-        chosen = patch.guard.choose(new, old)
-        patch.call_site.replace(self._call, f"({chosen})" if is_part else chosen)
+        old = patch.call_site.text(self._call.func)
+        chosen = patch.guard.choose("empty".join(old.rsplit("zeros", 1)), old)
+        patch.call_site.replace(self._call.func, f"({chosen})" if patch.guard else chosen)
 
     def title(self, config: Config) -> str:
         return f"leave `{self._name}` unfilled"
@@ -88,7 +101,7 @@ class ZeroFills(HostRewrite):
             bad_relation=f"`{self._name}` is written twice: {self._bytes} bytes of zeros, then the kernel's results.",
             preconditions=["The kernel's one store to it reaches every element, and nothing reads it before"],
             changed_relation="Lifetime: the buffer's first values are the kernel's.",
-            predicted_evidence=[self.expects("dram_bytes", "<").model_copy(update={"kernel": None})],
+            predicted_evidence=[FEWER_OPERATIONS],
             new_cost="At most a test of sizes on the host.",
         )
 

@@ -83,6 +83,7 @@ def _live_spans(file: str, kernel: ast.FunctionDef, outcomes: branch_decisions.O
 class Coverage:
     def __init__(self, watched: list[dict[str, Any]], asks_compiler: bool = False) -> None:
         self._watched, self._asks_compiler = watched, asks_compiler
+        self.is_watching = bool(watched)
         # The largest value of each watched term, by its index in `watched`.
         self.terms: dict[int, int] = {}
         self._files = {stretch["file"] for stretch in watched}

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import as_fault
 from ..runtime.guarded_memory import ZEROS, Arena
 from ..triton_compat import autotuner, launch_hook
-from . import deserialize, hot_swap, launches
+from . import deserialize, hot_swap, launches, variables
 from .call import Observation, Replay, capture_folders
 from .coverage import Coverage
 
@@ -39,6 +39,8 @@ def run(
         try:
             hot_swap.activate(variant)
             replay = replay_of(call)
+            if coverage and coverage.is_watching:
+                variables.forget_cached_results()
             replay.mutated, noted.index_of = replay.inputs, replay.index_of
             invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
             # No kernel writes its results here, and zeros are safe for host code to use as indices.

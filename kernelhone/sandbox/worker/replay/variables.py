@@ -17,7 +17,7 @@ def _integers(mapping: dict[Any, Any]) -> dict[str, int]:
     return {name: value for name, value in mapping.items() if isinstance(name, str) and type(value) is int}
 
 
-def _forget_cached_results() -> None:
+def forget_cached_results() -> None:
     """Makes the functions under `functools.cache` run again. Such a function often chooses the block sizes."""
     for module in job.loaded_modules().values():
         for value in list(vars(sys.modules[module]).values()):
@@ -34,7 +34,7 @@ class Recorder(contextlib.ExitStack):
         self._seen: set[CodeType] = set()
 
     def __enter__(self) -> Recorder:
-        _forget_cached_results()
+        forget_cached_results()
         # A GPU's backward pass would otherwise run on a thread that has no such hook.
         self.enter_context(torch.autograd.set_multithreading_enabled(False))
         self.callback(sys.setprofile, sys.getprofile())

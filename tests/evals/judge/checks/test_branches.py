@@ -30,6 +30,14 @@ def test_new_code_that_no_probe_reaches_is_not_called_correct(harness, statement
     assert "no probe reached the branch at ops.py:" in candidate.ruling.reason
 
 
+@pytest.mark.parametrize(("bound", "correct"), [(0, True), (1 << 40, None)])
+def test_branch_of_a_cached_function_counts_where_a_probe_used_its_result(harness, bound, correct):
+    cached = f"@functools.cache\ndef _scale(rows):\n    scale = 2 - 1\n    if rows > {bound}:\n        scale = 1\n    return scale\n"
+    sources = harness.edited("ops.py", RETURN, f"    probabilities *= _scale(len(x))\n{RETURN}")
+    sources["ops.py"] = b"import functools\n" + sources["ops.py"] + f"\n\n{cached}".encode()
+    assert harness.judge(sources).correct is correct
+
+
 def test_dead_branch_of_a_kernel_is_not_called_correct(harness):
     candidate = harness.judge(
         harness.edited("ops.py", "    e = tl.exp", "    if BLOCK < 0:\n        x = x * 2\n    e = tl.exp")

@@ -84,6 +84,7 @@ products.exponential_product(half(16, 16), half(16, 16))
 
 for name in [
     "zeroed",
+    "zeroed_like",
     "padded",
     "cloned",
     "cloned_then_overwritten",

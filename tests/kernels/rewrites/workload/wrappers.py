@@ -20,6 +20,13 @@ def zeroed(x):
     return y
 
 
+def zeroed_like(x):
+    n = x.shape[-1]
+    y = torch.zeros_like(x).contiguous()
+    scale_kernel[(x.numel() // n,)](x, y, n, n, 2.0, BLOCK=triton.next_power_of_2(n))
+    return y
+
+
 def padded(x):
     rows, n = x.shape
     y = x.new_zeros((rows + 1, n))
