@@ -38,6 +38,10 @@ class Signals(BaseModel):
     has_reduction: bool = False
     has_loop: bool = False
     has_atomics: bool = False
+    has_attention: bool = False
+    carries_state: bool = False
+    has_indexed_stores: bool = False
+    is_eager: bool = False
     low_precision: bool = False
     autotuned: bool = False
     host_bound: bool = False

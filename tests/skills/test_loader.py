@@ -25,7 +25,7 @@ def test_reason_holds_the_figure_that_fired():
 
 def test_every_rewrite_is_called_for_by_a_skill():
     skills = read_skills(None)
-    assert len(skills) == 7
+    assert len(skills) == 13
     assert {name for skill in skills for name in skill.rewrites} == REWRITES.keys()
 
 
