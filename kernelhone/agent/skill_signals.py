@@ -7,7 +7,7 @@ from kernelhone.kernels.analysis.inline_helpers import with_helpers_inlined
 from kernelhone.kernels.analysis.kernel import Kernel
 from kernelhone.kernels.analysis.operations import MATMULS
 from kernelhone.kernels.launch.site_view import SiteView
-from kernelhone.kernels.source.ast_builders import argument, bindings, exposed
+from kernelhone.kernels.source.ast_builders import argument, assigned, bindings, exposed
 from kernelhone.kernels.source.module import calls, last_name, stores
 from kernelhone.records import Candidate
 from kernelhone.skills.triggers import Signals
@@ -87,7 +87,9 @@ def carries_state(kernel: Kernel) -> bool:
         origins = _Origins(loop)
         values = [value for call in calls(loop, "store") if (value := argument(call, 1, "value"))]
         stored = {node.id for node in origins.nodes(values) if isinstance(node, ast.Name)}
-        carried = exposed(loop.body) & stores(loop)
+        # A variable that one branch sets and another reads looks carried too, but has no first value outside the loop.
+        outside = set(ast.walk(kernel.counted)) - set(ast.walk(loop))
+        carried = exposed(loop.body) & stores(loop) & assigned(node for node in outside if isinstance(node, ast.Name))
         if any(origins.has_load(ast.Name(name)) for name in carried & stored):
             return True
     return "associative_scan" in kernel.operations

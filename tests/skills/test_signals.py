@@ -58,6 +58,15 @@ ADVANCING_POINTERS = """
         a += BLOCK
         b += BLOCK
 """
+SET_UNDER_A_FLAG = """
+    for t in range(n):
+        x = tl.load(a + t * BLOCK + i)
+        if d:
+            y = x * x
+        if d:
+            x = x + y
+        tl.store(b + t * BLOCK + i, x)
+"""
 ATTENTION_WITHOUT_DOTS = """
     tile = i[:, None] * BLOCK + i[None, :]
     s = tl.sum(tl.load(a + i)[None, :] * tl.load(b + tile), 1)
@@ -81,10 +90,11 @@ MATMUL_WITH_ACTIVATION = """
         (GATHER, []),
         (STEPS, ["gpu-recurrences"]),
         (ADVANCING_POINTERS, []),
+        (SET_UNDER_A_FLAG, []),
         (ATTENTION_WITHOUT_DOTS, ["gpu-attention"]),
         (MATMUL_WITH_ACTIVATION, ["gpu-matmul"]),
     ],
-    ids=["scatter", "gather", "steps", "advancing pointers", "attention without dots", "matmul with activation"],
+    ids=["scatter", "gather", "steps", "pointers", "flag", "attention without dots", "matmul with activation"],
 )
 def test_skill_follows_what_the_code_does(tmp_path, body, expected):
     write(tmp_path, {"ops.py": HEADER + body})
