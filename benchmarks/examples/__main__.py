@@ -108,6 +108,11 @@ def main():
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in CASES]:
         parser.error(f"`{unknown[0]}` is no example; the examples are {', '.join(CASES)}")
+    if arguments.dry_run:
+        # Imported only here, so that timing needs nothing but torch and Triton.
+        from kernelhone.sandbox.worker.triton_compat.interpreter import bridge_interpreter
+
+        bridge_interpreter()
     if not arguments.names:
         print_row(COLUMNS)
         print_row(["---"] * len(COLUMNS))

@@ -45,10 +45,9 @@ def _int4_matmul_kernel(
     first = split * groups_per_split
     end = tl.minimum(first + groups_per_split, groups)
 
-    x_ptrs = x_ptr + rows[:, None] * x_stride + first * GROUP + tl.arange(0, GROUP // 4)[None, :]
-    packed_ptrs = (
-        packed_ptr + (first.to(tl.int64) * n + columns[:, None]) * (GROUP // 4) + tl.arange(0, GROUP // 4)[None, :]
-    )
+    places = tl.arange(0, GROUP // 4)[None, :]
+    x_ptrs = x_ptr + rows[:, None] * x_stride + first * GROUP + places
+    packed_ptrs = packed_ptr + (first.to(tl.int64) * n + columns[:, None]) * (GROUP // 4) + places
     scale_ptrs = scales_ptr + first.to(tl.int64) * n + columns
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for _ in range(first, end):
