@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.folding import fold, unfold
 from kernelhone.agent import runs
-from kernelhone.agent.llm.token_budget import allow
+from kernelhone.agent.proposers.llm.request_pool import prompt_of
 from kernelhone.cli.output import progress
 from kernelhone.conversations import Conversation, Message, Usage
 from kernelhone.kernels.scratch.scratch_repo import copy_package, make_repo
@@ -49,9 +49,9 @@ def export(ledger: Ledger, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     names = {site: name for name, site in SITES.items()}
     for conversation in ledger.conversations():
-        if conversation.messages[-1].role != "user":
+        if conversation.messages[-1].role == "assistant":
             continue
-        sent = allow(conversation.messages, ledger.run().settings, Usage()).messages
+        sent = prompt_of(conversation, ledger.run().settings, Usage()).messages
         text = "\n\n".join(f"<<{message.role}>>\n{message.text}" for message in sent)
         (out / f"{names[conversation.site]}.prompt.md").write_text(text, encoding="utf-8")
     (out / "report.md").write_text(render_report(ledger), encoding="utf-8")
@@ -74,6 +74,7 @@ def main() -> None:
         "replay": record(arguments.replies, arguments.only, repo, work / "recording"),
         "site": [SITES[name] for name in arguments.only],
         "model_skills": not arguments.no_skills,
+        "model_tools": False,
         "rules": False,
         "drafts": 1,
         "budget": "1h",

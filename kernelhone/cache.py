@@ -14,10 +14,12 @@ from typing import Any, TypeVar
 from kernelhone.evidence import Ceilings, Model
 
 FORMAT_VERSION = 1
+_MAX_LESSONS = 2000
 _Row = TypeVar("_Row")
 _TABLES = """
 CREATE TABLE IF NOT EXISTS choices (key TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS times (name TEXT, key TEXT UNIQUE, value TEXT);
+CREATE TABLE IF NOT EXISTS lessons (device TEXT, key TEXT UNIQUE, value TEXT);
 """
 
 
@@ -39,6 +41,22 @@ class Measured(Model):
         return sum(math.prod(shape) * size for shape, size in zip(self.shapes, self.item_bytes, strict=True))
 
 
+class Lesson(Model):
+    """How one candidate fared. `traits` describe its site. `idea`, `outcome` and `diff` may quote its code."""
+
+    repo: str
+    device: str
+    site: str
+    traits: list[str]
+    # The built-in rewrites that it used.
+    rewrites: list[str]
+    is_win: bool
+    speedup: float | None
+    idea: str
+    outcome: str
+    diff: str
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -52,6 +70,10 @@ def location() -> Path:
 @contextlib.contextmanager
 def _opened() -> Iterator[sqlite3.Connection]:
     location().parent.mkdir(parents=True, exist_ok=True)
+    # Lessons hold the user's code.
+    with contextlib.suppress(OSError):
+        location().touch()
+        location().chmod(0o600)
     with contextlib.closing(sqlite3.connect(location(), timeout=10)) as connection, connection:
         connection.executescript(_TABLES)
         yield connection
@@ -96,3 +118,15 @@ def times_of(name: str) -> list[Measured]:
     """The stored times of a function, with the newest last."""
     rows = _run("SELECT value FROM times WHERE name = ? ORDER BY rowid", name)
     return list(_readable(rows, Measured.model_validate_json))
+
+
+def keep_lesson(lesson: Lesson) -> None:
+    key = digest(lesson.repo, lesson.device, lesson.site, lesson.idea)
+    _run("REPLACE INTO lessons VALUES (?, ?, ?)", lesson.device, key, lesson.model_dump_json())
+    _run(f"DELETE FROM lessons WHERE rowid <= (SELECT MAX(rowid) FROM lessons) - {_MAX_LESSONS}")
+
+
+def lessons_on(device: str) -> list[Lesson]:
+    """The lessons that were learned on that GPU, with the newest first."""
+    rows = _run("SELECT value FROM lessons WHERE device = ? ORDER BY rowid DESC", device)
+    return list(_readable(rows, Lesson.model_validate_json))

@@ -25,6 +25,7 @@ from kernelhone.domain import Kind, Option
 from kernelhone.errors import InputError
 
 MAX_WORKLOADS = 1000
+_BUDGET_WITH_A_MODEL_S = 3600
 _UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
 _GOAL_SIGNS = {
     "higher": r"(/|per[ _])\s*(s|sec|second)\b|throughput|flops|bandwidth|\b[tfq]ps\b",
@@ -132,17 +133,23 @@ class Settings(BaseModel):
     model: str | None = Field(None, min_length=1)
     replay: Path | None = None
     model_skills: bool = True
+    model_tools: bool = True
     model_timeout: Seconds = 600
+    reasoning_effort: Literal["auto", "none", "minimal", "low", "medium", "high", "xhigh", "max"] = "high"
+    memory: bool = True
+    share_memory: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     drafts: int = Field(3, ge=1, le=16)
     kept_drafts: int = Field(2, ge=1)
     repairs: int = Field(3, ge=0)
+    turns: int = Field(60, ge=1)
     context_tokens: int = Field(128_000, ge=2048)
     reply_tokens: int = Field(32_000, ge=16)
-    token_limit: int = Field(2_000_000, ge=0)
+    token_limit: int = Field(10_000_000, ge=0)
     cost_limit: Money | None = None
     input_price: Money | None = None
     cached_price: Money | None = None
+    cache_write_price: Money | None = None
     output_price: Money | None = None
     tracing: bool = False
     workloads: list[Workload] = Field([], max_length=MAX_WORKLOADS)
@@ -166,6 +173,12 @@ class Settings(BaseModel):
         """Whether a lower or a higher metric is better: as stated, or else as the words of its pattern suggest."""
         words = re.sub(r"\\[A-Za-z]|\[.*?\]", " ", self.metric or "").lower()
         return self.metric_goal or next((goal for goal, signs in _GOAL_SIGNS.items() if re.search(signs, words)), None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_gets_more_time(cls, given: Any) -> Any:
+        has_model = isinstance(given, dict) and (given.get("model") or given.get("replay"))
+        return {"budget": _BUDGET_WITH_A_MODEL_S} | given if has_model else given
 
     @field_validator("metric")
     @classmethod
@@ -213,8 +226,10 @@ class Settings(BaseModel):
             raise ValueError("`metric` and `step` each say what to time; give one")
         if (self.input_price is None) != (self.output_price is None):
             raise ValueError("`input_price` and `output_price`, each for a million tokens, go together")
-        if self.input_price is None and (self.cost_limit, self.cached_price) != (None, None):
-            raise ValueError("`cost_limit` and `cached_price` need `input_price` and `output_price`")
+        if self.input_price is None and {self.cost_limit, self.cached_price, self.cache_write_price} != {None}:
+            raise ValueError(
+                "`cost_limit`, `cached_price` and `cache_write_price` need `input_price` and `output_price`"
+            )
         if self.backend == "ssh" and not self.host:
             raise ValueError("the back end `ssh` needs --host")
         if self.backend != "local" and self.replay:
@@ -281,6 +296,11 @@ def _read_file(repo: Path) -> tuple[str, dict[str, Any]]:
             table = {key.replace("-", "_"): value for key, value in table.items()}
         except (ValueError, OSError, AttributeError) as error:
             raise InputError(f"cannot read the settings in {name}: {error}") from None
+        if table.get("share_memory"):
+            raise InputError(
+                f"{name} sets `share_memory`, and one repository cannot allow that for the others",
+                "Remove it there, and set KERNELHONE_SHARE_MEMORY=true.",
+            )
         for key in (key for key in ("skills", "replay") if isinstance(table.get(key), str)):
             table[key] = repo / Path(table[key]).expanduser()
         for key in (key for key in ("readable", "writable") if isinstance(table.get(key), list)):

@@ -42,6 +42,33 @@ STOP = block({"stop": "that is all"})
 
 
 @dataclass
+class Calls:
+    """A reply that calls tools, each given as its name and its arguments."""
+
+    calls: list
+
+    def __init__(self, *calls):
+        self.calls = [(name, given if isinstance(given, str) else json.dumps(given)) for name, given in calls]
+
+
+HYPOTHESIS = (
+    "hypothesis",
+    {
+        "title": "an idea",
+        "record": {
+            name: RECORD[name]
+            for name in ("bad_relation", "changed_relation", "new_cost", "guard_and_fallback", "falsifier")
+        }
+        | {"predicted_effect": {"ratio": 1.2}},
+    },
+)
+
+
+def edit(old, new, file="ops.py", **more):
+    return "edit", {"edits": [{"file": file, "old": old, "new": new}], **more}
+
+
+@dataclass
 class Raw:
     """A whole response. A list is sent as the events of a stream, in which a callable is called between them."""
 
@@ -69,7 +96,7 @@ def completion(content, finish="stop", usage=None):
 
 
 class Server(ThreadingHTTPServer):
-    """Each request takes the script's next entry: a text, a `Raw`, or a function of the request that gives one."""
+    """Each request takes the script's next entry: a text, `Calls`, a `Raw`, or a function that gives one."""
 
     daemon_threads = True
 
@@ -79,7 +106,61 @@ class Server(ThreadingHTTPServer):
         self.variables = {"OPENAI_BASE_URL": f"http://127.0.0.1:{self.server_port}/v1", "OPENAI_API_KEY": KEY}
 
     def told(self, number):
-        return self.requests[number]["messages"][-1]["content"]
+        """All that a request holds after the model's latest reply."""
+        request, texts = self.requests[number], []
+        for item in reversed(request.get("messages") or request["input"]):
+            if item.get("role") not in ("user", "tool") and item.get("type") != "function_call_output":
+                break
+            texts.insert(0, item.get("content") or item["output"])
+        return "\n\n".join(texts)
+
+
+def _pieces(text):
+    return [text[start : start + 40] for start in range(0, len(text), 40)]
+
+
+def _chat_stream(entry, number, prompt_tokens):
+    text, calls = ("", entry.calls) if isinstance(entry, Calls) else (entry, [])
+    events = list(map(delta, _pieces(text)))
+    for index, (name, arguments) in enumerate(calls):
+        first = {"id": f"call_{number}_{index}", "function": {"name": name}, "extra_content": {"signature": number}}
+        parts = [first, *({"function": {"arguments": piece}} for piece in _pieces(arguments))]
+        events += [{"choices": [{"index": 0, "delta": {"tool_calls": [part | {"index": index}]}}]} for part in parts]
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": len(text) // 4,
+        "prompt_tokens_details": {"cached_tokens": 7},
+    }
+    return [*events, delta("", "tool_calls" if calls else "stop"), {"choices": [], "usage": usage}]
+
+
+def _responses_stream(entry, number, prompt_tokens):
+    text, calls = ("", entry.calls) if isinstance(entry, Calls) else (entry, [])
+    output = [{"type": "reasoning", "id": f"rs_{number}", "summary": [], "encrypted_content": f"thought {number}"}]
+    output += (
+        [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}] if text else []
+    )
+    for index, (name, arguments) in enumerate(calls):
+        output.append(
+            {"type": "function_call", "call_id": f"call_{number}_{index}", "name": name, "arguments": arguments}
+        )
+    usage = {"input_tokens": prompt_tokens, "output_tokens": 50, "input_tokens_details": {"cached_tokens": 7}}
+    deltas = [{"type": "response.output_text.delta", "delta": piece} for piece in _pieces(text)]
+    return [
+        *deltas,
+        {"type": "response.completed", "response": {"status": "completed", "output": output, "usage": usage}},
+    ]
+
+
+def _unanswered(request):
+    """The ids of the calls that have no answer, and of the answers that have no call. Real servers refuse either."""
+    items = request.get("messages") or request["input"]
+    called = {call["id"] for item in items for call in item.get("tool_calls", [])}
+    called |= {item["call_id"] for item in items if item.get("type") == "function_call"}
+    answered = {
+        item.get("tool_call_id") or item["call_id"] for item in items if "tool_call_id" in item or "output" in item
+    }
+    return called ^ answered
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -93,22 +174,21 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.paths.append(self.path)
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        if not self.path.endswith("/chat/completions"):
+        if not self.path.partition("?")[0].endswith(("/chat/completions", "/responses")):
             return self._send(Raw(404, {}))
         self.server.requests.append(request := json.loads(body))
-        self.server.keys.add(self.headers["authorization"])
-        entry = self.server.script.pop(0) if self.server.script else STOP
+        self.server.keys.add(self.headers["authorization"] or self.headers["api-key"])
+        assert not _unanswered(request)
+        entry = self.server.script.pop(0) if self.server.script else self._stop(request)
         entry = entry(request) if callable(entry) else entry
-        if isinstance(entry, str):
-            usage = {
-                "prompt_tokens": len(body) // 4,
-                "completion_tokens": len(entry) // 4,
-                "prompt_tokens_details": {"cached_tokens": 7},
-            }
-            pieces = [delta(entry[start : start + 40]) for start in range(0, len(entry), 40)]
-            entry = Raw(200, [*pieces, delta("", "stop"), {"choices": [], "usage": usage}])
+        if not isinstance(entry, Raw):
+            stream = _responses_stream if "input" in request else _chat_stream
+            entry = Raw(200, stream(entry, len(self.server.requests), len(body) // 4))
         with contextlib.suppress(ConnectionError):
             return self._send(entry)
+
+    def _stop(self, request):
+        return Calls(("stop", {"stop": "that is all"})) if "tools" in request else STOP
 
     def _send(self, raw):
         self.send_response(raw.status)

@@ -9,7 +9,7 @@ from kernelhone import limits
 from kernelhone.agent import runs
 from kernelhone.agent.llm.parsing import read_reply
 from kernelhone.agent.proposers import edits_to_proposal, prompt_context
-from kernelhone.agent.proposers.llm.request_pool import read_recording
+from kernelhone.agent.proposers.llm.recording import Recording
 from kernelhone.conversations import Message
 from kernelhone.errors import DraftError, InputError
 from kernelhone.evidence import Symbol
@@ -23,10 +23,9 @@ from kernelhone.records import Record
 from kernelhone.sandbox.repo import patches
 from kernelhone.settings import load_settings
 from kernelhone.skills.loader import read_skills
-from tests.models import candidate
+from tests.models import RECORD, candidate
 from tests.repos import ADD, write
 
-RECORD = read_reply(Message(role="assistant", text=candidate("x + y", "y + x"))).record.model_dump()
 NESTED = "[" * 5000 + "]" * 5000
 SOURCES = {
     "elifs": lambda count: "def f(x):\n    if x: pass\n" + "    elif x: pass\n" * count,
@@ -176,7 +175,7 @@ def test_deep_variable_is_refused(tmp_path, monkeypatch):
 def test_replay_file_past_a_limit_is_refused(tmp_path, text, cause):
     (tmp_path / "site.json").write_text(text)
     with pytest.raises(InputError, match=f"site.json.*{cause}"):
-        read_recording(tmp_path)
+        Recording(tmp_path)
 
 
 def test_deep_or_undecodable_problem_is_refused():

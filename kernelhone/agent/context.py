@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kernelhone import storage
-from kernelhone.agent.proposers.base import ProposalContext, Proposer
+from kernelhone.agent.proposers.base import ProposalContext
+from kernelhone.agent.proposers.chain import ProposerChain
 from kernelhone.agent.proposers.site_access import SiteTester, SourceReader
 from kernelhone.agent.time_plan import TimePlan
 from kernelhone.errors import StorageError
@@ -29,7 +30,7 @@ class Context:
     run: Run
     workspaces: Workspaces
     executor: Executor
-    proposer: Proposer
+    proposer: ProposerChain
     all_skills: list[Skill]
     log: Callable[[str], None]
     # The moment up to which the run's time is in its `spent_s`.
@@ -77,7 +78,7 @@ class Context:
             skips=[skip for skip in self.run.passes if skip.site == site_id],
             user_request=self.run.wish,
             reader=reader,
-            tester=SiteTester(site_view, self.profile, self.run, reader, self.workers, best, self.search_is_over),
+            tester=SiteTester(site_view, self.profile, self.run, self.workers, best, self.search_is_over),
         )
 
     def gate_input(self, candidate: Candidate) -> GateInput:

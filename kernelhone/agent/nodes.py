@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from kernelhone import atomic, cancel
-from kernelhone.agent import captures, final_verdict, offers
+from kernelhone.agent import captures, final_verdict, memory, offers
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposers.base import Proposal
 from kernelhone.agent.proposers.rules.timing_cache import save_baseline_times
-from kernelhone.agent.ranking import next_site, reason_to_skip
+from kernelhone.agent.ranking import open_sites, reason_to_skip
 from kernelhone.agent.skill_signals import read_signals
 from kernelhone.agent.tune_candidate import CandidateTuner
 from kernelhone.agent.verify_command import reproduction
@@ -111,8 +111,16 @@ def receive(context: Context) -> int:
 def pick_site(context: Context) -> str | None:
     with context.time_plan().proposing(), contextlib.suppress(cancel.OutOfTime):
         context.workers.release()
-    site = next_site(context.profile, context.ledger.candidates(), context.run.passes)
-    return None if site is None or context.search_is_over() else site.id
+    candidates, model = context.ledger.candidates(), context.proposer.model
+    site_ids = [site.id for site in open_sites(context.profile, candidates, context.run.passes)]
+    for skip in context.run.passes:
+        if model and not skip.move:
+            model.abandon(skip.site, skip.why)
+    while site_ids and not context.search_is_over():
+        if site_id := context.proposer.choose(site_ids, candidates):
+            return site_id
+    has_time = context.time_plan().can_judge_another
+    return next((site_id for site_id in site_ids if has_time and model and model.has_unsubmitted(site_id)), None)
 
 
 def load_skills(context: Context, site_id: str) -> list[str]:
@@ -147,6 +155,8 @@ def propose(context: Context, site_id: str, skill_names: list[str]) -> int | Non
         outcome = Skip(site=site_id, why=OUT_OF_TIME, ran_out_of_time=True)
     except SandboxError as error:
         outcome = Skip(site=site_id, why=f"it cannot be replayed: {error}")
+    if outcome is None:
+        return None
     if isinstance(outcome, Proposal):
         return enter(context, site_id, outcome)
     context.check_storage(outcome.why)
@@ -258,6 +268,8 @@ def deliver(context: Context) -> None:
     if run.ran_out_of_time:
         run.reason += f"; go on with `{run.how_to_go_on}`" if run.can_go_on else "; a larger `--budget` may settle it"
     accumulated = ledger.accumulated()
+    if run.settings.memory and run.kind == "optimize" and run.profile:
+        memory.keep_lessons(ledger, run, Codebase(context.workspaces.base))
     run.base = ledger.store(base := context.workspaces.read(list(accumulated)))
     if accumulated and run.verdict in ("accepted", "unmeasured"):
         sites = [
@@ -293,8 +305,8 @@ def _verdict(context: Context, candidates: list[Candidate]) -> tuple[Verdict, st
 
 def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
     skips = context.run.passes
-    is_open = any(skip.ran_out_of_time for skip in skips) or next_site(context.profile, candidates, skips) is not None
-    unfinished = is_open and not context.run.receives
+    is_open = any(skip.ran_out_of_time for skip in skips) or open_sites(context.profile, candidates, skips)
+    unfinished = bool(is_open) and not context.run.receives
     reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
     if not context.profile.device.can_time:
         return "unmeasured", f"{reason}; there is no GPU here, so nothing was timed"

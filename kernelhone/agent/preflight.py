@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelhone.agent.llm.transport import address
-from kernelhone.agent.proposers.llm.request_pool import read_recording
+from kernelhone.agent.proposers.llm.recording import Recording
 from kernelhone.errors import InputError
 from kernelhone.evals.judge.checks.shrink import read_probe
 from kernelhone.ledger import Run
@@ -26,7 +26,7 @@ def check_settings(settings: Settings, proposes: bool, wish: UserRequest) -> Non
     if not settings.uses_model and (wish.text or not settings.rules):
         raise InputError("nothing would propose a change", "Name a model with --model, or leave the rules on.")
     if settings.replay:
-        read_recording(settings.replay)
+        Recording(settings.replay)
     elif settings.model:
         address()
 

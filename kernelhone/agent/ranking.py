@@ -49,7 +49,8 @@ def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
     return "too small a share" if possible_gain(site, profile, []) < MIN_POSSIBLE_GAIN else ""
 
 
-def next_site(profile: Profile, candidates: list[Candidate], skips: list[Skip]) -> Site | None:
+def open_sites(profile: Profile, candidates: list[Candidate], skips: list[Skip]) -> list[Site]:
+    """The sites that may yet gain, the most promising first."""
     attempted_sites = [candidate.site for candidate in candidates] + [skip.site for skip in skips]
 
     def expected_gain(site: Site) -> float:
@@ -57,4 +58,4 @@ def next_site(profile: Profile, candidates: list[Candidate], skips: list[Skip]) 
         return possible_gain(site, profile, candidates) * _DISCOUNT_PER_ATTEMPT**attempts
 
     closed = {skip.site for skip in skips if not skip.move}
-    return max((site for site in profile.sites if site.id not in closed), key=expected_gain, default=None)
+    return sorted((site for site in profile.sites if site.id not in closed), key=expected_gain, reverse=True)

@@ -12,7 +12,7 @@ from kernelhone.agent import nodes
 from kernelhone.agent.context import Context
 from kernelhone.agent.llm.transport import Transport
 from kernelhone.agent.proposers.base import Proposer
-from kernelhone.agent.proposers.chain import proposers_for
+from kernelhone.agent.proposers.chain import ProposerChain, proposers_for
 from kernelhone.ledger import Ledger, Run
 from kernelhone.manifest import check_base
 from kernelhone.sandbox.executor import LocalExecutor
@@ -74,8 +74,9 @@ def opened(
         check_base(ledger)
         executor = stack.enter_context(contextlib.closing(LocalExecutor(ledger, run, workspaces)))
         all_skills = read_skills(run.settings.skills)
-        proposer = proposer or stack.enter_context(proposers_for(ledger, run, all_skills, log, transport))
-        context = Context(ledger, run, workspaces, executor, proposer, all_skills, log, began)
+        chain = ProposerChain([proposer]) if proposer else None
+        chain = chain or stack.enter_context(proposers_for(ledger, run, all_skills, log, transport))
+        context = Context(ledger, run, workspaces, executor, chain, all_skills, log, began)
         stack.callback(context.close)
         nodes.repair_captures(context)
         # LangGraph takes seconds to import, which bad input should not have to wait for.

@@ -33,6 +33,11 @@ class TimePlan:
         """Whether it is too late for another attempt to get its verdict."""
         return self.left_s <= self._after_search_s
 
+    @property
+    def can_judge_another(self) -> bool:
+        """Whether a draft that needs no more work could still get its verdict."""
+        return self._until_judging_s(1 / 2) > 0
+
     def proposing(self) -> AbstractContextManager[None]:
         """The deadline for proposing. A round of tuning is optional, and may overrun the search a little."""
         return cancel.within(self.left_s - self._held_s, self._until_judging_s(1 / 3))

@@ -248,6 +248,15 @@ class Cost(BaseModel):
     host_us: float
 
 
+class OperationTime(BaseModel):
+    """The GPU's time in all of a call's uses of one tensor operation on inputs of those shapes."""
+
+    name: str
+    shapes: list[list[int]]
+    count: int
+    time_us: float
+
+
 class Gpu(BaseModel, frozen=True):
     """A compute capability, with the name of one GPU that has it."""
 

@@ -30,6 +30,7 @@ from kernelhone.sandbox.protocol import (
     HostRun,
     LibraryUse,
     ObservedInputs,
+    OperationTime,
     PlannedBuild,
     Repeated,
     Replayed,
@@ -203,6 +204,10 @@ class Worker:
     def cost(self, call: Call) -> Cost:
         with gpu_lock.held():
             return self._request(Cost, "cost", call=call)
+
+    def operation_times(self, call: Call) -> list[OperationTime]:
+        with gpu_lock.held():
+            return self._request(list[OperationTime], "operation_times", call=call)
 
     def peak_bytes(self, call: Call, variant: str | None = None) -> int:
         """The most memory that the call holds at once, beyond its inputs."""

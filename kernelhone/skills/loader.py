@@ -36,6 +36,18 @@ class Skill:
     rewrites: list[str]
     file: Path
 
+    @property
+    def references(self) -> dict[str, Path]:
+        """The documents and worked examples in its `references/` folder, by name. They are read only on demand."""
+        files = sorted(file for file in self.file.parent.glob("references/*") if file.suffix in (".md", ".py"))
+        # A link could lead to a key, and a repository's own settings may name its skills.
+        plain = (
+            file
+            for file in files
+            if file.is_file() and file.resolve().parent == self.file.resolve().parent / "references"
+        )
+        return {file.name: file for file in plain if file.stat().st_size <= limits.MAX_DOCUMENT_BYTES}
+
 
 def read_skills(extra: Path | None) -> list[Skill]:
     """Reads the packaged skills and the user's. A user's skill replaces a packaged one of the same name."""

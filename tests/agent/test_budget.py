@@ -8,7 +8,7 @@ import pytest
 
 from kernelhone import cancel
 from kernelhone.agent import nodes, runs
-from kernelhone.agent.mcp.session import Session
+from kernelhone.agent.session import Session
 from kernelhone.agent.time_plan import TimePlan
 from kernelhone.errors import InputError
 from kernelhone.evals.judge import gates

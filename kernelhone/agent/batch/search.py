@@ -6,7 +6,7 @@ from kernelhone import storage
 from kernelhone.agent.batch.budget import Budget, search_key
 from kernelhone.agent.batch.cross_check import CrossChecker, part_of, read_trial
 from kernelhone.agent.batch.jobs import OutOfTimeError, is_unjudged, new_run
-from kernelhone.agent.ranking import next_site
+from kernelhone.agent.ranking import open_sites
 from kernelhone.batches import Change, SiteOutcome
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, Run
@@ -57,7 +57,7 @@ class Searcher:
             return
         outcome.search, outcome.change, outcome.why = run.id, None, ""
         outcome.offers = [candidate.offer for candidate in candidates if candidate.offer]
-        was_cut_short = run.ran_out_of_time or next_site(run.profile, candidates, run.passes)
+        was_cut_short = run.ran_out_of_time or open_sites(run.profile, candidates, run.passes)
         outcome.cut_short_s = run.settings.budget if was_cut_short else None
         wins = [candidate.number for candidate in candidates if candidate.is_win]
         for count in range(len(wins), 0, -1)[:_MAX_TRIES]:

@@ -9,7 +9,8 @@ from kernelhone.agent.chat.commands import COMMANDS, Action
 from kernelhone.agent.chat.history import ChatHistory
 from kernelhone.agent.chat.ui import ChatUi
 from kernelhone.agent.prompts import render
-from kernelhone.agent.proposers import prompt_context, tools
+from kernelhone.agent.proposers import prompt_context
+from kernelhone.agent.proposers.tools import calls, reading
 from kernelhone.conversations import Usage
 from kernelhone.errors import InputError
 from kernelhone.kernels.source.codebase import Codebase
@@ -171,14 +172,14 @@ class Actions:
     def _skills(self, action: Action) -> str:
         all_skills = read_skills(self.settings.skills)
         return self._shown(
-            tools.read_skill(all_skills, tools.SkillCall(skill=action.name)) if action.name else listing(all_skills)
+            reading.read_skill(all_skills, calls.SkillCall(skill=action.name)) if action.name else listing(all_skills)
         )
 
     def _read(self, action: Action) -> str:
         self.ui.progress(f"the model reads {action.name}")
         repo = checkout.find_repo(single_file.locate(self.history.cwd, self.history.chat.command).folder)
-        return tools.read_file(
-            Codebase(repo), repo, tools.FileCall(file=action.name, from_line=max(1, action.from_line))
+        return reading.read_file(
+            Codebase(repo), repo, calls.FileCall(file=action.name, from_line=max(1, action.from_line))
         )
 
     def _constraints(self, action: Action) -> str:

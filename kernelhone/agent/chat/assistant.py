@@ -9,10 +9,10 @@ from kernelhone.agent.chat.commands import Action
 from kernelhone.agent.llm import tokens
 from kernelhone.agent.llm.client import Client
 from kernelhone.agent.llm.parsing import last_object, whole_text, without_reasoning
-from kernelhone.agent.llm.token_budget import SpentError, allow
+from kernelhone.agent.llm.token_budget import SpentError, allow, most_usage
 from kernelhone.agent.prompts import render
 from kernelhone.agent.proposers.edits_to_proposal import validated
-from kernelhone.conversations import Message
+from kernelhone.conversations import Message, Usage
 from kernelhone.errors import DraftError, InputError, ModelError
 from kernelhone.records import Metric
 
@@ -42,23 +42,30 @@ class Assistant:
                 self._ui.stream(prose[len(shown) :])
                 shown = prose
 
+        def charge_lost(usage: Usage) -> None:
+            chat.usage += usage
+            allow(messages, settings, self._actions.spent() - reserved)
+
+        messages, settings, reserved = self._prompt(), self._actions.settings, Usage()
         try:
-            budget = allow(self._prompt(), self._actions.settings, self._actions.spent())
+            prompt = allow(messages, settings, self._actions.spent())
+            # If the request is stopped, it may be billed all the same.
+            chat.usage += (reserved := most_usage(prompt))
+            message, usage = self._client.complete(prompt, charge_lost, show)
+            show(message.text + "\n")
         except SpentError as error:
+            chat.usage -= reserved
             raise InputError(str(error), "The slash commands still work.") from None
-        # If the request is stopped, the prompt has been paid for all the same.
-        chat.usage += budget.on_sending
-        try:
-            reply = self._client.complete(budget.messages, budget.reply_tokens, show)
-            show(reply.text + "\n")
         except ModelError:
-            chat.usage -= budget.on_sending
+            chat.usage -= reserved
             raise
         finally:
             if shown:
                 self._ui.stream("\n")
-        chat.usage += reply.usage - budget.on_sending
-        chat.messages.append(message := Message(role="assistant", text=without_reasoning(reply.text), cut=reply.cut))
+        chat.usage += usage - reserved
+        chat.messages.append(
+            message := Message(role="assistant", text=without_reasoning(message.text), cut=message.cut)
+        )
         self._history.save()
         if (document := last_object(whole_text(message), {"do"})) is None:
             return None

@@ -36,7 +36,7 @@ class _Driver:
         self._chunks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.mirror: remote_workdir.LedgerMirror | None = None
         payload = request.payload
-        self.proxy = ProxyClient(payload.model_host, payload.is_openai, self.send) if payload else None
+        self.proxy = ProxyClient(payload.model_host, payload.prefers_responses, self.send) if payload else None
         threading.Thread(target=self._listen, args=(incoming,), daemon=True).start()
 
     def send(self, message: JobMessage) -> None:

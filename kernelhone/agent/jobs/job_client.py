@@ -112,7 +112,7 @@ class JobClient:
                 home = skill.parent
                 for file in home.rglob("*.md"):
                     files[f"skills/{home.resolve().name / file.relative_to(home)}"] = file.read_bytes()
-        model = {"model_host": transport.host, "is_openai": transport.is_openai} if transport else {}
+        model = {"model_host": transport.host, "prefers_responses": transport.prefers_responses} if transport else {}
         digest = cache.digest(self.base_digest, self._repo.name, self._settings.remote_repo)[:16]
         return JobPayload(digest=digest, files=files, python=workload_python()).model_copy(update=model)
 

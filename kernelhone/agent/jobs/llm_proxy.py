@@ -17,13 +17,14 @@ from kernelhone.redaction import redact_document
 
 Send = Callable[[JobMessage], None]
 _FORWARDED_OPTIONS = {"messages", "max_tokens", "max_completion_tokens", "temperature", "stream", "stream_options"}
+_FORWARDED_OPTIONS |= {"reasoning_effort", "input", "max_output_tokens", "reasoning", "include"}
 
 
 class ProxyClient:
     """The host's end of the proxy, which the job uses as its transport."""
 
-    def __init__(self, host: str, is_openai: bool, send: Send) -> None:
-        self.host, self.is_openai, self._send = host, is_openai, send
+    def __init__(self, host: str, prefers_responses: bool, send: Send) -> None:
+        self.host, self.prefers_responses, self._send = host, prefers_responses, send
         self._numbers = itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[ModelReply]] = {}
 
@@ -61,6 +62,11 @@ class ProxyServer:
             return
         self._active.add(message.number)
         request = {name: value for name, value in message.request.items() if name in _FORWARDED_OPTIONS}
+        # Any other kind of tool would be run by the server, at the user's cost.
+        if functions := [tool for tool in message.request.get("tools", []) if tool.get("type") == "function"]:
+            request["tools"] = functions
+        if "input" in request:
+            request["store"] = False
         threading.Thread(target=self._forward, args=(message.number, request), daemon=True).start()
 
     def _forward(self, number: int, request: dict[str, Any]) -> None:

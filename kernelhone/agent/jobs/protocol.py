@@ -29,7 +29,7 @@ class JobPayload(JobMessage):
     # The driver's Python. Where a command names it, the host uses its own.
     python: str
     model_host: str = ""
-    is_openai: bool = False
+    prefers_responses: bool = False
 
 
 class JobRequest(JobMessage):

@@ -1,15 +1,16 @@
 """Gets one reply from OpenAI or a compatible server."""
 
+import dataclasses
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from kernelhone import cancel
 from kernelhone.agent.llm import tokens
+from kernelhone.agent.llm.api import TOO_LONG, Api, Document, Prompt, Reply
 from kernelhone.agent.llm.capabilities import ServerCapabilities
 from kernelhone.agent.llm.errors import RequestFailure
+from kernelhone.agent.llm.token_budget import most_usage
 from kernelhone.agent.llm.transport import DirectTransport, Transport
 from kernelhone.conversations import Message, Usage
 from kernelhone.errors import ModelError
@@ -19,14 +20,7 @@ from kernelhone.settings import Settings
 MAX_TRIES = 6
 MAX_WAIT_S = 300
 FIRST_WAIT_S = 1.0
-_ENDINGS = {"length": "it was cut at the length limit", "content_filter": "the server's filter stopped it"}
-
-
-@dataclass
-class Reply:
-    text: str = ""
-    cut: str = ""
-    usage: Usage = Usage()  # noqa: RUF009 (it is frozen)
+Show = Callable[[str], None]
 
 
 class Client:
@@ -35,32 +29,46 @@ class Client:
     def __init__(self, settings: Settings, log: Callable[[str], None], transport: Transport | None = None) -> None:
         self._transport, self._settings, self._log = transport or DirectTransport(settings), settings, log
         self.host = self._transport.host
-        self._capabilities = ServerCapabilities.guess(self._transport.is_openai, settings.temperature)
+        self._capabilities = ServerCapabilities.guess(settings, self._transport.prefers_responses)
 
-    def complete(self, messages: list[Message], reply_tokens: int, show: Callable[[str], None] | None = None) -> Reply:
-        """Returns the model's reply. `show` is called with the text so far each time that it grows."""
-        wasted, tries = Usage(), 0
-        sent = [message.model_copy(update={"text": redact(message.text)}) for message in messages]
+    def complete(
+        self, prompt: Prompt, charge_lost: Callable[[Usage], None], show: Show | None = None
+    ) -> tuple[Message, Usage]:
+        """Returns the model's reply, and what it cost.
+
+        `charge_lost` gets the cost of each try that was billed and gave no reply, and may raise to prevent the next.
+        `show` gets the text so far each time that it grows.
+        """
+        prompt, tries = dataclasses.replace(prompt, messages=list(map(_redacted, prompt.messages))), 0
         while True:
-            request, reply = self._capabilities.request(sent, reply_tokens), Reply()
+            api, echo_key, reply = self._capabilities.api, self._capabilities.echo_key, Reply()
+            request = self._capabilities.request(prompt)
             try:
-                self._receive(request, reply, reply_tokens, show)
+                self._receive(api, request, reply, prompt.reply_tokens, show)
             except RequestFailure as failure:
-                if reply.text:
-                    wasted += _estimate(sent, reply.text)
-                is_bad_request = failure.status in (400, 422) and not failure.is_overflow
-                if is_bad_request and self._capabilities.learn(request, failure.words):
-                    continue
-                self._wait(failure, tries := tries + 1)
+                # The server may have reasoned unseen, and gone on to the limit after the connection was lost.
+                if reply.usage or reply.length or failure.may_be_billed:
+                    charge_lost(reply.usage or most_usage(prompt))
+                if not self._capabilities.learn(prompt, request, failure):
+                    self._wait(failure, tries := tries + 1)
                 continue
-            counted, least = reply.usage.prompt_tokens, sum(tokens.least(message.text) for message in sent)
-            if 0 < counted < least:
-                raise ModelError(
-                    f"{self.host} counted {counted} tokens in a prompt of {least} or more, so it cuts prompts short",
-                    "Give the server a longer context, or give its real one with --context-tokens.",
-                )
-            usage = reply.usage if counted else _estimate(sent, reply.text)
-            return Reply(redact(reply.text), reply.cut, usage + wasted)
+            message = Message(role="assistant", text=reply.text, cut=reply.cut, calls=[] if reply.cut else reply.calls)
+            message.echo = {echo_key: reply.echo} if echo_key and reply.echo and message.calls else {}
+            return _redacted(message), self._usage(prompt, reply, charge_lost)
+
+    def _usage(self, prompt: Prompt, reply: Reply, charge_lost: Callable[[Usage], None]) -> Usage:
+        if not (reply.usage and reply.usage.prompt_tokens):
+            said = tokens.size([Message(role="assistant", text=reply.text, calls=reply.calls)])
+            reply_tokens = prompt.reply_tokens if reply.cut else max(said, reply.length // 2)
+            return most_usage(dataclasses.replace(prompt, reply_tokens=reply_tokens))
+        least = sum(tokens.least(message.text) for message in prompt.messages)
+        if (counted := reply.usage.prompt_tokens) < least:
+            charge_lost(reply.usage)
+            raise ModelError(
+                f"{self.host} counted {counted} tokens in a prompt of {least} or more, so it cuts prompts short",
+                "Give the server a longer context, or give its real one with --context-tokens.",
+            )
+        return reply.usage
 
     def _wait(self, failure: RequestFailure, tries: int) -> None:
         """Waits before the next try, or raises if another try could not help."""
@@ -82,58 +90,33 @@ class Client:
             cancel.check()
             time.sleep(min(0.1, left_s))
 
-    def _receive(self, request: dict[str, Any], reply: Reply, limit: int, show: Callable[[str], None] | None) -> None:
-        ending, reasoning, start = None, "", time.monotonic()
+    def _receive(self, api: Api, request: Document, reply: Reply, limit: int, show: Show | None) -> None:
+        start = time.monotonic()
         for chunk in self._transport.chunks(request):
             cancel.check()
             if not isinstance(chunk, dict) or chunk.get("error") or chunk.get("object") == "error":
                 raise RequestFailure(None, chunk)
-            choice, part, usage = _parts(chunk)
-            if choice.get("error") or choice.get("finish_reason") == "error":
-                raise RequestFailure(None, choice)
-            reply.text += _text(part.get("content"))
-            reasoning += _text(part.get("reasoning_content") or part.get("reasoning"))
-            ending = choice.get("finish_reason") or ending or ("stop" if "message" in choice else None)
-            reply.usage = usage or reply.usage
-            if show and part.get("content"):
+            shown = reply.text
+            try:
+                api.read(chunk, reply)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                raise RequestFailure(None, "its answer is not a model's reply") from None
+            if show and reply.text != shown:
                 show(redact(reply.text))
             # No tokenizer packs this many characters into the limit.
-            if len(reply.text) + len(reasoning) > 8 * limit:
+            if reply.length > 8 * limit:
                 self._capabilities.limit_was_ignored(request)
-                ending = "length"
-                break
-            if not ending and time.monotonic() - start > self._settings.model_timeout:
+                reply.cut = TOO_LONG
+                return
+            if not reply.is_complete and time.monotonic() - start > self._settings.model_timeout:
                 reply.cut = "it took longer than `model_timeout`"
                 return
-        if not ending:
-            raise RequestFailure(None, "its answer is not a whole chat completion")
-        reply.cut = _ENDINGS.get(ending, "")
+        if not reply.is_complete:
+            raise RequestFailure(None, "its answer is not a whole reply")
 
 
-def _parts(chunk: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Usage | None]:
-    """Returns the chunk's first choice, that choice's message, and the chunk's token counts."""
-    try:
-        choice = (chunk.get("choices") or [{}])[0]
-        part = dict(choice.get("delta") or choice.get("message") or {})
-        return choice, part, _counted(chunk["usage"]) if chunk.get("usage") else None
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise RequestFailure(None, "its answer is not a chat completion") from None
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(_text(part.get("text")) for part in content if isinstance(part, dict))
-    return content if isinstance(content, str) else ""
-
-
-def _counted(usage: dict[str, Any]) -> Usage:
-    return Usage(
-        requests=1,
-        prompt_tokens=usage.get("prompt_tokens") or 0,
-        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        reply_tokens=usage.get("completion_tokens") or 0,
-    )
-
-
-def _estimate(messages: list[Message], text: str) -> Usage:
-    return Usage(requests=1, prompt_tokens=tokens.size(messages), reply_tokens=tokens.most(text), estimates=1)
+def _redacted(message: Message) -> Message:
+    calls = [call.model_copy(update={"arguments": redact(call.arguments)}) for call in message.calls]
+    clean = message.model_copy(update={"text": redact(message.text), "calls": calls})
+    # An echo repeats the reply's own words.
+    return clean if clean == message else clean.model_copy(update={"echo": {}})

@@ -1,38 +1,22 @@
-"""Reads a model's reply. Whatever a server was asked for, nothing is trusted until it has been validated here."""
+"""Reads the calls in the text of a model's reply, for servers that have no tool calls."""
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
-
-from pydantic import BaseModel, Field
 
 from kernelhone import limits
 from kernelhone.agent.proposers.edits_to_proposal import check_edit_count, validated, within_limits
-from kernelhone.agent.proposers.tools import ToolCall
-from kernelhone.conversations import Message
+from kernelhone.agent.proposers.tools.calls import MAX_CALLS_IN_A_REPLY, SubmitCall, read_call
+from kernelhone.conversations import Message, ToolCall
 from kernelhone.errors import DraftError
 from kernelhone.kernels.source.apply_edit import Edit
-from kernelhone.records import Record
 
-MAX_TOOL_CALLS = 4
+_ASKED = ("skill", "file", "search", "code", "probe", "counters", "note")
 _MAX_LABEL = 300
 _OPENING = re.compile(r"( {0,3})(`{3,}|~{3,})\s*([^`]*)")
 _PASSAGE = re.compile(r"^<{5,}[^\n]*\n(?>(.*?)^={5,}[ \t]*\n)(.*?)^>{5,}[^\n]*$", re.DOTALL | re.MULTILINE)
 _THOUGHT = re.compile(r"\A.*</(?:think|thinking|reasoning)>", re.DOTALL)
 _OPEN_THOUGHT = re.compile(r"\s*<(?:think|thinking|reasoning)>")
-
-
-class ModelProposal(BaseModel):
-    title: str = Field(min_length=1)
-    record: Record
-    restart: bool = False
-    edits: list[Edit] = []
-
-
-@dataclass
-class Stop:
-    why: str
 
 
 def without_reasoning(text: str) -> str:
@@ -85,18 +69,45 @@ def whole_text(reply: Message) -> str:
     return text
 
 
-def read_reply(reply: Message) -> ModelProposal | list[ToolCall] | Stop:
+def read_reply(reply: Message) -> list[ToolCall]:
+    """The calls that the reply makes. It raises `DraftError` unless all of them are valid."""
     text = whole_text(reply)
-    if (document := last_object(text, {"record", "ask", "stop"})) is None:
-        raise DraftError('the reply has no JSON block with "record", "ask" or "stop"')
-    if "record" in document:
-        proposal: ModelProposal = validated(ModelProposal, document | {"edits": _edits(text)}, "its JSON")
-        return proposal
-    if "ask" in document:
-        calls = document["ask"] if isinstance(document["ask"], list) else [document["ask"]]
-        found: list[ToolCall] = validated(list[ToolCall], calls[:MAX_TOOL_CALLS], '"ask"')
-        return found
-    return Stop(" ".join(str(document["stop"]).split())[:300])
+    if (document := last_object(text, {"record", "try", "tune", "submit", "ask", "stop"})) is None:
+        raise DraftError('the reply has no JSON block with "record", "try", "tune", "submit", "ask" or "stop"')
+    calls = [
+        ToolCall(id=f"call{number:05}", name=name, arguments=json.dumps(arguments))
+        for number, (name, arguments) in enumerate(_named_calls(document, text)[:MAX_CALLS_IN_A_REPLY])
+    ]
+    if not [read_call(call) for call in calls]:
+        raise DraftError("it asks for nothing")
+    return calls
+
+
+def _named_calls(document: dict[str, Any], text: str) -> list[tuple[str, Any]]:
+    def given(*keys: str) -> dict[str, Any]:
+        return {key: document[key] for key in keys if key in document}
+
+    if document.keys() & {"record", "try", "submit"}:
+        edits = given("restart") | {"edits": [edit.model_dump() for edit in _edits(text)]}
+        if document.get("try"):
+            hypothesis = [("hypothesis", given("title", "record"))] if "record" in document else []
+            return [*hypothesis, ("edit", edits)]
+        if not (edits["edits"] or document.get("submit")):
+            validated(SubmitCall, given("title", "record"), "its JSON")
+            raise DraftError("there is no edit: each needs a fenced block whose first line ends in file=PATH")
+        return [("submit", given("title", "record") | edits)]
+    if "tune" in document:
+        return [("tune", {})]
+    if "ask" not in document:
+        return [("stop", {"stop": str(document["stop"])})]
+    questions = document["ask"] if isinstance(document["ask"], list) else [document["ask"]]
+    return [(_asked_for(question), question) for question in questions]
+
+
+def _asked_for(question: Any) -> str:
+    if not (names := [name for name in _ASKED if isinstance(question, dict) and name in question]):
+        raise DraftError(f'each entry of "ask" needs one of the keys {", ".join(_ASKED)}')
+    return names[0]
 
 
 def _edits(text: str) -> list[Edit]:

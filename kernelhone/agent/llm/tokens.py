@@ -21,7 +21,13 @@ def least(text: str) -> int:
 
 
 def size(messages: list[Message]) -> int:
-    return sum(most(message.text) for message in messages)
+    return sum(most(message.text + "".join(call.arguments for call in message.calls)) for message in messages)
+
+
+def _stub(message: Message) -> Message:
+    """A server wants every call to keep its answer, so those lose only their contents."""
+    calls = [call.model_copy(update={"arguments": "{}"}) for call in message.calls]
+    return Message(role=message.role, text=message.stub, calls=calls, answers=message.answers)
 
 
 def fit(messages: list[Message], room: int) -> list[Message]:
@@ -30,15 +36,18 @@ def fit(messages: list[Message], room: int) -> list[Message]:
     Neighbouring messages of one role are joined, since some chat templates insist that the roles take turns.
     """
     kept = list(messages)
-    for index in sorted(range(len(kept)), key=lambda index: -kept[index].rank):
-        is_optional = kept[index].rank and index < len(kept) - 1
-        if is_optional and size(kept) > room:
-            kept[index] = Message(role=kept[index].role, text=kept[index].stub)
+    excess = size(kept) - room
+    for index in sorted(range(len(kept) - 1), key=lambda index: -kept[index].rank):
+        if kept[index].rank and excess > 0:
+            kept[index] = _stub(kept[index])
+            excess -= size([messages[index]]) - size([kept[index]])
     joined: list[Message] = []
     for message in kept:
         if not message.text and message.role != "assistant":
             continue
-        if joined and joined[-1].role == message.role:
+        if message.calls or message.role == "tool":
+            joined.append(message)
+        elif joined and joined[-1].role == message.role and not joined[-1].calls:
             joined[-1].text += "\n\n" + message.text
         else:
             joined.append(Message(role=message.role, text=message.text or "(no reply)"))

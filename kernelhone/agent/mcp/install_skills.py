@@ -12,7 +12,13 @@ from kernelhone.skills.loader import Skill
 def install(skills: list[Skill], folder: Path, force: bool) -> list[Path]:
     """Writes the skills and returns their paths. Unless `force` is set, a different file in the way stops them all."""
     files = {folder / skill.name / "SKILL.md": skill.file.read_bytes() for skill in skills}
-    files[folder / "kernelhone" / "SKILL.md"] = (render("skill", record_format=record_format()) + "\n").encode()
+    for skill in skills:
+        files |= {
+            folder / skill.name / "references" / name: file.read_bytes() for name, file in skill.references.items()
+        }
+    files[folder / "kernelhone" / "SKILL.md"] = (
+        render("skill", record_format=record_format(is_whole=True)) + "\n"
+    ).encode()
     try:
         for file, content in files.items():
             if not force and file.exists() and file.read_bytes() != content:

@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import threading
+import inspect
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,16 +12,17 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from kernelhone import cancel, storage
+from kernelhone import storage
 from kernelhone.agent import runs, single_file
-from kernelhone.agent.mcp.session import Session
+from kernelhone.agent.mcp.jobs import Job, Jobs
 from kernelhone.agent.prompts import render
 from kernelhone.agent.proposers import prompt_context
-from kernelhone.agent.proposers.tools import SkillCall, ToolCall, read_skill
+from kernelhone.agent.proposers.tools import calls
+from kernelhone.agent.proposers.tools.reading import read_skill
+from kernelhone.agent.session import Session
 from kernelhone.errors import InputError
 from kernelhone.kernels.source.apply_edit import Edit
 from kernelhone.publish.summary import render_report, render_summary
-from kernelhone.records import Record
 from kernelhone.redaction import redact
 from kernelhone.settings import load_settings
 from kernelhone.skills.loader import listing, read_skills
@@ -41,17 +41,16 @@ def _as_tool_error() -> Iterator[None]:
 
 
 class Tools:
-    """The server's tools, whose docstrings the agent reads. One thread does all the work, so calls take turns."""
+    """The server's tools, whose docstrings the agent reads."""
 
     def __init__(self, folder: Path, command: list[str], flags: dict[str, Any]) -> None:
         self._folder, self._command, self._flags = folder, command, flags
         self._all_skills = read_skills(load_settings(single_file.root(folder), flags).skills)
         self._open_session: Session | None = None
-        self._thread = ThreadPoolExecutor(1)
-        self._cancellations: set[threading.Event] = set()
+        self._jobs = Jobs()
 
     async def profile(self, context: Context, command: list[str] | None = None, sites: list[str] | None = None) -> str:
-        """Start a run: execute the workload's command, and rank its Triton sites. It ends the run before it.
+        """Start a run: execute the workload's command, and rank its sites. It ends the run before it.
 
         `command` is a list of words, needed unless the server was given one. `sites` names functions as [FILE:]NAME to
         work on alone, such as a caller whose operations you want to fuse.
@@ -61,7 +60,9 @@ class Tools:
             self._end_run()
             flags = self._flags | {"site": sites}
             self._open_session = Session(runs.Request("optimize", self._folder, command or self._command, flags), log)
-            return self._open_session.overview()
+            # A client would cut these short in a tool's description.
+            how_to_work = [render("rules"), render("edits"), prompt_context.record_format()]
+            return "\n\n".join([self._open_session.overview(), *how_to_work])
 
         return await self._run(context, work)
 
@@ -69,27 +70,63 @@ class Tools:
         """A site's source with every win so far, its calls, compiled resources and limits, and what was tried."""
         return await self._run(context, lambda log: self._session(log).evidence(site))
 
-    async def skills(self, name: str | None = None) -> str:
-        """Read a skill on making Triton kernels faster, or with no name, list them."""
+    async def skills(self, name: str | None = None, reference: str = "") -> str:
+        """Read a skill on making Triton kernels faster or one of its references, or with no name, list the skills."""
         with _as_tool_error():
-            return read_skill(self._all_skills, SkillCall(skill=name)) if name else listing(self._all_skills)
+            if not name:
+                return listing(self._all_skills)
+            return read_skill(self._all_skills, calls.SkillCall(skill=name, reference=reference))
 
-    async def ask(self, context: Context, site: SiteName, ask: ToolCall, candidate: int | None = None) -> str:
-        """See a kernel's generated code or a file, or run, check and time a call with other sizes, values or strides.
+    async def ask(self, context: Context, site: SiteName, ask: calls.Question, candidate: int | None = None) -> str:
+        """See generated code, hardware counters, time by source line or a file, or check and time another input.
 
-        It is about the site with every win so far, or about that candidate.
+        It is about your draft, which at first is the site with every win so far, or about that candidate.
         """
-        return await self._run(context, lambda log: self._session(log).ask(site, ask, candidate))
+        return await self._run(context, lambda log: self._session(log).step(site, ask, candidate=candidate))
+
+    async def edit(
+        self,
+        context: Context,
+        site: SiteName,
+        edits: list[Edit],
+        hypothesis: calls.HypothesisCall | None = None,
+        restart: bool = False,
+    ) -> str:
+        steps: list[calls.Step] = [hypothesis] if hypothesis else []
+        steps.append(calls.EditCall(edits=edits, restart=restart))
+        return await self._run(context, lambda log: self._session(log).step(site, *steps))
+
+    async def tune(self, context: Context, site: SiteName) -> str:
+        return await self._run(context, lambda log: self._session(log).step(site, calls.TuneCall()))
 
     async def submit(
-        self, context: Context, site: SiteName, title: str, record: Record, edits: list[Edit], on: int | None = None
+        self,
+        context: Context,
+        site: SiteName,
+        title: str = "",
+        record: calls.Hypothesis | None = None,
+        edits: list[Edit] | None = None,
+        on: int | None = None,
     ) -> str:
-        """Have a candidate tuned, checked and microbenchmarked. Later candidates start from the source of a win.
+        """Have your draft tuned, checked and microbenchmarked by the judge. Later work starts from a win's source.
 
-        An edit with `old` replaces that passage, which must occur once. Without, `new` holds whole definitions and
-        imports, each replacing the one of its name. With `on`, the edits apply to that earlier candidate's source.
+        In place of the draft, you may give a `title`, a `record` and `edits` as `edit` takes them. They apply to the
+        source with every win so far or, with `on`, to that earlier candidate's source. The record's `falsifier` states
+        a bad outcome: the candidate is rejected if it holds.
         """
-        return await self._run(context, lambda log: self._session(log).submit(site, title, record, edits, on))
+        call = calls.SubmitCall(title=title, record=record, edits=edits or [])
+        return await self._run(context, lambda log: self._session(log).submit(site, call, on))
+
+    async def wait(self, context: Context, handle: int | None = None) -> str:
+        """Wait for the result of a call that was still running, or that you did not see. The default is the latest."""
+        with _as_tool_error():
+            return await self._outcome(context, self._jobs.find(handle))
+
+    async def cancel(self, context: Context, handle: int | None = None) -> str:
+        """Stop a call that is still running. Stopping `submit` drops only that candidate."""
+        with _as_tool_error():
+            (job := self._jobs.find(handle)).cancelled.set()
+            return await self._outcome(context, job)
 
     async def verdict(self, context: Context) -> str:
         """End the run: time the wins together, end to end, and give the verdict and the patch's path."""
@@ -106,9 +143,7 @@ class Tools:
             return redact(await asyncio.to_thread(lambda: render_report(single_file.find(self._folder, run))))
 
     def close(self) -> None:
-        for cancelled in list(self._cancellations):
-            cancelled.set()
-        self._thread.submit(self._end_run).result()
+        self._jobs.close(self._end_run)
 
     def _end_run(self) -> None:
         if self._open_session:
@@ -122,40 +157,28 @@ class Tools:
         return self._open_session
 
     async def _run(self, context: Context, work: Callable[[runs.Log], str]) -> str:
-        loop, cancelled, lines = asyncio.get_running_loop(), threading.Event(), asyncio.Queue[str | None]()
+        def in_thread(log: runs.Log) -> str:
+            with _as_tool_error():
+                return work(log)
 
-        def tell(line: str | None) -> None:
-            if not cancelled.is_set():
-                loop.call_soon_threadsafe(lines.put_nowait, line)
+        return await self._outcome(context, self._jobs.start(in_thread))
 
-        def in_thread() -> str:
-            try:
-                with cancel.when(cancelled), _as_tool_error():
-                    cancel.check()
-                    return redact(work(tell))
-            finally:
-                tell(None)
-
-        self._cancellations.add(cancelled)
-        future, steps = self._thread.submit(in_thread), 0
-        try:
-            while (line := await lines.get()) is not None:
-                await context.report_progress(steps := steps + 1, message=redact(line.strip()))
-            return await asyncio.wrap_future(future)
-        finally:
-            cancelled.set()
-            self._cancellations.discard(cancelled)
+    async def _outcome(self, context: Context, job: Job) -> str:
+        return redact(
+            await self._jobs.outcome(job, lambda step, line: context.report_progress(step, message=redact(line)))
+        )
 
 
 def serve(folder: Path, command: list[str], flags: dict[str, Any]) -> None:
     tools = Tools(folder.resolve(), command, flags)
     server = MCPServer("kernelhone", instructions=render("mcp"), log_level="WARNING")
-    how_to_submit = "\n\n".join([str(Tools.submit.__doc__), render("edits"), prompt_context.record_format()])
-    server.add_tool(tools.profile, structured_output=False)
-    for reader in (tools.evidence, tools.skills, tools.ask, tools.ledger):
+    how_to_edit = f"{inspect.getdoc(calls.EditCall)} The first edit of each idea needs a `hypothesis`."
+    server.add_tool(tools.edit, description=how_to_edit, structured_output=False)
+    server.add_tool(tools.tune, description=calls.TuneCall.__doc__, structured_output=False)
+    for tool in (tools.profile, tools.submit, tools.verdict, tools.cancel):
+        server.add_tool(tool, structured_output=False)
+    for reader in (tools.evidence, tools.skills, tools.ask, tools.wait, tools.ledger):
         server.add_tool(reader, annotations=_READS, structured_output=False)
-    server.add_tool(tools.submit, description=how_to_submit, structured_output=False)
-    server.add_tool(tools.verdict, structured_output=False)
     try:
         server.run()
     finally:

@@ -96,23 +96,32 @@ def check_edit_count(count: int) -> None:
         raise DraftError(f"there are more than {limits.MAX_EDITS} edits")
 
 
-def proposal_from(
-    context: ProposalContext, view: View, edits: list[Edit], title: str, record: Record, origin: Origin
-) -> Proposal:
-    if not edits:
-        raise DraftError("there is no edit: each needs a fenced block whose first line ends in file=PATH")
+def with_edits(context: ProposalContext, view: View, edits: list[Edit]) -> View:
+    """The view after those edits, and with the wins that came since."""
     check_edit_count(len(edits))
     with within_limits("the edits' text"):
         limits.check_size(sum(len(edit.old) + len(edit.new) for edit in edits), limits.MAX_DOCUMENT_BYTES)
-    check_record(record)
     code, draft = context.site_view.code, dict(view.sources)
     for edit in edits:
         file = path_in_repo(code, edit.file)
         draft[file] = apply_edit.apply(edit, Codebase(code.base, draft).content(file))
         with within_limits(f"the edited {file}"):
             limits.check_source(file, draft[file])
-    draft = _with_later_wins(context, draft, view.after)
-    sources = {file: content for file, content in markers.settled(draft).items() if content != code.content(file)}
+    return View(_with_later_wins(context, draft, view.after), context.reader.candidate_count())
+
+
+def changed_files(context: ProposalContext, draft: Sources) -> Sources:
+    """The draft's files that differ from the current best's, with each `tune` marker at its first number."""
+    code = context.site_view.code
+    return {file: content for file, content in markers.settled(draft).items() if content != code.content(file)}
+
+
+def proposal_from(
+    context: ProposalContext, view: View, edits: list[Edit], title: str, record: Record, origin: Origin
+) -> Proposal:
+    check_record(record)
+    code, draft = context.site_view.code, with_edits(context, view, edits).sources
+    sources = changed_files(context, draft)
     if _meaning(code, sources) == _meaning(code, {file: code.content(file) for file in sources}):
         raise DraftError("it changes no code")
     if duplicate := _find_duplicate(context, draft, record):

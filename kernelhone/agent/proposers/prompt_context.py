@@ -1,36 +1,52 @@
 """What a model or an outside agent is told of a site. What never changes comes first, so that a server can cache it."""
 
 import ast
+import contextlib
 from collections import defaultdict
 from typing import Any, get_args
 
+from kernelhone.agent import memory
 from kernelhone.agent.prompts import render
 from kernelhone.agent.proposers.base import ProposalContext
-from kernelhone.conversations import Message
+from kernelhone.conversations import Conversation, Message
+from kernelhone.errors import SandboxError
 from kernelhone.evidence import Capture, Launch, Layout, Symbol, Values
+from kernelhone.kernels.domain.description import describe_tensor
 from kernelhone.kernels.measure.input_generation import spread
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.kernels.source.module import decode, is_launch, span
+from kernelhone.kernels.source.module import decode, is_launch, last_name, span
+from kernelhone.publish.diagnosis import why_slow
 from kernelhone.records import Candidate, Invariant, Metric
 from kernelhone.redaction import redact
 from kernelhone.settings import Settings
 from kernelhone.skills.loader import FIRST, Skill
 
 _MAX_CALLS = 3
+_PROTOCOL_POSITION = 2
+_MAX_CALLERS, _LINES_AROUND_A_CALL = 4, 4
+_MAX_OPERATIONS = 15
 
 
-def record_format() -> str:
-    return render("record", metrics=get_args(Metric), invariants=get_args(Invariant))
+def record_format(is_whole: bool = False) -> str:
+    """How to write a record: its hypothesis alone, or all its fields as `verify --record` takes them."""
+    return render("record", is_whole=is_whole, metrics=get_args(Metric), invariants=get_args(Invariant))
 
 
-def opening(context: ProposalContext, settings: Settings, all_skills: list[Skill]) -> list[Message]:
-    """The messages that begin a conversation. In a short context, those of the highest `rank` are dropped first."""
+def _protocol(uses_tools: bool) -> Message:
+    if uses_tools:
+        return Message(role="system", text=render("method"))
     protocol = render("protocol", values=get_args(Values), layouts=get_args(Layout))
-    messages = [
-        Message(role="system", text=render("role")),
-        Message(role="system", text=render("rules"), rank=1),
-        Message(role="system", text=f"{protocol}\n\n{record_format()}"),
-    ]
+    return Message(role="system", text=f"{protocol}\n\n{record_format()}")
+
+
+def use_text_protocol(conversation: Conversation) -> None:
+    conversation.uses_tools, conversation.messages[_PROTOCOL_POSITION] = False, _protocol(uses_tools=False)
+
+
+def opening(context: ProposalContext, settings: Settings, all_skills: list[Skill], uses_tools: bool) -> list[Message]:
+    """The messages that begin a conversation. In a short context, those of the highest `rank` are dropped first."""
+    messages = [Message(role="system", text=render("role")), Message(role="system", text=render("rules"), rank=1)]
+    messages.insert(_PROTOCOL_POSITION, _protocol(uses_tools))
     if settings.model_skills:
         messages.append(Message(role="system", text=render("all_skills", skills=all_skills), rank=3))
         messages += [
@@ -46,6 +62,8 @@ def opening(context: ProposalContext, settings: Settings, all_skills: list[Skill
         *messages,
         *source(context),
         Message(role="user", text=evidence(context, settings)),
+        Message(role="user", text=callers(context), rank=6),
+        Message(role="user", text=lessons(context, settings), rank=6),
         Message(role="user", text=tried, rank=3),
     ]
 
@@ -107,14 +125,68 @@ def _shared(context: ProposalContext) -> list[Symbol]:
     ]
 
 
+def callers(context: ProposalContext) -> str:
+    """The lines around each use of the site, which show what is done with its inputs and results."""
+    code, root = context.site_view.code, context.site_view.site.root
+    excerpts = {}
+    for user in sorted(code.users(root) - code.reach([root]), key=str):
+        source, lines = code[user.file], decode(code.content(user.file), user.file).split("\n")
+        nodes = (node for statement in source.symbols.get(user.name, []) for node in ast.walk(statement))
+        if line := next(
+            (node.lineno for node in nodes if isinstance(node, ast.expr) and last_name(node) == root.name), 0
+        ):
+            around = lines[max(0, line - 1 - _LINES_AROUND_A_CALL) : line + _LINES_AROUND_A_CALL]
+            excerpts[f"{user.file}:{line}"] = redact("\n".join(around).rstrip())
+    return render("uses", excerpts=list(excerpts.items())[:_MAX_CALLERS], count=len(excerpts))
+
+
+def lessons(context: ProposalContext, settings: Settings) -> str:
+    view = context.site_view
+    found = memory.recall(context.reader.repo, view.device, view.site, Codebase(view.code.base), settings)
+    return render("lessons", lessons=found)
+
+
+def evidence_fields(context: ProposalContext) -> dict[str, Any]:
+    """The fields of a record that say what was measured and how it is checked, which no author need write."""
+    site, device = context.site_view.site, context.profile.device
+    launches = context.site_view.launches[site.captures[0].id]
+    grids = dict.fromkeys(f"`{launch.kernel.name}` runs {launch.programs} programs" for launch in launches)
+    return {
+        "observed_mapping": f"{why_slow(site, context.profile) or '; '.join(grids) or 'It is eager PyTorch'}.",
+        "evidence_scope": f"`{site.root.name}` on {site.captures[0]}; {device.name}, Triton {device.triton_version}.",
+        "degrees_of_freedom": ["The site's kernels and host code"],
+        "verification": ["the input domain against the original", "a microbenchmark", "the workload end to end"],
+    }
+
+
+def _arguments(capture: Capture) -> list[str]:
+    """Each tensor of the call with its strides and the values that it was seen to hold."""
+    described = []
+    for domain, tensor in zip(capture.domains, capture.tensors, strict=False):
+        facts = [
+            f"strides {tensor.strides}",
+            *describe_tensor(domain),
+            *(["requires_grad"] if domain.requires_grad else []),
+        ]
+        described.append(f"`{domain.name}`: {tensor}, {', '.join(facts)}")
+    return described or list(map(str, capture.tensors))
+
+
 def describe_launch(launch: Launch) -> str:
     return render("launch", launch=launch)
 
 
 def evidence(context: ProposalContext, settings: Settings) -> str:
     site, profile = context.site_view.site, context.profile
-    calls: list[tuple[Capture, Any]] = [
-        (capture, list(dict.fromkeys(map(describe_launch, context.site_view.launches[capture.id]))))
+    operations = []
+    with contextlib.suppress(SandboxError):
+        operations = context.tester.operation_times()[:_MAX_OPERATIONS] if profile.device.can_time else []
+    calls = [
+        (
+            capture,
+            _arguments(capture),
+            list(dict.fromkeys(map(describe_launch, context.site_view.launches[capture.id]))),
+        )
         for capture in site.captures[:_MAX_CALLS]
     ]
     kernels = [kernel for kernel in profile.kernels if Symbol(file=kernel.file, name=kernel.name) in site.kernels]
@@ -123,6 +195,8 @@ def evidence(context: ProposalContext, settings: Settings) -> str:
         site=site,
         profile=profile,
         calls=calls,
+        operations=operations,
+        diagnosis=why_slow(site, profile),
         kernels=kernels,
         shared=_shared(context),
         spread=list(dict.fromkeys(str(probe).partition(", ")[2] for probe in spread(site, settings.shapes))),

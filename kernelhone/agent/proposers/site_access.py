@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from kernelhone.agent.tune_candidate import CandidateTuner
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
 from kernelhone.evals.judge.checks.memory import max_growth_bytes
 from kernelhone.evidence import Probe, Profile
 from kernelhone.kernels.launch.site_view import SiteView
-from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
 from kernelhone.kernels.measure.worker_pool import Version, WorkerPool, call_of
 from kernelhone.kernels.rewrites.change import Change, Config
 from kernelhone.kernels.tuning.evaluate import Evaluator, Variant
@@ -16,10 +15,8 @@ from kernelhone.kernels.tuning.guard_selection import GuardSelection, Tuned
 from kernelhone.kernels.tuning.quick_check import QuickCheck
 from kernelhone.kernels.tuning.search import Search
 from kernelhone.ledger import Ledger, Run, Sources
-from kernelhone.records import Candidate
-from kernelhone.sandbox.protocol import Compilation, Outcome
-
-_TIMING_TURNS = 2
+from kernelhone.records import Candidate, Origin, Record
+from kernelhone.sandbox.protocol import OperationTime, Outcome
 
 
 class SourceReader:
@@ -55,44 +52,35 @@ class SourceReader:
 
 
 class SiteTester:
-    """Compiles, checks and times versions of one site. Where `candidate` is None, it uses the current best."""
+    """Compiles, checks and times versions of one site."""
 
     def __init__(
         self,
         site_view: SiteView,
         profile: Profile,
         run: Run,
-        reader: SourceReader,
         workers: WorkerPool,
         current_best: Version,
         out_of_time: Callable[[], bool],
     ) -> None:
         self._site_view, self._site, self._profile, self._run = site_view, site_view.site, profile, run
-        self._reader, self._workers, self._current_best = reader, workers, current_best
+        self._workers, self._current_best = workers, current_best
         self.out_of_time = out_of_time
 
-    def compile(self, probes: list[Probe], candidate: Candidate | None, sass: bool = False) -> list[Compilation]:
-        compiler = self._version(candidate).compiler
-        return compiler.compile([(call_of(self._site, probe), None) for probe in probes], describe=True, sass=sass)
+    def case(self, edited: Sources, record: Record | None) -> GateInput:
+        """Those edits to the current best as the judge's checks take them, though they are no candidate yet."""
+        origin, run = Origin(proposer="a draft", move=""), self._run
+        draft = Candidate(number=0, site=self._site.id, title="", origin=origin, record=record, diff="", files={})
+        base = self._site_view.code.base
+        return GateInput(draft, edited, self._current_best.sources, base, self._profile, run.settings, self._workers)
 
-    def why_undefined(self, probe: Probe) -> str | None:
-        """Why the original code is not well defined on the probe, if it is not."""
-        return self._workers.baseline.runner.expect(call_of(self._site, probe)).undefined
+    def tune(self, case: GateInput, draft: Sources) -> tuple[Sources, str]:
+        """The files that tuning changes in the draft, and a description of what it did."""
+        return CandidateTuner(case, self.out_of_time, self._run.screening).tune(draft)
 
-    def check(self, probe: Probe, candidate: Candidate) -> ProbeFailure | None:
-        """Compares the candidate's results on the probe with those of the original code."""
-        sources, base = self._reader.as_judged(candidate), self._site_view.code.base
-        case = GateInput(candidate, sources, {}, base, self._profile, self._run.settings, self._workers)
-        return Checker(case).check(self._site, probe, self._version(candidate).runner.run)
-
-    def time_us(self, probe: Probe, candidate: Candidate | None) -> tuple[float, float | None]:
-        """The time of the current best, and that of the candidate unless the two are the same."""
-        versions = [self._current_best]
-        if (version := self._version(candidate)) is not self._current_best:
-            versions.append(version)
-        timed = [TimedVariant(version.runner) for version in versions]
-        time_interleaved(call_of(self._site, probe), timed, _TIMING_TURNS)
-        return timed[0].median_us, timed[1].median_us if len(timed) > 1 else None
+    def operation_times(self) -> list[OperationTime]:
+        """The tensor operations of the heaviest call that take time on the GPU, the longest first."""
+        return self._current_best.runner.operation_times(call_of(self._site, Probe(capture=self._site.captures[0].id)))
 
     def search(
         self, tried: dict[Change, list[Variant[Change]]], rules_out: Callable[[Change, Config], bool]
@@ -119,8 +107,3 @@ class SiteTester:
     def run_script(self, name: str, files: Sources) -> Outcome:
         """Runs a script with the workload's Python, in a workspace that also holds those files."""
         return self._workers.executor.check([self._profile.interpreter.executable, name], files)
-
-    def _version(self, candidate: Candidate | None) -> Version:
-        if candidate and (sources := self._reader.as_judged(candidate)) != self._current_best.sources:
-            return self._workers.candidate(sources)
-        return self._current_best

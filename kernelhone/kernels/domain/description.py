@@ -23,7 +23,7 @@ _KINDS = {
 }
 
 
-def _tensor(tensor: TensorDomain) -> list[str]:
+def describe_tensor(tensor: TensorDomain) -> list[str]:
     parts = [_KINDS.get(tensor.kind, tensor.kind)]
     if tensor.bound:
         parts[0] += f" within {'×'.join(map(str, tensor.bound))}"
@@ -38,7 +38,7 @@ def _passed(name: str, probe: Probe) -> str:
 
 def describe(capture: Capture, domain: Domain) -> dict[str, str]:
     """What each argument may be, and then the sizes and the dtypes."""
-    parts = {tensor.name: _tensor(tensor) for tensor in capture.domains}
+    parts = {tensor.name: describe_tensor(tensor) for tensor in capture.domains}
     for label, indices in (("may hold -inf", domain.maskable), ("may hold NaN", domain.takes_nan)):
         for index in indices:
             parts[capture.domains[index].name].append(label)

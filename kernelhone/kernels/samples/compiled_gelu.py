@@ -32,7 +32,7 @@ def mlp(x: Tensor, up: Tensor, bias: Tensor, down: Tensor) -> Tensor:
 
 
 def main() -> None:
-    device, tokens, width, steps = ("cuda", 65536, 512, 300) if torch.cuda.is_available() else ("cpu", 6, 25, 2)
+    device, tokens, width, steps = ("cuda", 65536, 512, 300) if torch.cuda.is_available() else ("cpu", 6, 24, 2)
     torch.manual_seed(0)
     shapes = [(tokens, width), (width, 4 * width), (4 * width,), (4 * width, width)]
     x, up, bias, down = (torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes)

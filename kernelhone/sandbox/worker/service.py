@@ -265,6 +265,10 @@ class Service:
         hot_swap.activate(None)
         return timing.cost(self._replay(call).prepare)
 
+    def operation_times(self, call: Document) -> list[Document]:
+        hot_swap.activate(None)
+        return timing.operation_times(self._replay(call).prepare)
+
     def peak_bytes(self, call: Document, variant: str | None) -> int:
         hot_swap.activate(variant)
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)

@@ -1,15 +1,20 @@
+import json
 import socket
+import time
 
 import pytest
 
 from kernelhone.agent.llm import client, transport
+from kernelhone.agent.llm.api import Prompt
+from kernelhone.agent.llm.errors import NoToolsError
 from kernelhone.agent.llm.parsing import read_reply
 from kernelhone.conversations import Message
 from kernelhone.errors import DraftError, InputError, ModelError
 from kernelhone.settings import Settings
-from tests.models import KEY, STOP, Raw, candidate, completion, delta, error
+from tests.models import KEY, STOP, Calls, Raw, candidate, completion, delta, error
 
 PROMPT = [Message(role="system", text="Be brief."), Message(role="user", text="Say a word. " * 50)]
+TOOLS = [{"name": "look", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}]
 
 
 @pytest.fixture
@@ -18,22 +23,126 @@ def logged():
 
 
 @pytest.fixture
-def ask(server, logged, monkeypatch):
+def costs():
+    """What each try that gave no reply was charged, and last what the reply cost."""
+    return []
+
+
+@pytest.fixture
+def ask(server, logged, costs, monkeypatch):
     monkeypatch.setattr(client, "FIRST_WAIT_S", 0.001)
 
-    def ask(*script, **settings):
+    def ask(*script, messages=PROMPT, tools=(), **settings):
         server.script += script
-        return client.Client(Settings(model="m", **settings), logged.append).complete(PROMPT, 1000)
+        prompt = Prompt(messages, 1000, list(tools))
+        reply, usage = client.Client(Settings(model="m", **settings), logged.append).complete(prompt, costs.append)
+        costs.append(usage)
+        return reply
 
     return ask
 
 
-def test_reply_is_streamed_and_counted(ask, server):
+@pytest.fixture(params=["chat/completions", "responses"])
+def api(request, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.variables['OPENAI_BASE_URL']}/{request.param}")
+    return request.param
+
+
+def test_reply_is_streamed_and_counted(ask, server, costs, api):
     reply = ask("A long enough reply to come in more than one piece of the stream.")
-    assert (reply.text[-7:], reply.cut, reply.usage.cached_tokens, reply.usage.estimates) == ("stream.", "", 7, 0)
-    assert server.keys == {f"Bearer {KEY}"}
-    assert set(server.requests[0]) == {"model", "messages", "max_tokens", "stream", "stream_options"}
-    assert [message["role"] for message in server.requests[0]["messages"]] == ["system", "user"]
+    assert (reply.text[-7:], reply.cut, costs[0].cached_tokens, costs[0].estimates) == ("stream.", "", 7, 0)
+    assert (server.keys, server.paths) == ({f"Bearer {KEY}"}, [f"/v1/{api}"])
+    sent = server.requests[0]
+    assert [message["role"] for message in sent.pop("messages", None) or sent.pop("input")] == ["system", "user"]
+    assert sent == {"model": "m", "stream": True} | (
+        {"store": False, "max_output_tokens": 1000, "reasoning": {"effort": "high"}}
+        if api == "responses"
+        else {"max_tokens": 1000, "stream_options": {"include_usage": True}, "reasoning_effort": "high"}
+    )
+
+
+def test_calls_go_back_with_what_the_server_wants_of_them(ask, server, api):
+    reply = ask(Calls(("look", {"at": "x" * 100}), ("look", {})), tools=TOOLS)
+    assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [
+        ("look", {"at": "x" * 100}),
+        ("look", {}),
+    ]
+    messages = [*PROMPT, reply, *(Message(role="tool", text="seen", answers=call.id) for call in reply.calls)]
+    ask(error(400, "The encrypted content could not be verified"), "done", messages=messages, tools=TOOLS)
+    echo = "'encrypted_content': 'thought 1'" if api == "responses" else "'extra_content': {'signature': 1}"
+    assert [echo in str(request) for request in server.requests] == [False, True, False]
+
+
+@pytest.mark.parametrize("index", [{}, {"index": 0}])
+def test_whole_calls_without_their_own_index_stay_apart(ask, index):
+    pieces = [index | {"id": name, "function": {"name": "look", "arguments": "{}"}} for name in "ab"]
+    events = [{"choices": [{"delta": {"tool_calls": [piece]}}]} for piece in pieces]
+    reply = ask(Raw(200, [*events, delta("", "stop")]), tools=TOOLS)
+    assert [(call.id, call.arguments) for call in reply.calls] == [("a", "{}"), ("b", "{}")]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(
+            400, "Function tools with reasoning_effort are not supported in /v1/chat/completions. Use /v1/responses."
+        ),
+        error(404, "This model is only supported in v1/responses and not in v1/chat/completions."),
+    ],
+)
+def test_model_that_needs_the_responses_api_gets_it_unasked(ask, server, refusal):
+    assert ask(refusal, "hi", tools=TOOLS).text == "hi"
+    assert server.paths == ["/v1/chat/completions", "/v1/responses"]
+    assert server.requests[1]["reasoning"] == {"effort": "high"} and server.requests[1]["tools"][0]["name"] == "look"
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, "m does not support tools"),
+        error(404, "No endpoints found that support tool use"),
+        error(500, "tools param requires --jinja flag"),
+    ],
+)
+def test_server_without_tools_is_told_from_a_broken_one(ask, refusal):
+    with pytest.raises(NoToolsError):
+        ask(refusal, tools=TOOLS)
+
+
+def test_address_of_an_azure_deployment_works_as_it_is_shown(ask, server, monkeypatch):
+    path = "/openai/deployments/ours/chat/completions?api-version=2025-04-01-preview"
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}{path}")
+    ask(error(400, "The chatCompletion operation does not work with this model", "OperationNotSupported"), "hi")
+    assert server.paths == [path, "/openai/responses?api-version=2025-04-01-preview"]
+    assert KEY in server.keys.pop()
+
+
+def gemini_quota(quota):
+    details = [{"violations": [{"quotaId": f"GenerateRequests{quota}PerProjectPerModel"}]}, {"retryDelay": "0.01s"}]
+    message = "You exceeded your current quota, please check your plan and billing details."
+    return Raw(429, [{"error": {"code": 429, "message": message, "status": "RESOURCE_EXHAUSTED", "details": details}}])
+
+
+def test_reasoning_and_cache_writes_are_counted_and_priced(ask, costs):
+    details = {"cached_tokens": 100, "cache_write_tokens": 800}
+    usage = {"prompt_tokens": 1000, "completion_tokens": 5, "total_tokens": 1905, "prompt_tokens_details": details}
+    ask(completion("hi", usage=usage))
+    assert costs[0].reply_tokens == 905
+    assert costs[0].cost(Settings(input_price=1e6, cached_price=0, output_price=0)) == 100 + 800 * 1.25
+
+
+@pytest.mark.parametrize(
+    ("failure", "is_billed"),
+    [
+        (Raw(200, [delta("Half a ")]), True),
+        (lambda request: time.sleep(1) or "late", True),
+        (error(504, "gateway timeout"), True),
+        (error(503, "overloaded"), False),
+    ],
+)
+def test_lost_request_counts_as_the_most_that_it_can_have_cost(ask, costs, failure, is_billed):
+    ask(failure, "whole", model_timeout=0.5)
+    assert [usage.reply_tokens for usage in costs[:-1]] == ([1000] if is_billed else [])
 
 
 def test_refused_max_tokens_is_replaced_and_never_sent_with_the_other(ask, server):
@@ -46,7 +155,7 @@ def test_refused_max_tokens_is_replaced_and_never_sent_with_the_other(ask, serve
     ]
 
 
-@pytest.mark.parametrize("option", ["temperature", "stream_options", "stream"])
+@pytest.mark.parametrize("option", ["temperature", "reasoning_effort", "stream_options", "stream"])
 def test_refused_option_is_left_out(ask, server, option):
     assert ask(error(400, f"'{option}' is not supported"), completion("hi"), temperature=0.5).text == "hi"
     assert [option in request for request in server.requests] == [True, False]
@@ -71,6 +180,7 @@ def test_ignored_limit_is_enforced_here(ask):
     "failure",
     [
         error(429, "Rate limit reached", "rate_limit_exceeded"),
+        gemini_quota("PerMinute"),
         error(500, "oops"),
         Raw(503, b"<html>Bad gateway</html>"),
         Raw(200, {"error": {"message": "overloaded", "code": 502}}),
@@ -100,6 +210,7 @@ def test_retry_after_is_honoured(ask, logged, monkeypatch):
     ("failure", "words"),
     [
         (error(429, "You exceeded your current quota", "insufficient_quota"), "no quota or credit"),
+        (gemini_quota("PerDay"), "no quota or credit"),
         (error(402, "Payment required"), "no quota or credit"),
         (Raw(200, {"error": {"message": "pay up", "code": 402}}), "no quota or credit"),
         (error(401, f"Incorrect API key provided: {KEY}"), "Check OPENAI_API_KEY"),
@@ -138,7 +249,7 @@ def test_closed_port_is_named(ask, monkeypatch):
         (completion(candidate("a", "b"), "length"), "cut at the length limit"),
         (completion(candidate("a", "b")[:-5]), "never closed"),
         (completion("Just use bigger blocks!"), "no JSON block"),
-        (completion('```json\n{"title": "t", "record": {"new_cost": 3}}\n```'), "record.observed_mapping"),
+        (completion('```json\n{"submit": true, "record": {"new_cost": 3}}\n```'), "record.bad_relation"),
     ],
 )
 def test_poor_reply_is_refused(ask, response, words):
@@ -147,8 +258,9 @@ def test_poor_reply_is_refused(ask, response, words):
         read_reply(Message(role="assistant", text=reply.text, cut=reply.cut))
 
 
-def test_server_that_counts_nothing_gets_an_estimate(ask):
-    usage = ask(completion("hi")).usage
+def test_server_that_counts_nothing_gets_an_estimate(ask, costs):
+    ask(completion("hi"))
+    (usage,) = costs
     assert usage.estimates == 1 and usage.prompt_tokens > 150
 
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from kernelhone.agent.llm import tokens
+from kernelhone.agent.llm.api import Prompt
 from kernelhone.agent.llm.client import Client
 from kernelhone.conversations import Message
 from kernelhone.errors import ModelError
@@ -61,12 +62,14 @@ def configured(address, monkeypatch, no_settings_from_the_environment):
 
 
 def complete(text):
-    return Client(Settings(model="smol", temperature=0), print).complete([Message(role="user", text=text)], 16)
+    return Client(Settings(model="smol", temperature=0), print).complete(
+        Prompt([Message(role="user", text=text)], 16), print
+    )
 
 
 def test_our_token_bounds_hold_for_a_real_tokenizer():
     text = ADD + "Tensors: bfloat16[16384×4100], strides [4100, 1]; 169.8 µs a launch.\n" * 5
-    assert tokens.least(text) < complete(text).usage.prompt_tokens < tokens.most(text)
+    assert tokens.least(text) < complete(text)[1].prompt_tokens < tokens.most(text)
 
 
 def test_wrong_key_and_overflow_are_named(monkeypatch):

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from benchmarks.folding import fold, unfold
 from kernelhone.agent.llm import tokens
-from kernelhone.agent.llm.parsing import ModelProposal, read_reply
+from kernelhone.agent.llm.parsing import read_reply
 from kernelhone.agent.llm.token_budget import SpentError, allow
+from kernelhone.agent.proposers.tools.calls import SubmitCall, read_call
 from kernelhone.conversations import Message, Usage
 from kernelhone.errors import DraftError
 from kernelhone.kernels.source.apply_edit import Edit
@@ -17,7 +18,8 @@ PROSE = st.text(st.characters(codec="utf-8", exclude_characters="`~<"), max_size
 
 
 def read(text):
-    return read_reply(Message(role="assistant", text=text))
+    (call,) = read_reply(Message(role="assistant", text=text))
+    return read_call(call)
 
 
 @given(PROSE, PROSE, st.booleans(), st.booleans())
@@ -35,7 +37,7 @@ def test_damaged_reply_is_read_or_refused(start, length, noise):
     except DraftError as error:
         assert error.cause
     else:
-        assert isinstance(reply, ModelProposal) and reply.title
+        assert isinstance(reply, SubmitCall) and reply.edits
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 3000)), min_size=1, max_size=8), st.integers(100, 5000))

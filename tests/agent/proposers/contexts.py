@@ -63,5 +63,5 @@ def context_for(
         skips=list(skips),
         user_request=UserRequest(),
         reader=reader,
-        tester=SiteTester(site_view, profile, run, reader, harness.workers, current_best, lambda: out_of_time),
+        tester=SiteTester(site_view, profile, run, harness.workers, current_best, lambda: out_of_time),
     )

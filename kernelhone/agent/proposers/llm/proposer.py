@@ -1,56 +1,45 @@
-"""The model proposer. Its conversations are kept in the ledger, so a resumed run asks for nothing twice."""
+"""The model proposer. Its conversations are kept in the ledger, so a resumed run asks for nothing twice.
 
+Its tool loop is a subgraph of the run's graph, and so is checkpointed after each call:
+
+    ask ⇄ act → a candidate for the judge
+     └→ every conversation of the site waits for the server, or has ended
+"""
+
+import contextlib
 from collections.abc import Callable
+from typing import Any, TypedDict
 
-from kernelhone.agent.llm.parsing import ModelProposal, Stop, read_reply
 from kernelhone.agent.llm.token_budget import SpentError
 from kernelhone.agent.llm.tokens import TooLongError
 from kernelhone.agent.llm.transport import Transport
 from kernelhone.agent.prompts import render
-from kernelhone.agent.proposers import prompt_context, tools
+from kernelhone.agent.proposers import prompt_context
 from kernelhone.agent.proposers.base import Proposal, ProposalContext
-from kernelhone.agent.proposers.edits_to_proposal import View, proposal_from
+from kernelhone.agent.proposers.llm.recording import Recording
 from kernelhone.agent.proposers.llm.request_pool import RequestPool
+from kernelhone.agent.proposers.llm.turn import Turn
+from kernelhone.agent.proposers.tools.workbench import Workbench, new_work
 from kernelhone.conversations import Conversation, Message
 from kernelhone.errors import DraftError
-from kernelhone.ledger import OUT_OF_TIME, Ledger, Skip
-from kernelhone.records import Candidate, Origin
+from kernelhone.ledger import Ledger
 from kernelhone.settings import Settings
 from kernelhone.skills.loader import Skill
 
-NAME = "model"
-MAX_TOOL_ROUNDS = 4
+MAX_SITES_AT_ONCE = 3
 
 
-def _candidates_from(context: ProposalContext, conversation: Conversation) -> list[Candidate]:
-    """The candidates that this conversation has proposed. Its `line` is its number among the site's conversations."""
-    return [
-        candidate
-        for candidate in context.candidates
-        if candidate.origin.proposer == NAME and candidate.origin.choice["line"] == conversation.line
-    ]
-
-
-def _latest_in_scope(context: ProposalContext, conversation: Conversation) -> Candidate | None:
-    newest_first = reversed(_candidates_from(context, conversation))
-    return next((candidate for candidate in newest_first if "scope" in candidate.passed), None)
-
-
-def _score(context: ProposalContext, conversation: Conversation) -> tuple[bool, bool, float]:
-    """Ranks a conversation by its best candidate: a win comes first, then a correct or offered one, then the faster."""
-    scores = [
-        (candidate.is_win, bool(candidate.correct or candidate.offer), candidate.alone.ratio if candidate.alone else 0)
-        for candidate in _candidates_from(context, conversation)
-    ]
-    return max(scores, default=(False, False, 0))
-
-
-def _has_replied(conversation: Conversation) -> bool:
-    return conversation.messages[-1].role == "assistant"
+class LoopState(TypedDict):
+    # The conversation whose reply is being acted on.
+    line: int | None
 
 
 class ModelProposer:
-    """Holds several conversations about each site at once, and turns their replies into proposals."""
+    """Holds several conversations about each of several sites at once. It never waits for the server.
+
+    A replay keeps to the order of its recording, and so holds a reply back until there are as many candidates as there
+    were then. Where nobody else has anything left to propose, a caller passes infinity for `candidates`.
+    """
 
     def __init__(
         self,
@@ -61,133 +50,141 @@ class ModelProposer:
         transport: Transport | None = None,
     ) -> None:
         self._ledger, self._settings, self._all_skills, self._log = ledger, settings, all_skills, log
-        self._requests = RequestPool(ledger, settings, log, transport)
+        self._recording = Recording(settings.replay) if settings.replay else None
+        self.requests = RequestPool(ledger, settings, log, transport)
         self._conversations = ledger.conversations()
 
     def close(self) -> None:
-        self._requests.close()
+        self.requests.close()
 
-    def propose(self, context: ProposalContext) -> Proposal | Skip:
-        site_id, conversations = context.site_view.site.id, self._conversations_about(context)
-        while not context.tester.out_of_time():
-            self._requests.check()
-            # Every request that can go out does so first, to be answered while the judge works.
-            for conversation in self._idle(conversations):
-                self._report_verdict(context, conversation, conversations)
-                if not conversation.closed and conversation.messages[-1].role == "user":
-                    self._send(conversation)
-            if ready := list(filter(_has_replied, self._idle(conversations))):
-                # They take turns, so that each has a first candidate before any is dropped.
-                furthest_behind = min(ready, key=lambda conversation: len(conversation.replies))
-                if proposal := self._act_on_reply(context, furthest_behind):
-                    return proposal
-            endings = [conversation.closed for conversation in conversations]
-            if all(endings):
-                return Skip(site=site_id, why="; ".join(dict.fromkeys(endings)))
-            if not ready:
-                self._requests.wait()
-        return Skip(site=site_id, why=f"{OUT_OF_TIME} before the model had finished", ran_out_of_time=True)
+    def _about(self, site_id: str) -> list[Conversation]:
+        return [conversation for conversation in self._conversations if conversation.site == site_id]
 
-    def _idle(self, conversations: list[Conversation]) -> list[Conversation]:
-        """The conversations that are open and have no request under way."""
-        return [
-            conversation
-            for conversation in conversations
-            if not (conversation.closed or self._requests.busy(conversation))
-        ]
+    def may_start(self, site_id: str, candidates: float) -> bool:
+        """Whether the site lacks conversations, and its turn has come."""
+        others = {conversation.site for conversation in self._conversations if not conversation.closed} - {site_id}
+        is_due = not self._recording or self._recording.began_after(site_id) <= candidates
+        return len(self._about(site_id)) < self._settings.drafts and len(others) < MAX_SITES_AT_ONCE and is_due
 
-    def _conversations_about(self, context: ProposalContext) -> list[Conversation]:
-        """Returns the site's conversations, after starting any that it lacks."""
+    def has_work(self, site_id: str, candidates: float) -> bool:
+        """Whether a conversation about the site can take a step now."""
+        return bool(self._idle(site_id, candidates)) or any(
+            ended.closed and ended.best for ended in self._about(site_id)
+        )
+
+    def has_unsubmitted(self, site_id: str) -> bool:
+        return any(conversation.best for conversation in self._about(site_id))
+
+    def endings(self, site_id: str) -> str:
+        """Why the site's conversations ended. It is empty until they all have."""
+        endings = [conversation.closed for conversation in self._about(site_id)]
+        has_ended = endings and all(endings) and not self.has_unsubmitted(site_id)
+        return "; ".join(dict.fromkeys(endings)) if has_ended else ""
+
+    def abandon(self, site_id: str, why: str) -> None:
+        """Frees the place of a site that the run has given up."""
+        for conversation in self._about(site_id):
+            conversation.closed, conversation.best = conversation.closed or why, None
+
+    def _idle(self, site_id: str, candidates: float) -> list[Conversation]:
+        def is_due(conversation: Conversation) -> bool:
+            reply = self._recording and self._recording.next_reply(conversation)
+            return conversation.has_unread_reply or not reply or reply.after <= candidates
+
+        at_rest = [conversation for conversation in self._about(site_id) if not self.requests.busy(conversation)]
+        return [conversation for conversation in at_rest if not conversation.closed and is_due(conversation)]
+
+    def start(self, context: ProposalContext) -> None:
         site = context.site_view.site
-        conversations = [conversation for conversation in self._conversations if conversation.site == site.id]
-        started = {conversation.line for conversation in conversations}
-        if not (missing := sorted(set(range(1, self._settings.drafts + 1)) - started)):
-            return conversations
+        started = {conversation.line for conversation in self._about(site.id)}
+        missing = sorted(set(range(1, self._settings.drafts + 1)) - started)
         noun = "conversation" if len(missing) == 1 else "conversations"
         self._log(f"asking the model about {site.root.name}, in {len(missing)} {noun}")
-        opening, view = prompt_context.opening(context, self._settings, self._all_skills), View.latest(context.reader)
+        uses_tools = self.requests.takes_tools
+        opening = prompt_context.opening(context, self._settings, self._all_skills, uses_tools)
         for number in missing:
             task = Message(role="user", text=render("task", number=number, request=context.user_request, site=site))
-            seen, messages = self._ledger.store(view.sources), [*opening, task]
-            conversation = Conversation(site=site.id, line=number, after=view.after, seen=seen, messages=messages)
-            conversations.append(conversation)
+            work = new_work(context, self._ledger)
+            conversation = Conversation(
+                **dict(work),
+                site=site.id,
+                line=number,
+                messages=[*opening, task],
+                uses_tools=uses_tools,
+                began_after=work.after,
+            )
             self._conversations.append(conversation)
             self._ledger.save_conversation(conversation)
-        return conversations
+            if not self._recording:
+                self._send(conversation)
 
-    def _send(self, conversation: Conversation) -> None:
-        try:
-            self._requests.send(conversation)
-        except SpentError as error:
-            # Tokens that are reserved for other requests may yet be released.
-            if not self._requests.busy():
-                self._end(conversation, str(error))
-        except TooLongError as error:
-            self._end(conversation, f"it does not fit `context_tokens`: {error}")
+    def propose(self, context: ProposalContext, candidates: float) -> Proposal | None:
+        """Goes on with the site's conversations until one submits a draft, or none has a reply to act on."""
+        site_id, submitted = context.site_view.site.id, list[Proposal]()
 
-    def _end(self, conversation: Conversation, why: str) -> None:
-        conversation.closed = why
-        self._ledger.save_conversation(conversation)
+        def ask(_: LoopState) -> LoopState:
+            self.requests.check()
+            if context.tester.out_of_time():
+                return {"line": None}
+            # Every request that can go out does so first, to be answered while the GPU works.
+            for conversation in self._idle(site_id, candidates):
+                if not conversation.has_unread_reply:
+                    self._send(conversation)
+            ready = [conversation for conversation in self._idle(site_id, candidates) if conversation.has_unread_reply]
+            # They take turns, so that each has a first candidate before any is dropped.
+            return {"line": min(ready, key=lambda conversation: len(conversation.replies)).line if ready else None}
 
-    def _tell(self, conversation: Conversation, text: str, rank: int = 1) -> None:
-        conversation.messages.append(Message(role="user", text=text, rank=rank, stub="(an earlier answer)"))
-        self._ledger.save_conversation(conversation)
+        def act(state: LoopState) -> LoopState:
+            # After a kill, the ledger may be one step ahead of the checkpoint.
+            for conversation in self._idle(site_id, candidates):
+                if conversation.line == state["line"] and conversation.has_unread_reply:
+                    submitted.extend(filter(None, [self._turn(context, conversation).take()]))
+                    self._ledger.save_conversation(conversation)
+            return {"line": None if submitted else state["line"]}
 
-    def _tries_left(self, context: ProposalContext, conversation: Conversation) -> int:
-        return 1 + self._settings.repairs - len(_candidates_from(context, conversation)) - len(conversation.refusals)
+        _tool_loop(ask, act).invoke({"line": None})
+        return next(iter(submitted), None) or self._best_unsubmitted(context)
 
-    def _report_verdict(
-        self, context: ProposalContext, conversation: Conversation, conversations: list[Conversation]
-    ) -> None:
-        """If the last reply has been judged, tells the model what the judge found, or ends the conversation."""
-        candidates = _candidates_from(context, conversation)
-        last_reply_was_judged = candidates and candidates[-1].origin.choice["reply"] == len(conversation.replies)
-        if not (_has_replied(conversation) and last_reply_was_judged):
-            return
-        better = [other for other in conversations if _score(context, other) > _score(context, conversation)]
-        if candidates[-1].is_win and not context.profile.device.can_time:
-            self._end(conversation, "its change is correct, and nothing can be timed to build on it")
-        elif (tries := self._tries_left(context, conversation)) <= 0:
-            self._end(conversation, "the model has had all its tries")
-        elif len(better) >= self._settings.kept_drafts:
-            self._end(conversation, "other conversations did better")
-        else:
-            verdict = prompt_context.verdict(context, candidates[-1])
-            self._tell(conversation, verdict + "\n\n" + render("again", tries=tries))
+    def _turn(self, context: ProposalContext, conversation: Conversation) -> Turn:
+        bench = Workbench(context, conversation, self._ledger, self._all_skills)
+        return Turn(bench, conversation, self._settings, self._log)
 
-    def _view(self, context: ProposalContext, conversation: Conversation, restart: bool) -> View:
-        """The source to which the conversation's next edits apply."""
-        if not restart and (latest := _latest_in_scope(context, conversation)):
-            return View(context.reader.draft_of(latest), latest.number)
-        return View(self._ledger.sources(conversation.seen), conversation.after)
-
-    def _act_on_reply(self, context: ProposalContext, conversation: Conversation) -> Proposal | None:
-        try:
-            match read_reply(conversation.messages[-1]):
-                case Stop(why):
-                    self._end(conversation, f"the model stopped: {why}")
-                case ModelProposal() as reply:
-                    position = {"line": conversation.line, "reply": len(conversation.replies)}
-                    origin = Origin(proposer=NAME, move=f"line {conversation.line}", choice=position)
-                    view = self._view(context, conversation, reply.restart)
-                    return proposal_from(context, view, reply.edits, reply.title, reply.record, origin)
-                case list() as calls:
-                    self._answer(context, conversation, calls)
-        except DraftError as error:
-            self._log(f"  a reply was refused: {error.cause[:200]}")
-            conversation.refusals.append(error.cause)
-            if (tries := self._tries_left(context, conversation)) > 0:
-                self._tell(conversation, render("refused", why=error) + "\n\n" + render("again", tries=tries))
-            else:
-                self._end(conversation, f"the model's last reply was refused: {error.cause[:200]}")
+    def _best_unsubmitted(self, context: ProposalContext) -> Proposal | None:
+        """A gain that a try has shown is not lost because its conversation ended, or time ran out."""
+        drafted = [conversation for conversation in self._about(context.site_view.site.id) if conversation.best]
+        for conversation in sorted(drafted, key=lambda other: other.best.time_us or 0 if other.best else 0):
+            turn = self._turn(context, conversation)
+            with contextlib.suppress(DraftError):
+                is_over = conversation.closed or context.tester.out_of_time()
+                if is_over and (proposal := turn.bench.best_unsubmitted(turn.origin(reply=0))):
+                    return proposal
         return None
 
-    def _answer(self, context: ProposalContext, conversation: Conversation, calls: list[tools.ToolCall]) -> None:
-        if conversation.asks >= MAX_TOOL_ROUNDS or not calls:
-            raise DraftError("there is nothing more that it may ask for")
-        answers = []
-        for call in calls:
-            self._log(f"  the model asks for {call}")
-            answers.append(tools.answer(context, call, _latest_in_scope(context, conversation), self._all_skills))
-        conversation.asks += 1
-        self._tell(conversation, "\n\n".join(answers), rank=4)
+    def _send(self, conversation: Conversation) -> None:
+        if self._recording:
+            reply = self._recording.next_reply(conversation)
+            conversation.messages += [reply.model_copy(deep=True)] if reply else []
+            conversation.closed = "" if reply else "the recording has no more replies"
+        else:
+            if conversation.uses_tools and not self.requests.takes_tools:
+                prompt_context.use_text_protocol(conversation)
+            try:
+                return self.requests.send(conversation)
+            except SpentError as error:
+                conversation.closed = str(error)
+            except TooLongError as error:
+                conversation.closed = f"it does not fit `context_tokens`: {error}"
+        return self._ledger.save_conversation(conversation)
+
+
+def _tool_loop(ask: Any, act: Any) -> Any:
+    # LangGraph takes seconds to import, which bad input should not have to wait for.
+    from langgraph.graph import END, START, StateGraph
+
+    graph = StateGraph(LoopState)
+    graph.add_node("ask", ask)
+    graph.add_node("act", act)
+    graph.add_edge(START, "ask")
+    graph.add_conditional_edges("ask", lambda state: "act" if state["line"] else END, ["act", END])
+    graph.add_conditional_edges("act", lambda state: "ask" if state["line"] else END, ["ask", END])
+    return graph.compile()

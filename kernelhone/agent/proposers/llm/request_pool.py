@@ -1,43 +1,35 @@
-"""Requests that run in the background while the judge works. A reply is in the ledger as soon as it arrives."""
+"""Requests that run in the background while the GPU works. A reply is in the ledger as soon as it arrives."""
 
 import contextlib
-import json
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
-from kernelhone import cancel, limits
+from kernelhone import cancel
+from kernelhone.agent.llm.api import Prompt
 from kernelhone.agent.llm.client import Client
-from kernelhone.agent.llm.token_budget import TokenBudget, allow
+from kernelhone.agent.llm.errors import NoToolsError
+from kernelhone.agent.llm.token_budget import SpentError, allow, most_usage
 from kernelhone.agent.llm.transport import Transport
+from kernelhone.agent.proposers.tools.calls import schemas
 from kernelhone.conversations import Conversation, Message, Usage
-from kernelhone.errors import InputError, ModelError
-from kernelhone.ledger import Ledger, read
+from kernelhone.errors import ModelError
+from kernelhone.ledger import Ledger
+from kernelhone.redaction import redact
 from kernelhone.settings import Settings
 
-# A conversation's site, and its number among that site's conversations.
-Key = tuple[str, int]
+# The tools' descriptions would take too much of a shorter context.
+_LEAST_CONTEXT_FOR_TOOLS = 24_000
 
 
-def read_recording(folder: Path) -> dict[Key, list[Message]]:
-    """Reads the replies in a run's folder, or in a copy of its `conversations`."""
-    folder = folder / "conversations" if (folder / "conversations").is_dir() else folder
-    if not (files := sorted(folder.glob("*.json"))):
-        raise InputError(f"--replay: {folder} holds no conversations", "Give a run's folder, .kernelhone/runs/RUN.")
-    return {
-        (conversation.site, conversation.line): conversation.replies for conversation in map(_read_conversation, files)
-    }
+def _in_text(message: Message) -> Message:
+    """The message for a server that knows nothing of tools."""
+    return message.model_copy(update={"role": "user" if message.role == "tool" else message.role, "calls": []})
 
 
-def _read_conversation(file: Path) -> Conversation:
-    try:
-        content = limits.read_bytes(file, limits.MAX_REPLAY_BYTES)
-        # `read` reports a file that is not JSON, but would call one that is nested too deeply damaged too.
-        with limits.parsing(), contextlib.suppress(ValueError):
-            json.loads(content)
-        return read(file, Conversation)
-    except (OSError, limits.LimitError) as error:
-        raise InputError(f"--replay: cannot read {file}: {getattr(error, 'strerror', error)}") from None
+def prompt_of(conversation: Conversation, settings: Settings, spent: Usage) -> Prompt:
+    if conversation.uses_tools:
+        return allow(conversation.prompt, settings, spent, schemas())
+    return allow(list(map(_in_text, conversation.prompt)), settings, spent)
 
 
 class RequestPool:
@@ -46,56 +38,74 @@ class RequestPool:
     def __init__(
         self, ledger: Ledger, settings: Settings, log: Callable[[str], None], transport: Transport | None
     ) -> None:
-        self._ledger, self._settings = ledger, settings
-        self._recording = read_recording(settings.replay) if settings.replay else None
+        self._ledger, self._settings, self._log = ledger, settings, log
         self._client = None if settings.replay else Client(settings, log, transport)
-        self._reserved: dict[Key, int] = {}
+        self.takes_tools = settings.model_tools and settings.context_tokens >= _LEAST_CONTEXT_FOR_TOOLS
+        # Conversations by their site and number: those with a request, and those that wait for tokens to be released.
+        self._sent: set[tuple[str, int]] = set()
+        self._held_back: set[tuple[str, int]] = set()
         self._failures: list[Exception] = []
         self._lock, self._arrived, self._closed = threading.Lock(), threading.Event(), threading.Event()
         if self._client:
             log(f"the model is {settings.model}, at {self._client.host}")
 
-    def busy(self, conversation: Conversation | None = None) -> bool:
-        """Whether that conversation, or with None any conversation, has a request under way."""
-        return (conversation.site, conversation.line) in self._reserved if conversation else bool(self._reserved)
+    def busy(self, conversation: Conversation) -> bool:
+        with self._lock:
+            return (conversation.site, conversation.line) in self._sent | self._held_back
 
     def send(self, conversation: Conversation) -> None:
-        if self._recording is not None:
-            replies = self._recording.get((conversation.site, conversation.line), [])[len(conversation.replies) :]
-            conversation.messages += replies[:1]
-            conversation.closed = "" if replies else "the recording has no more replies"
-            self._ledger.save_conversation(conversation)
-            return
+        """Starts the conversation's next request. It raises `SpentError` if the caps will never allow that."""
         with self._lock:
-            committed = self._ledger.usage() + Usage(reply_tokens=sum(self._reserved.values()))
-            budget = allow(conversation.messages, self._settings, committed)
-            conversation.usage += budget.on_sending
+            try:
+                prompt = prompt_of(conversation, self._settings, self._ledger.usage())
+            except SpentError:
+                if not self._sent:
+                    raise
+                self._held_back.add((conversation.site, conversation.line))
+                return
+            # If this process is killed, the request may be billed all the same.
+            conversation.usage += most_usage(prompt)
             self._ledger.save_conversation(conversation)
-            self._reserved[conversation.site, conversation.line] = budget.reply_tokens
+            self._sent.add((conversation.site, conversation.line))
         # The thread is a daemon, since nothing can wake a thread that waits on a silent server.
-        threading.Thread(target=self._request, args=(conversation, budget), daemon=True).start()
+        threading.Thread(target=self._request, args=(conversation, prompt), daemon=True).start()
 
-    def _request(self, conversation: Conversation, budget: TokenBudget) -> None:
+    def _request(self, conversation: Conversation, prompt: Prompt) -> None:
         assert self._client
+        reserved, replies, cost = most_usage(prompt), [], Usage()
+
+        def charge_lost(usage: Usage) -> None:
+            with self._lock:
+                self._record(conversation, [], usage)
+                spent = self._ledger.usage() - reserved
+            if prompt_of(conversation, self._settings, spent).reply_tokens < prompt.reply_tokens:
+                raise SpentError
+
         with cancel.when(self._closed), contextlib.suppress(cancel.Cancelled):
             try:
-                reply = self._client.complete(budget.messages, budget.reply_tokens)
-                message = Message(role="assistant", text=reply.text, cut=reply.cut, rank=2, stub="(an earlier reply)")
-                self._finish_request(conversation, [message], reply.usage - budget.on_sending)
+                reply, cost = self._client.complete(prompt, charge_lost)
+                replies = [reply.model_copy(update={"rank": 2, "stub": "(an earlier reply)"})]
+            except NoToolsError as error:
+                self._log(f"{self._client.host} takes no tools, so replies will be read as text: {redact(str(error))}")
+                self.takes_tools = False
+            except SpentError:
+                # The conversation is sent again within what is left, or ends.
+                pass
             except Exception as error:
                 self._failures.append(error)
                 # A request that the server refused has cost nothing.
-                refund = budget.on_sending if isinstance(error, ModelError) else Usage()
-                self._finish_request(conversation, [], Usage() - refund)
+                cost = Usage() if isinstance(error, ModelError) else reserved
+            with self._lock:
+                self._record(conversation, replies, cost - reserved)
+                self._sent.remove((conversation.site, conversation.line))
+                self._held_back.clear()
+            self._arrived.set()
 
-    def _finish_request(self, conversation: Conversation, messages: list[Message], usage: Usage) -> None:
-        with self._lock:
-            if not self._closed.is_set():
-                conversation.messages += messages
-                conversation.usage += usage
-                self._ledger.save_conversation(conversation)
-            del self._reserved[conversation.site, conversation.line]
-        self._arrived.set()
+    def _record(self, conversation: Conversation, replies: list[Message], usage: Usage) -> None:
+        if not self._closed.is_set():
+            conversation.messages += replies
+            conversation.usage += usage
+            self._ledger.save_conversation(conversation)
 
     def check(self) -> None:
         """Raises if the run was cancelled or a request has failed."""

@@ -2,6 +2,9 @@
 
 import csv
 import io
+from collections import Counter
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from kernelhone.kernels.measure.worker_pool import WorkerPool
 from kernelhone.ledger import Sources
@@ -18,6 +21,7 @@ COUNTERS: dict[Metric, str] = {
     "barrier_stalls": _STALL.format("barrier"),
     "bank_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
 }
+_MAX_SAMPLED_LAUNCHES = 8
 _SUMMED = ("dram_bytes", "cycles", "bank_conflicts")
 # The kernel's name and the counts of each launch in a call, including the launches of libraries.
 Counts = list[tuple[str, dict[Metric, float]]]
@@ -34,13 +38,56 @@ def parse(output: str) -> Counts:
     return list(launches.values())
 
 
-def read(workers: WorkerPool, sources: Sources, call: Call) -> Counts | str:
-    """Runs the call under ncu. Returns the counts, or the reason why there are none."""
-    options = ["--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base"]
-    tool = ["ncu", *options, "--metrics", ",".join(COUNTERS.values())]
+def _run(workers: WorkerPool, sources: Sources, call: Call, options: list[str]) -> tuple[str, str]:
+    """Runs the call under ncu. Returns its output, and the reason to give if that holds nothing."""
+    tool = ["ncu", "--clock-control", "none", "--profile-from-start", "off", "--csv", "--print-units", "base", *options]
     outcome = workers.inspect(sources, Inspection(tool, "run_profiled", [call], {"LC_ALL": "C"}))
     errors = [line.removeprefix("==ERROR== ")[:160] for line in outcome.output.splitlines() if "==ERROR==" in line]
-    return parse(outcome.output) or next(iter(errors), outcome.failure or "ncu saw no kernel")
+    return outcome.output, next(iter(errors), outcome.failure or "ncu saw no kernel")
+
+
+def read(workers: WorkerPool, sources: Sources, call: Call) -> Counts | str:
+    """The counts of each launch of the call, or the reason why there are none."""
+    output, why_not = _run(workers, sources, call, ["--metrics", ",".join(COUNTERS.values())])
+    return parse(output) or why_not
+
+
+class SourceLine(NamedTuple):
+    """`share` is the part of its kernel's samples that found a warp at this line."""
+
+    kernel: str
+    file: str
+    number: int
+    text: str
+    share: float
+
+
+def parse_lines(output: str) -> list[SourceLine]:
+    """Reads ncu's source page, which has a table for each kernel and file. The busiest lines come first."""
+    samples: Counter[tuple[str, str, int, str]] = Counter()
+    kernel, file, column = "", "", 0
+    for row in csv.reader(line for line in output.splitlines() if line.startswith('"')):
+        match row:
+            case ["File Path" | "File Name", path, *_]:
+                file = PurePosixPath(path).name
+            case ["Function Name" | "Kernel Name", kernel, *_]:
+                pass
+            case ["Line No", *_] if "# Samples" in row:
+                column = row.index("# Samples")
+            case [number, text, *_] if number.isdigit() and column and "".join(row[column : column + 1]).isdigit():
+                samples[kernel, file, int(number), text.strip()] += int(row[column])
+    totals: Counter[str] = Counter()
+    for place, count in samples.items():
+        totals[place[0]] += count
+    return [SourceLine(*place, count / totals[place[0]]) for place, count in samples.most_common() if count]
+
+
+def read_lines(workers: WorkerPool, sources: Sources, call: Call, kernels: set[str]) -> list[SourceLine] | str:
+    """Where those kernels spend their time, or the reason why that is not known."""
+    chosen = ["--kernel-name", f"regex:^({'|'.join(sorted(kernels))})$", "--launch-count", str(_MAX_SAMPLED_LAUNCHES)]
+    page = ["--section", "SourceCounters", "--import-source", "yes", "--page", "source", "--print-source", "cuda,sass"]
+    output, why_not = _run(workers, sources, call, chosen + page)
+    return parse_lines(output) or why_not
 
 
 def total(metric: Metric, counts: Counts, kernel: str | None = None) -> float | None:

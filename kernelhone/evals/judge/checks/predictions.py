@@ -106,7 +106,8 @@ class Contrast:
             return self.peak_bytes
         if metric == "tensor_operations":
             versions = self._case.current_best, self._case.candidate_version
-            return [sum(version.runner.operations(self._heaviest).values()) for version in versions]
+            uses = [version.compiler.library_use(self._heaviest) for version in versions]
+            return [len(use.calls) + use.conversions + use.others for use in uses]
         if metric in ncu.COUNTERS:
             if isinstance(self.counts, str):
                 return None, None

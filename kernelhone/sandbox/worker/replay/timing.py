@@ -68,6 +68,24 @@ def cost(prepare: Callable[[], Callable[[], Any]]) -> dict[str, Any]:
     }
 
 
+def operation_times(prepare: Callable[[], Callable[[], Any]]) -> list[dict[str, Any]]:
+    prepare()()
+    invoke = prepare()
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, record_shapes=True) as profiler:
+        invoke()
+    rows = [row for row in profiler.key_averages(group_by_input_shape=True) if row.key.startswith("aten::")]
+    return [
+        {
+            "name": row.key.removeprefix("aten::"),
+            "shapes": [shape for shape in row.input_shapes if shape and all(type(size) is int for size in shape)],
+            "count": row.count,
+            "time_us": row.self_device_time_total,
+        }
+        for row in sorted(rows, key=lambda row: -row.self_device_time_total)
+        if row.self_device_time_total
+    ]
+
+
 def peak_bytes(invoke: Callable[[], Any], has_gpu: bool) -> int:
     if has_gpu:
         torch.cuda.reset_peak_memory_stats()

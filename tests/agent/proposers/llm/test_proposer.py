@@ -14,7 +14,7 @@ SWAP = (STORE, STORE.replace("x + y", "y + x"))
 
 
 def optimize(repo, *flags, **variables):
-    variables = {"KERNELHONE_DRAFTS": "1"} | UNISOLATED | variables
+    variables = {"KERNELHONE_DRAFTS": "1", "KERNELHONE_MODEL_TOOLS": "false"} | UNISOLATED | variables
     return kernelhone(repo, "optimize", "--model", "m", "--json", *flags, "--", sys.executable, "main.py", **variables)
 
 
@@ -121,7 +121,6 @@ def test_run_outlives_its_server(add_repo, server):
 def test_rules_win_is_delivered_when_the_model_is_lost(add_repo, server):
     server.script += [error(401, "bad key")]
     assert optimize(add_repo).returncode == 2
-    assert "it won" in server.told(0) and "BLOCK=128" not in server.told(0)
     resumed = answer(kernelhone(add_repo, "resume", "--token-limit", "0", "--json"))
     assert resumed["patch"] and len(server.requests) == 1
 

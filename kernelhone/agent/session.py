@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from kernelhone import cancel, storage
 from kernelhone.agent import nodes, runs
 from kernelhone.agent.prompts import render
-from kernelhone.agent.proposers import prompt_context, tools
+from kernelhone.agent.proposers import prompt_context
 from kernelhone.agent.proposers.base import ProposalContext
-from kernelhone.agent.proposers.edits_to_proposal import View, proposal_from
+from kernelhone.agent.proposers.tools import calls
+from kernelhone.agent.proposers.tools.workbench import Workbench, new_work
+from kernelhone.conversations import Draft, Work
 from kernelhone.errors import InputError, SandboxError, StorageError
 from kernelhone.evals.judge import gates
 from kernelhone.evidence import Site
-from kernelhone.kernels.source.apply_edit import Edit
 from kernelhone.ledger import OUT_OF_TIME
 from kernelhone.publish.profile import render_profile
-from kernelhone.records import Candidate, GateResult, Origin, Record
+from kernelhone.records import Candidate, GateResult, Origin
 
 NAME = "an outside agent"
 
@@ -26,6 +27,7 @@ class Session:
 
     def __init__(self, request: runs.Request, log: runs.Log) -> None:
         self.log, self._finishing = log, False
+        self._works: dict[str, Work] = {}
         with contextlib.ExitStack() as stack:
             request = dataclasses.replace(request, kind="optimize", receives=True)
             self._graph_runner = stack.enter_context(runs.begun(request, lambda line: self.log(line)))
@@ -49,25 +51,43 @@ class Session:
             parts = [message.text for message in prompt_context.source(context)]
             parts += [
                 prompt_context.evidence(context, self._context.run.settings),
+                prompt_context.callers(context),
+                prompt_context.lessons(context, self._context.run.settings),
                 render("tried", candidates=context.candidates, skips=[]),
             ]
             return "\n\n".join([*filter(None, parts), render("called_for", skills=context.skills)])
 
-    def ask(self, site: str, call: tools.ToolCall, number: int | None) -> str:
+    def step(self, site: str, *steps: calls.Step, candidate: int | None = None) -> str:
+        """Carries out the calls on the site's draft, or on a candidate's source, and returns the last one's answer."""
         with self._working():
-            context = self._proposal_context(site)
-            candidate = self._in_scope(site, number) if number else None
-            return tools.answer(context, call, candidate, self._context.all_skills)
+            bench = self._workbench(site, candidate) if candidate else self._own_workbench(site)
+            return [bench.answer(step) for step in steps][-1]
 
-    def submit(self, site: str, title: str, record: Record, edits: list[Edit], on: int | None) -> str:
-        """Judges edits to the source with every win so far, or to the source as candidate `on` left it."""
+    def submit(self, site: str, call: calls.SubmitCall, on: int | None) -> str:
+        """Judges the draft. Edits in the call apply instead to the current best, or to the source of candidate `on`."""
         with self._working():
             self._graph_runner.advance()
-            context = self._proposal_context(site)
-            view = View(context.reader.draft_of(self._in_scope(site, on)), on) if on else View.latest(context.reader)
-            proposal = proposal_from(context, view, edits, title, record, Origin(proposer=NAME, move="submission"))
-            self._graph_runner.submit(number := nodes.enter(self._context, context.site_view.site.id, proposal))
-            return prompt_context.verdict(context, self.ledger.candidate(number))
+            bench = self._workbench(site, on) if call.edits or on else self._own_workbench(site)
+            proposal = bench.proposal(call, Origin(proposer=NAME, move="submission"))
+            self._graph_runner.submit(number := nodes.enter(self._context, bench.context.site_view.site.id, proposal))
+            return bench.verdict(self.ledger.candidate(number))
+
+    def _workbench(self, site: str, number: int | None) -> Workbench:
+        """A workbench that starts from the current best, or from the candidate of that number."""
+        work = new_work(context := self._proposal_context(site), self.ledger)
+        if number:
+            candidate = self._in_scope(site, number)
+            work.draft = Draft(files=candidate.draft, after=number, title=candidate.title, record=candidate.record)
+        return Workbench(context, work, self.ledger, self._context.all_skills)
+
+    def _own_workbench(self, site: str) -> Workbench:
+        """The workbench with the site's draft. A draft with no edits of its own follows the wins."""
+        bench = self._workbench(site, None)
+        work, fresh = self._works.setdefault(self._site(site).id, bench.work), bench.work
+        if work.draft.files == work.seen:
+            work.draft = work.draft.model_copy(update={"files": fresh.seen, "after": fresh.after})
+        work.seen, work.after = fresh.seen, fresh.after
+        return dataclasses.replace(bench, work=work)
 
     def finish(self) -> None:
         if not self.ledger.run().finished:

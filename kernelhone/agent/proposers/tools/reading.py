@@ -1,0 +1,70 @@
+"""The tools that only read: skills, and the repository's files."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from kernelhone.agent.proposers.edits_to_proposal import path_in_repo
+from kernelhone.agent.proposers.tools.calls import FileCall, SearchCall, SkillCall
+from kernelhone.errors import DraftError
+from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.redaction import redact
+from kernelhone.sandbox.repo import checkout, key_files
+from kernelhone.skills.loader import Skill
+
+PAGE_LINES = 400
+_MAX_LINE = 400
+_MAX_MATCHES = 60
+_SEARCH_S = 20
+
+
+def read_skill(all_skills: list[Skill], call: SkillCall) -> str:
+    skill = next((skill for skill in all_skills if skill.name == call.skill), None)
+    if not skill:
+        names = ", ".join(skill.name for skill in all_skills)
+        raise DraftError(f"there is no such skill. The skills are: {names or 'none'}")
+    if not call.reference:
+        return skill.body.strip()
+    if not (file := skill.references.get(call.reference.removeprefix("references/"))):
+        raise DraftError(f"it has no such reference. Its references are: {', '.join(skill.references) or 'none'}")
+    return file.read_text(encoding="utf-8", errors="replace")
+
+
+def _is_private(repo: Path, file: str) -> bool:
+    return any(part.startswith(".") for part in PurePosixPath(file).parts) or key_files.may_hold_keys(repo, file)
+
+
+def read_file(code: Codebase, repo: Path, call: FileCall) -> str:
+    file = path_in_repo(code, call.file)
+    if _is_private(repo, file) or checkout.is_ignored(repo, file):
+        raise DraftError("hidden files, keys and files that git ignores are never shown")
+    if not (content := code.content(file)) or b"\0" in content:
+        raise DraftError("the repository has no such text file")
+    return page(redact(content.decode(errors="replace")).splitlines(), call.from_line)
+
+
+def search(repo: Path, call: SearchCall) -> str:
+    """Searches the checkout. A match in a private file or beside a key is left out, as it could reveal the key."""
+    import git
+
+    options = ["-I", "-n", "-z", "-E", "--untracked", "--no-color", "--no-column", "-e", call.search]
+    with git.Repo(repo) as found:
+        status, output, errors = found.git.grep(
+            [*options, "--", f":(literal){call.under}"],
+            with_exceptions=False,
+            with_extended_output=True,
+            stdout_as_string=False,
+            kill_after_timeout=_SEARCH_S,
+        )
+    if status not in (0, 1):
+        raise DraftError(f"the search failed: {errors.strip()[:_MAX_LINE]}")
+    shown: list[str] = []
+    for file, line, text in re.findall(r"([^\0\n]+)\0(\d+)\0(.*)", output.decode(errors="replace")):
+        if len(shown) <= _MAX_MATCHES and not _is_private(repo, file) and text == redact(text):
+            shown.append(f"{file}:{line}: {text.strip()[:_MAX_LINE]}")
+    more = "\nThere are more. Narrow the search." if shown[_MAX_MATCHES:] else ""
+    return "````\n" + "\n".join(shown[:_MAX_MATCHES]) + f"\n````{more}" if shown else "No line matches."
+
+
+def page(lines: list[str], first: int) -> str:
+    shown = [line[:_MAX_LINE] for line in lines[first - 1 : first - 1 + PAGE_LINES]]
+    return f"Lines {first} to {first + len(shown) - 1} of {len(lines)}:\n````\n" + "\n".join(shown) + "\n````"
