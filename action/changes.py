@@ -1,23 +1,25 @@
 """The base of a pull request, and which of its files the judge is given."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from programs import git
 
 from kernelhone.errors import InputError
-from kernelhone.kernels.profiling.sites import is_test_file
+from kernelhone.sandbox.repo.against import scripts_of, why_left_out
 
-_TEST_FOLDERS = {"test", "tests"}
 _PLAIN_DIFF = ("diff-tree", "-r", "--no-renames")
 
 
 def _line(*arguments: str) -> str:
     return os.fsdecode(git(*arguments, may_fail=True)).rstrip("\n")
+
+
+def _literally(files: list[str]) -> list[str]:
+    return [f":(literal){file}" for file in files]
 
 
 @dataclass
@@ -33,36 +35,30 @@ class CommitRange:
         return [os.fsdecode(file) for facts, file in entries if facts.split()[2] != facts.split()[3]]
 
     def patch(self, files: list[str]) -> bytes:
-        literals = [f":(literal){file}" for file in files]
-        return git(*_PLAIN_DIFF, "--patch", "--binary", self.base, self.head, "--", *literals, folder=self.root)
+        return git(
+            *_PLAIN_DIFF, "--patch", "--binary", self.base, self.head, "--", *_literally(files), folder=self.root
+        )
 
     def reasons(self, command: list[str], pathspecs: list[str]) -> dict[str, str]:
         """Maps every changed file to the reason why it is left out, which is empty for a file that is judged."""
-        chosen, drivers = set(self.files(pathspecs)), self._named_in(command)
+        chosen, scripts = set(self.files(pathspecs)), scripts_of(command, Path.cwd(), self.root)
 
         def reason(file: str) -> str:
-            if not file.endswith(".py"):
-                return "not Python"
-            if is_test_file(file) or _TEST_FOLDERS & set(PurePosixPath(file).parts):
-                return "a test"
-            # Where kernels share the script's file, the scope gate tells the two apart by symbol.
-            if file in drivers and b"triton.jit" not in git("show", f"{self.base}:{file}", may_fail=True):
-                return "the workload's script"
-            return "" if file in chosen else "outside `paths`"
+            old = git("show", f"{self.base}:{file}", may_fail=True) if file in scripts else b""
+            return why_left_out(file, file in scripts, old) or ("" if file in chosen else "outside `paths`")
 
         return {file: reason(file) for file in self.files([])}
 
-    def _named_in(self, command: list[str]) -> set[str]:
-        modules = [name.replace(".", "/") for flag, name in itertools.pairwise(command) if flag == "-m"]
-        words = [*command, *(f"{module}{ending}" for module in modules for ending in (".py", "/__main__.py"))]
-        return {os.path.relpath(word, self.root) for word in words if word.endswith(".py")}
-
     @contextlib.contextmanager
-    def at_base(self) -> Iterator[None]:
-        """Checks out the base in place, because an editable install and untracked data belong to this folder."""
+    def on_base(self, files: list[str]) -> Iterator[None]:
+        """Checks out the base with only those files changed, so that its workload, tests and settings do the judging.
+
+        This is done in place, because an editable install and untracked data belong to this folder.
+        """
         before = _line("symbolic-ref", "--quiet", "--short", "HEAD") or self.head
         git("checkout", "--quiet", "--recurse-submodules", "--detach", self.base, folder=self.root)
         try:
+            git("checkout", "--quiet", "--no-overlay", self.head, "--", *_literally(files), folder=self.root)
             yield
         finally:
             git("checkout", "--quiet", "--recurse-submodules", before, "--", folder=self.root)

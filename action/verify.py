@@ -45,9 +45,10 @@ def main() -> int:
         return 0
 
     folder = job.reports_folder()
-    (patch := folder / "judged.patch").write_bytes(change.patch(judged))
-    with change.at_base():
-        printed = kernelhone("verify", str(patch), "--json", *job.flag("budget"), "--", *command, finished=(0, 1, 3))
+    (folder / "judged.patch").write_bytes(change.patch(judged))
+    with change.on_base(judged):
+        flags = ["--against", change.base, "--json", *job.flag("budget")]
+        printed = kernelhone("verify", *flags, "--", *command, finished=(0, 1, 3))
         result = json.loads(printed)
         report = kernelhone("report", result["run_id"])
     (folder / "result.json").write_text(printed, encoding="utf-8")

@@ -358,6 +358,10 @@ class Site(Model):
     # Functions that ran inside it though no name leads to them, such as those of a registry.
     indirect: list[Symbol] = []
     cost: SiteCost | None = None
+    # For a site with no kernel: the bytes that its eager operations write and read back, which fusion could save.
+    fusible_bytes: int = 0
+    # For such a site, torch.compile's speed-up in a microbenchmark, if its results agreed.
+    compiled_speedup: float | None = None
     # Stored runs that have no `cost` give the bytes that PyTorch's own operations move in the site's calls.
     bytes_beside: int = 0
     # Its input domain in words, by argument. It is filled in when a candidate is first checked.
@@ -387,7 +391,9 @@ class Site(Model):
     @property
     def moved_bytes(self) -> int:
         launches = [(launch, capture.calls) for capture in self.captures for launch in capture.launches]
-        return sum(launch.compiled.moved_bytes * calls for launch, calls in launches if launch.compiled)
+        return self.fusible_bytes + sum(
+            launch.compiled.moved_bytes * calls for launch, calls in launches if launch.compiled
+        )
 
 
 class KernelUse(Model):
@@ -415,6 +421,18 @@ class Clock(Model):
     description: str
     marks: list[StepPoint] = []
     steps: int = 0
+    # Whether the workload would go on for much longer, and is stopped after `steps`.
+    is_stopped: bool = False
+
+
+class Package(Model):
+    """An installed package whose imports go to the run's pinned source, in its folder `parent`."""
+
+    parent: str = "."
+    # Where it is installed, if the pinned source is a private copy from there and not the repository's own checkout.
+    copied_from: str = ""
+    # Its distribution and version, where they are known.
+    release: str = ""
 
 
 class Profile(Model):
@@ -437,6 +455,9 @@ class Profile(Model):
     device_s: float
     # The tables that code outside the sites reads or looks for, and that may therefore steer the workload.
     shared_tables: list[str] = []
+    ranks: int = 1
+    # How often the ranks together made each kind of collective.
+    collectives: dict[str, int] = {}
 
     @property
     def host_bound(self) -> bool:

@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,8 +17,8 @@ from pydantic import Field, model_validator
 from kernelhone import atomic, redaction, storage
 from kernelhone.conversations import Conversation, Usage
 from kernelhone.errors import InputError, StorageError
-from kernelhone.evidence import Model, Profile, Symbol
-from kernelhone.records import Candidate, EndToEnd, Record, UserRequest, Verdict
+from kernelhone.evidence import Model, Package, Profile, Symbol
+from kernelhone.records import Candidate, CompileOffer, EndToEnd, Record, UserRequest, Verdict
 from kernelhone.settings import Settings
 
 FORMAT_VERSION = 1
@@ -27,8 +27,8 @@ OUT_OF_TIME = "the budget ran out"
 CUT_SHORT = "its share of the budget ran out"
 Sources = dict[str, bytes]
 _RESULT_FIELDS = {"spent_s", "profile", "skills", "passes", "screening", "pairs", "end_to_end", "base", "footprint"}
-_RESULT_FIELDS |= {"isolation", "verdict", "reason", "ran_out_of_time"}
-_ATTEMPT_FILES = ("candidates/*", "conversations/*", "checkpoints.sqlite*", "change.patch", "model_new.py")
+_RESULT_FIELDS |= {"isolation", "verdict", "reason", "ran_out_of_time", "compile_offer"}
+_ATTEMPT_FILES = ("candidates/*", "conversations/*", "checkpoints.sqlite*", "*.patch", "model_new.py")
 # These fields may quote a command or its output, and nothing is computed from them.
 _RUN_PROSE = {"reason", "passes"}
 _CANDIDATE_PROSE = {"title", "ruling", "counterexample", "warnings", "unchecked", "observed", "tuning"}
@@ -85,6 +85,8 @@ class Run(Model):
     offered: dict[str, str] = {}
     offered_record: Record | None = None
     offered_by: Literal["user", "rules", "model"] = "user"
+    # The commit that the working tree is judged against, if the patch is the difference between the two.
+    against: str = ""
     # Earlier runs exercised all of the offered patch, so this workload need check only what it reaches.
     vouched: bool = False
     # Whether the workload is timed. A test suite is not, since its shapes say nothing of speed.
@@ -106,6 +108,7 @@ class Run(Model):
     # How its candidates' code is confined: by which of Linux's means, or "none: " and why. Empty for built-in rewrites.
     isolation: str = ""
     spent_s: float = 0
+    packages: dict[str, Package] = {}
     profile: Profile | None = None
     skills: list[SkillLoad] = []
     # The rewrites and sites that were skipped.
@@ -113,6 +116,8 @@ class Run(Model):
     screening: Screening = Screening()
     pairs: list[tuple[float, float]] = []
     end_to_end: EndToEnd | None = None
+    # torch.compile on the eager sites where it beat every win.
+    compile_offer: CompileOffer | None = None
     base: dict[str, str] = {}
     # The SHA-256 of each file of the base that its wins depend on.
     footprint: dict[str, str] = {}
@@ -136,6 +141,11 @@ class Run(Model):
     def why_not_isolated(self) -> str:
         """Why code from outside ran with the user's own rights, if it did. Format 1 stores that after "none: "."""
         return self.isolation.removeprefix("none: ") if self.isolation.startswith("none: ") else ""
+
+    def copied_packages(self, files: Iterable[str]) -> list[str]:
+        """The installed packages whose private copies hold any of those files."""
+        tops = {file.partition("/")[0].removesuffix(".py") for file in files}
+        return [name for name, package in self.packages.items() if package.copied_from and name in tops]
 
     @property
     def finished(self) -> bool:
@@ -211,6 +221,8 @@ class Ledger(Store):
         self.run_id = run_id
         self.patch = self.folder / "change.patch"
         self.model_new = self.folder / "model_new.py"
+        self.compile_patch = self.folder / "torch_compile.patch"
+        self.patched_packages = self.folder / "packages"
         self.checkpoints = self.folder / "checkpoints.sqlite"
 
     @classmethod

@@ -182,6 +182,18 @@ class Offer(Model):
         return f"{speed}; {price(self.max_error, self.worst_error)}"
 
 
+class CompileOffer(Model):
+    """`@torch.compile` on eager functions. It was checked only on the workload's own calls, so it is never accepted."""
+
+    sites: list[str]
+    end_to_end: EndToEnd
+    patch: str
+
+    def __str__(self) -> str:
+        names = ", ".join(f"`{site.rpartition(':')[2]}`" for site in self.sites)
+        return f"torch.compile on {names} makes the command {_faster(self.end_to_end.speedup, 'end to end')}"
+
+
 def _faster(speedup: Interval, where: str) -> str:
     return f"{speedup.ratio:.2f}× faster {where} (95%: {speedup.low:.3f}–{speedup.high:.3f})"
 

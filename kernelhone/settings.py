@@ -26,6 +26,8 @@ from kernelhone.errors import InputError
 
 MAX_WORKLOADS = 1000
 _BUDGET_WITH_A_MODEL_S = 3600
+# What `worker/serving.py` prints after each run of a server's client.
+LOAD_METRIC = r"the load took ([\d.]+) s"
 _UNIT_S = {"h": 3600, "m": 60, "s": 1, "": 1}
 _GOAL_SIGNS = {
     "higher": r"(/|per[ _])\s*(s|sec|second)\b|throughput|flops|bandwidth|\b[tfq]ps\b",
@@ -109,6 +111,11 @@ class Settings(BaseModel):
     metric: str | None = None
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None
+    # A server is sent the load that `client` makes, once `ready` says that it listens.
+    client: CommandLine | None = None
+    ready: str | None = Field(None, min_length=1)
+    stop_after: Seconds = 20
+    package: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
     test: CommandLine | None = None
     reference: list[Annotated[str, Field(pattern=r"^[^:]+\.py:[\w.]+$")]] = []
     probe: str | None = None
@@ -176,9 +183,12 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _model_gets_more_time(cls, given: Any) -> Any:
-        has_model = isinstance(given, dict) and (given.get("model") or given.get("replay"))
-        return {"budget": _BUDGET_WITH_A_MODEL_S} | given if has_model else given
+    def _defaults_follow_the_others(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (given.get("model") or given.get("replay")):
+            given = {"budget": _BUDGET_WITH_A_MODEL_S} | given
+        if isinstance(given, dict) and given.get("client"):
+            given = {"metric": LOAD_METRIC} | given
+        return given
 
     @field_validator("metric")
     @classmethod
@@ -190,6 +200,16 @@ class Settings(BaseModel):
         except (re.error, OverflowError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
+
+    @field_validator("ready")
+    @classmethod
+    def _ready_can_be_tested(cls, ready: str | None) -> str | None:
+        try:
+            with limits.parsing():
+                re.compile("" if ready is None or "://" in ready else ready)
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"expected a URL, a port or a regular expression: {error}") from None
+        return ready
 
     @field_validator("probe")
     @classmethod
@@ -222,6 +242,10 @@ class Settings(BaseModel):
             raise ValueError("policy `fast` and `max_error`, the relative error that you allow, go together")
         if self.metric and not self.goal:
             raise ValueError("`metric` names neither a time nor a rate, so give --metric-goal `lower` or `higher`")
+        if (self.client is None) != (self.ready is None):
+            raise ValueError(
+                "`client`, which makes a server's load, and `ready`, which says when to start it, go together"
+            )
         if self.metric and self.step:
             raise ValueError("`metric` and `step` each say what to time; give one")
         if (self.input_price is None) != (self.output_price is None):

@@ -8,6 +8,7 @@ import pytest
 
 import kernelhone
 from kernelhone import api, redaction
+from kernelhone.agent.llm.api import Prompt
 from kernelhone.agent.llm.client import Client
 from kernelhone.agent.mcp.server import Tools
 from kernelhone.cli.output import json_text, show, show_batch
@@ -129,10 +130,10 @@ def test_batch_shows_no_key_of_a_workload_or_its_name(tmp_path, monkeypatch, cap
 
 
 def test_errors_and_prompts_hold_no_key(add_repo, server):
-    with pytest.raises(kernelhone.InputError, match="multi-rank") as raised:
-        kernelhone.profile(f"HF_TOKEN={SECRET} torchrun --nproc-per-node 2 main.py", repo=add_repo)
+    with pytest.raises(kernelhone.InputError, match="several machines") as raised:
+        kernelhone.profile(f"HF_TOKEN={SECRET} torchrun --nnodes 2 main.py", repo=add_repo)
     server.script += [completion("ok")]
-    Client(Settings(model="m"), print).complete([Message(role="user", text=f"it printed {SECRET}")], 10)
+    Client(Settings(model="m"), print).complete(Prompt([Message(role="user", text=f"it printed {SECRET}")], 10), print)
     assert SECRET not in f"{raised.value} {raised.value!r} {server.requests}" and "[hidden]" in str(server.requests)
     refused = repos.kernelhone(add_repo, "report", "a", f"HF_TOKEN={SECRET}")
     assert refused.returncode == 2 and "HF_TOKEN=[hidden]" in refused.stderr

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kernelhone import atomic, cancel
-from kernelhone.agent import captures, final_verdict, memory, offers
+from kernelhone.agent import captures, compile_offer, final_verdict, memory, offers
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposers.base import Proposal
 from kernelhone.agent.proposers.rules.timing_cache import save_baseline_times
@@ -24,7 +24,7 @@ from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.ledger import OUT_OF_TIME, SkillLoad, Skip, Sources
 from kernelhone.manifest import Manifest
 from kernelhone.records import Candidate, Gate, Origin, Verdict
-from kernelhone.sandbox.repo import patches
+from kernelhone.sandbox.repo import packages, patches
 from kernelhone.skills.loader import triggered
 
 _UNPROFILED = f"{OUT_OF_TIME} while the workload was being profiled, which takes two runs of it"
@@ -77,6 +77,9 @@ def profile(context: Context) -> None:
     if run.kind == "optimize":
         reasons = {site.id: _reason_to_skip(context, site) for site in found.sites}
         run.passes = [Skip(site=site_id, why=why) for site_id, why in reasons.items() if why]
+        context.save()
+        with context.time_plan().proposing(), contextlib.suppress(cancel.OutOfTime):
+            compile_offer.time_sites(context, [site for site in found.sites if not reasons[site.id]])
     context.save()
 
 
@@ -103,9 +106,25 @@ def receive(context: Context) -> int:
     """Enters the patch that was offered to `verify` as the run's only candidate."""
     if not context.ledger.candidates():
         sources = context.ledger.sources(context.run.offered)
-        origin = Origin(proposer="patch", move="patch")
-        enter(context, None, Proposal("the offered patch", origin, context.run.offered_record, sources))
+        origin, title = Origin(proposer="patch", move="patch"), "the offered patch"
+        if context.run.against:
+            sources, title = _loaded(context, sources), f"the working tree against {context.run.against[:8]}"
+        enter(context, None, Proposal(title, origin, context.run.offered_record, sources))
     return 1
+
+
+def _loaded(context: Context, changed: Sources) -> Sources:
+    """Those of a working tree's changed files that the workload loads. If it loads none, the judge says so."""
+    if not (profile := context.run.profile):
+        return changed
+    after = Codebase(context.workspaces.base, changed)
+    loaded, pending = set[str](), set(profile.interpreter.modules)
+    while pending:
+        loaded |= pending
+        pending = {file for importer in pending & changed.keys() for file in after.imported(importer)} - loaded
+    for file in sorted(changed.keys() - loaded) if changed.keys() & loaded else ():
+        context.log(f"not judged: {file}, which the workload never loads")
+    return {file: content for file, content in changed.items() if file in loaded} or changed
 
 
 def pick_site(context: Context) -> str | None:
@@ -253,6 +272,7 @@ def time_end_to_end(context: Context) -> None:
     if context.run.profile:
         final_verdict.judge_wins(context)
         final_verdict.judge_best_offer(context)
+        compile_offer.offer(context)
     elif context.run.kind == "verify":
         candidate = context.ledger.candidate(receive(context))
         gates.settle(candidate, gates.leave_for_later([candidate], "scope", ["every gate"]))
@@ -285,6 +305,8 @@ def deliver(context: Context) -> None:
         if run.is_problem:
             files[ledger.model_new] = accumulated[kernelbench.MODULE]
         atomic.write_all(files)
+        if copied := [run.packages[name] for name in run.copied_packages(accumulated)]:
+            packages.write_patched(context.workspaces.base, copied, accumulated, ledger.patched_packages)
     context.save()
 
 
@@ -306,6 +328,8 @@ def _verdict(context: Context, candidates: list[Candidate]) -> tuple[Verdict, st
 def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
     skips = context.run.passes
     is_open = any(skip.ran_out_of_time for skip in skips) or open_sites(context.profile, candidates, skips)
+    if context.run.compile_offer:
+        return "inconclusive", f"no change was accepted, and {context.run.compile_offer}"
     unfinished = bool(is_open) and not context.run.receives
     reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
     if not context.profile.device.can_time:

@@ -14,10 +14,17 @@ HOPELESSLY_IDLE = 0.7
 _MANY_LAUNCHES = 4
 _UNKNOWN_ROOF_FRACTION = 0.5
 _DISCOUNT_PER_ATTEMPT = 0.7
+# The origins of the work that a fused kernel can take over.
+_FUSIBLE = ("PyTorch", "copy")
 
 
 def _net_roof_fraction(site: Site) -> float:
     """The fraction of its roofline that the site reaches, if all the work around its kernels counts as waste."""
+    if site.cost and not site.kernels:
+        return (
+            sum(time_us for origin, time_us in site.cost.others_us.items() if origin not in _FUSIBLE)
+            / site.cost.device_us
+        )
     own = _UNKNOWN_ROOF_FRACTION if site.roof_fraction is None else site.roof_fraction
     return own * (site.cost.triton_share if site.cost else 1)
 
@@ -40,7 +47,7 @@ def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
         return site.caveat or "it was not named"
     if site.share is None or is_named:
         return ""
-    has_many_launches = any(len(capture.launches) >= _MANY_LAUNCHES for capture in site.captures)
+    has_many_launches = not site.kernels or any(len(capture.launches) >= _MANY_LAUNCHES for capture in site.captures)
     device_is_idle = profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE
     if device_is_idle and not has_many_launches:
         return "the host is the limit"

@@ -18,7 +18,9 @@ from kernelhone.kernels import kernelbench
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Record, UserRequest
 from kernelhone.sandbox.backends.registry import backend_for
-from kernelhone.sandbox.repo import checkout, patches
+from kernelhone.sandbox.repo import checkout, packages, patches
+from kernelhone.sandbox.repo.against import Against
+from kernelhone.sandbox.repo.command import Command
 from kernelhone.sandbox.repo.workspace import Workspaces
 from kernelhone.settings import amended, load_settings
 
@@ -38,6 +40,8 @@ class Request:
     user_request: UserRequest = field(default_factory=UserRequest)
     # Whether candidates are submitted from outside, one by one.
     receives: bool = False
+    # The commit or branch against which `verify` judges the working tree, in place of a patch.
+    against: str | None = None
 
 
 def start(request: Request, log: Log, proposer: Proposer | None = None) -> Ledger:
@@ -82,6 +86,7 @@ def _created(
     if request.record:
         edits_to_proposal.check_record(request.record)
     patch = patches.read_patch(request.patch) if request.patch else None
+    against = Against(repo, request.against) if request.against else None
     ledger = Ledger.create(repo)
     run = Run(
         id=ledger.run_id,
@@ -101,6 +106,14 @@ def _created(
                 has_custom_proposer = proposer is not None and not isinstance(proposer, BuiltinProposer)
                 preflight.admit(run, repo, log, has_custom_proposer)
             workspaces = Workspaces(ledger)
+            _pin_packages(run, workspaces, patch or b"")
+            if against:
+                run.against = against.commit
+                run.offered = ledger.store(
+                    against.rewind(workspaces, against.judged(run.command, location.folder, log))
+                )
+                if not run.offered:
+                    raise InputError(f"the working tree has no change against {request.against} that can be judged")
             if patch:
                 run.offered = ledger.store(patches.apply_patch(workspaces, patch, run.cwd, log))
             run.spent_s = time.monotonic() - began
@@ -112,6 +125,18 @@ def _created(
         if is_bad_input or not (ledger.folder / "run.json").exists():
             ledger.discard()
         raise
+
+
+def _pin_packages(run: Run, workspaces: Workspaces, patch: bytes) -> None:
+    """Pins the installed packages that the settings or the patch name. Profiling finds any others."""
+    cwd = workspaces.repo / run.cwd
+    for name in dict.fromkeys([*run.settings.package, *packages.named_in(patch, workspaces.base)]):
+        if installed := packages.locate(name, Command.parse(run.command, cwd), cwd):
+            run.packages[name] = packages.pin(workspaces.base, name, installed)
+        elif name in run.settings.package:
+            raise InputError(
+                f"--package {name}: the workload's Python has no such package", "Give the name that is imported."
+            )
 
 
 def _finish(ledger: Ledger, run: Run, log: Log, proposer: Proposer | None = None) -> None:

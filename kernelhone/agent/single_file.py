@@ -95,6 +95,11 @@ def find_batch(folder: Path, name: str | None) -> BatchStore | None:
 def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:
     """The folder that a run's change is for, with the files before and after it."""
     base, changed = ledger.sources(run.base), ledger.accumulated()
+    if names := run.copied_packages(changed):
+        raise InputError(
+            f"the change is to the installed package `{names[0]}`, which kernelhone never writes to",
+            f"To use it, run your command with PYTHONPATH={ledger.patched_packages}",
+        )
     if run.single_file is None:
         return ledger.repo, base, changed
     if run.is_problem:

@@ -73,11 +73,12 @@ class TimePlan:
 
     @property
     def _held_s(self) -> float:
-        """What the search must leave for the wins that it has, and for its best offer."""
+        """What the search must leave for the wins that it has, and for its offers."""
         has_win = any(candidate.is_win for candidate in self.candidates)
         has_offer = any(candidate.offer for candidate in self.candidates)
         for_wins_s = self._final_s(_SECOND_LOOK) if has_win else 0
-        return for_wins_s + (self._final_s(_FIRST_LOOK) if has_offer else 0)
+        offers = has_offer + any(site.compiled_speedup for site in self.run.profile.sites) if self.run.profile else 0
+        return for_wins_s + offers * self._final_s(_FIRST_LOOK)
 
     @property
     def _judging_s(self) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelhone.agent.context import Context
 from kernelhone.evals.judge.case import policy_for
+from kernelhone.publish.summary import workload_words
 from kernelhone.records import Candidate
 from kernelhone.sandbox.repo import patches
 
@@ -20,7 +21,7 @@ def verify_command(context: Context, patch: Path, flags: list[str]) -> str:
     run = context.run
     references = [word for reference in run.settings.reference for word in ("--reference", reference)]
     patch_path = os.path.relpath(patch, context.ledger.repo / run.cwd)
-    return shlex.join(["kernelhone", "verify", patch_path, *flags, *references, "--", *run.command])
+    return shlex.join(["kernelhone", "verify", patch_path, *flags, *references, *workload_words(run)])
 
 
 def reproduction(context: Context, candidate: Candidate, probe: str) -> str:

@@ -15,7 +15,9 @@ RunId = Annotated[
 Repo = Annotated[Path, typer.Option(help="The folder to run in, anywhere in a git repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document. Progress goes to standard error.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Write an accepted change into the checkout.")]
-Budget = Annotated[str | None, typer.Option(help="Time to spend, such as 90s or 5m. The default is 8m.")]
+Budget = Annotated[
+    str | None, typer.Option(help="Time to spend, such as 90s or 5m. The default is 8m, or 1h with a model.")
+]
 Policy = Annotated[
     str | None, typer.Option(help="exact: the same bits. safe (default): rounding may differ. fast: see --max-error.")
 ]
@@ -27,6 +29,20 @@ MetricGoal = Annotated[
     str | None, typer.Option(metavar="lower|higher", help="Which way the metric is better, if its words do not say.")
 ]
 Step = Annotated[str | None, typer.Option(metavar="[FILE:]FUNC", help="The function that is called once a step.")]
+Ready = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL|PORT|REGEX", help="The command is a server, which is ready once it answers or prints this."
+    ),
+]
+Client = Annotated[
+    str | None, typer.Option(metavar="COMMAND", help="What makes the load on that server, and then ends.")
+]
+Package = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Also work on this installed package, in a private copy. May be repeated."),
+]
+ReasoningEffort = Annotated[str | None, typer.Option(help="How hard the model thinks. The default is high.")]
 Test = Annotated[
     str | None, typer.Option(metavar="COMMAND", help="The repository's own tests, which a change must pass.")
 ]
@@ -61,7 +77,7 @@ Model = Annotated[
 ]
 Rules = Annotated[bool | None, typer.Option("--rules/--no-rules", help="Try the built-in rewrites. On by default.")]
 ContextTokens = Annotated[int | None, typer.Option(help="The model's context size. The default is 128000.")]
-TokenLimit = Annotated[int | None, typer.Option(help="The most tokens that a run may spend. The default is 2000000.")]
+TokenLimit = Annotated[int | None, typer.Option(help="The most tokens that a run may spend. The default is 10000000.")]
 CostLimit = Annotated[float | None, typer.Option(help="The most money that a run may spend, at the prices given.")]
 Price = Annotated[float | None, typer.Option(help="The price of a million tokens.")]
 Replay = Annotated[

@@ -12,6 +12,9 @@ def profile(
     repo: options.Repo = Path(),
     budget: options.Budget = None,
     step: options.Step = None,
+    ready: options.Ready = None,
+    client: options.Client = None,
+    package: options.Package = None,
     site: options.Site = None,
     writable: options.Writable = None,
     backend: options.Backend = None,
@@ -20,7 +23,7 @@ def profile(
     ray_address: options.RayAddress = None,
     json: options.Json = False,
 ) -> None:
-    """Find the repository's Triton kernels in a workload, and what limits each."""
+    """Find a workload's Triton kernels, or else its costliest PyTorch functions, and what limits each."""
     from kernelhone.agent import runs
 
     with progress() as log:

@@ -1,6 +1,7 @@
 """Says in words where a site's time goes, and why its kernels are as slow as they are."""
 
 from kernelhone.evidence import Launch, Profile, Site
+from kernelhone.publish.layout import quantity
 
 # A part of a site's time below this is not named.
 _MIN_PART = 0.05
@@ -31,6 +32,10 @@ def _launch_findings(launch: Launch, sm_count: int) -> list[str]:
 
 def why_slow(site: Site, profile: Profile) -> str:
     """What holds the site back, from its cost and its slowest kernel. It is empty if the site was not timed."""
+    if not site.kernels:
+        traffic = f"fusing its operations could save up to {quantity(site.fusible_bytes, 'B')} of memory traffic"
+        split = f"its time is {time_split(site)}" if site.cost else ""
+        return "; ".join(filter(None, ["it is eager PyTorch", traffic if site.fusible_bytes else "", split]))
     if not (cost := site.cost):
         return ""
     slowest = max(cost.kernels_us, key=cost.kernels_us.__getitem__)

@@ -35,6 +35,8 @@ def document(ledger: Ledger) -> Document:
         ],
     }
     common["model_new"] = str(ledger.model_new) if ledger.model_new.exists() else None
+    common["torch_compile"] = run.compile_offer and run.compile_offer.model_dump(mode="json")
+    common["packages"] = str(ledger.patched_packages) if ledger.patched_packages.exists() else None
     common["model"] = model if conversations else None
     common["offers"] = [candidate["offer"] for candidate in candidates if candidate["offer"]]
     return common | {"candidates": candidates} | run.model_dump(mode="json", include={"skills", "passes"})

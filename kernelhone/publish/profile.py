@@ -42,8 +42,16 @@ def _site(site: Site, profile: Profile) -> str:
     for capture in site.captures:
         lines.append(f"  {capture.calls} calls on {', '.join(list(dict.fromkeys(map(str, capture.tensors)))[:5])}")
         rows = list({str(row): row for row in map(_launch_row, capture.launches)}.values())
-        lines.append(table([f"    {_LAUNCH_COLUMNS[0]}", *_LAUNCH_COLUMNS[1:]], rows, right=tuple(range(1, 9))))
+        if rows:
+            lines.append(table([f"    {_LAUNCH_COLUMNS[0]}", *_LAUNCH_COLUMNS[1:]], rows, right=tuple(range(1, 9))))
     return "\n".join(lines)
+
+
+def _ranks(profile: Profile) -> str:
+    if profile.ranks == 1:
+        return ""
+    collectives = ", ".join(f"{name} {count} times" for name, count in profile.collectives.items()) or "none"
+    return f"The figures add up {profile.ranks} ranks. Their collectives, which are never replayed: {collectives}."
 
 
 def render_profile(profile: Profile) -> str:
@@ -67,8 +75,9 @@ def render_profile(profile: Profile) -> str:
     parts = [
         f"{machine(device)}\n{roofline}",
         host_bound_notice(profile),
+        _ranks(profile),
         table(["site", "share", "launches", "limit"], sites, right=(1, 2)),
-        table(["kernel", "share", "launches", "limit"], kernels, right=(1, 2)),
+        table(["kernel", "share", "launches", "limit"], kernels, right=(1, 2)) if kernels else "",
         *(_site(site, profile) for site in profile.sites),
         table(["not the repository's", "share", "from"], others, right=(1,)) if others else "",
         f"End to end, kernelhone would time {profile.clock.description}." if ceilings else "",

@@ -14,7 +14,7 @@ from kernelhone.publish.layout import limit, machine, percent, table
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, EndToEnd, Offer
-from kernelhone.settings import Settings
+from kernelhone.settings import LOAD_METRIC, Settings
 
 _DIAGNOSED_SHARE = 0.05
 
@@ -125,6 +125,40 @@ def _model(ledger: Ledger, run: Run) -> list[str]:
     return [line, *(f"  A conversation ended: {ending.rstrip('.')}." for ending in endings)]
 
 
+def workload_words(run: Run) -> list[str]:
+    """The flags and the command that name the run's workload."""
+    settings, flags = run.settings, []
+    if settings.client and settings.ready:
+        flags += ["--ready", settings.ready, "--client", settings.client]
+    if settings.metric and settings.metric != LOAD_METRIC:
+        flags += [
+            "--metric",
+            settings.metric,
+            *(["--metric-goal", settings.metric_goal] if settings.metric_goal else []),
+        ]
+    return [*flags, "--", *run.command]
+
+
+def _package_delivery(ledger: Ledger, run: Run, names: list[str]) -> str:
+    releases = ", ".join(run.packages[name].release or name for name in names)
+    lines = [f"The change is to {releases}, and what is installed was left alone."]
+    if ledger.patched_packages.exists():
+        lines.append(f"To use it now: PYTHONPATH={shlex.quote(str(ledger.patched_packages))} {shlex.join(run.command)}")
+    lines.append(f"To send it upstream, run in the package's checkout: git apply {shlex.quote(str(ledger.patch))}")
+    return "\n".join([*lines, "Add --directory=src if the package is in that folder there."])
+
+
+def _compile_offer(run: Run) -> str:
+    if not (offer := run.compile_offer):
+        return ""
+    how = (
+        "in the package's checkout"
+        if run.copied_packages(site.partition(":")[0] for site in offer.sites)
+        else "instead"
+    )
+    return f"{offer}. It was checked only on the workload's own calls.\nTo take it, apply {offer.patch} {how}."
+
+
 def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
     if applied:
         return f"Written to {run.single_file}." if run.single_file else "Applied to the checkout."
@@ -132,11 +166,14 @@ def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
         return ""
     if run.is_problem:
         return f"`ModelNew` is in {os.path.relpath(ledger.model_new)}"
+    if run.verdict == "accepted" and (names := run.copied_packages(run.base)):
+        return _package_delivery(ledger, run, names)
     if run.single_file and run.verdict == "accepted":
         return f"Apply with: patch {shlex.quote(str(run.single_file))} {shlex.quote(os.path.relpath(ledger.patch))}"
     if run.verdict == "unmeasured":
         patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo / run.cwd))
-        return f"To time it, run on a GPU{_where(ledger, run)}: kernelhone verify {patch} -- {shlex.join(run.command)}"
+        command = f"kernelhone verify {patch} {shlex.join(workload_words(run))}"
+        return f"To time it, run on a GPU{_where(ledger, run)}: {command}"
     here = Path.cwd().resolve() == ledger.repo
     patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo))
     return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
@@ -163,6 +200,11 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
             if failure.ruling
         ]
         notes += _diagnoses(run, run.profile, candidates)
+        notes += [
+            f"{site.root.name}: torch.compile gives {site.compiled_speedup:.2f}× in its microbenchmark."
+            for site in run.profile.sites
+            if site.compiled_speedup
+        ]
     else:
         for failure in (candidate.counterexample for candidate in candidates if candidate.counterexample):
             notes += [f"Smallest failing input: {failure.inputs}.", f"Reproduce it with: {failure.command}"]
@@ -174,6 +216,7 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
     if delivers:
         ending.append(_delivery(ledger, run, applied))
     ending += [_acceptance(ledger, run, candidate.offer) for candidate in candidates if candidate.offer]
+    ending.append(_compile_offer(run))
     parts = [
         machine(run.profile.device),
         table(["site", "share", "limit", "change", "microbenchmark", "verdict"], rows, right=(1, 4)) if rows else "",

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import socket
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +23,16 @@ from kernelhone import atomic
 from kernelhone.errors import InputError, WorkerLostError
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Ledger, Run, Sources
+from kernelhone.manifest import Manifest
 from kernelhone.sandbox.paired_runs import Side, take_turns
 from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.process.copy_on_write import DESCRIPTIONS, Refusal, read_refusals
 from kernelhone.sandbox.process.forkserver import ForkServer
+from kernelhone.sandbox.process.policy import WORKER
 from kernelhone.sandbox.process.processes import Limits, Process
 from kernelhone.sandbox.process_env import ProcessEnv, ProcessEnvs
-from kernelhone.sandbox.protocol import Captures, Outcome, TimedRun, Trace
+from kernelhone.sandbox.protocol import Captures, InstalledPackage, Outcome, TimedRun, Trace
+from kernelhone.sandbox.repo import packages
 from kernelhone.sandbox.repo.command import Command
 from kernelhone.sandbox.repo.workspace import Workspaces, remove_tree, write
 from kernelhone.sandbox.requests import Inspection, Instrumented, Pairing
@@ -40,6 +45,8 @@ _EAGER = {"TORCHDYNAMO_DISABLE": "1"}
 _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE"}
 # The calls that are kept beside the timed captures take this much, or a quarter of `capture_limit_gb` if that is less.
 _OTHER_CALLS_BYTES = 512 << 20
+# Once one process has been stopped, the others get this long to write their reports.
+_STOPPING_S = 20
 _MAX_REPORT_BYTES = 256 << 20
 _CAPTURE_REPORTS = TypeAdapter(list[Captures])
 
@@ -48,7 +55,14 @@ class LocalExecutor:
     def __init__(self, ledger: Ledger, run: Run, workspaces: Workspaces) -> None:
         self._work, self._repo, self._cwd, self._workspaces = ledger.work, ledger.repo, run.cwd, workspaces
         self._command = Command.parse(run.command, ledger.repo / run.cwd)
-        self.settings = settings = run.settings
+        self._ledger, self._of_run, self.settings = ledger, run, (settings := run.settings)
+        if settings.client and settings.ready:
+            serving = [os.path.realpath(sys.executable), "-I", "-S", str(WORKER / "serving.py")]
+            words = [*serving, settings.ready, settings.client, *self._command.words]
+            self._command = Command(words, self._command.variables)
+        # A batch's tests, and the load on a server, always run to their end.
+        self._stop_after_s = settings.stop_after if run.timed and not settings.client else 0
+        self._was_stopped = False
         self.base = workspaces.base
         # It is outside the folder of captures, which a candidate can read.
         self._summaries = self._work / "summaries.json"
@@ -72,9 +86,20 @@ class LocalExecutor:
         """How the workload's writes are kept from the user's files."""
         return DESCRIPTIONS[self._envs.copy_on_write.method]
 
-    def trace(self, eager: bool = False) -> Outcome:
-        job = {"mode": "trace", "names_sites": bool(self.settings.site)}
-        return self._run(lambda: self._envs.open({}, confined=False), self._command, job, _EAGER if eager else {})
+    def trace(self, eager: bool = False, finds_fusions: bool = False) -> Outcome:
+        names_sites = bool(self.settings.site)
+        job: dict[str, Any] = {"mode": "trace", "names_sites": names_sites, "finds_fusions": finds_fusions}
+        job |= {"watches_torch": names_sites or finds_fusions, "stop_after_s": self._stop_after_s}
+        outcome = self._run(lambda: self._envs.open({}, confined=False), self._command, job, _EAGER if eager else {})
+        self._was_stopped = outcome.was_stopped
+        return outcome
+
+    def pin(self, name: str, package: InstalledPackage) -> None:
+        self._of_run.packages[name] = packages.pin(self.base, name, Path(package.path), package.release)
+        Manifest(self.base).record()
+        if (self._ledger.folder / "run.json").exists():
+            self._ledger.save_run(self._of_run)
+        self._envs.copy_on_write.follow_the_base()
 
     def capture(self, marked: Instrumented, confined: bool) -> Outcome:
         def open_env() -> ProcessEnv:
@@ -83,7 +108,8 @@ class LocalExecutor:
                 remove_tree(earlier)
             return self._envs.open(marked.sources, confined, captures=True)
 
-        outcome = self._run(open_env, self._command, self._capture_job(marked, None), _EAGER)
+        job = self._capture_job(marked, None) | {"stop_after_s": self._stop_after_s if self._was_stopped else 0}
+        outcome = self._run(open_env, self._command, job, _EAGER)
         atomic.write(self._summaries, _CAPTURE_REPORTS.dump_json(outcome.captures))
         return outcome
 
@@ -95,7 +121,16 @@ class LocalExecutor:
 
     def summarize(self, marked: Instrumented, wanted: dict[str, list[int]] | None = None) -> Outcome:
         open_env = functools.partial(self._envs.open, marked.sources, captures=bool(wanted), patch=marked.patch)
-        return self._run(open_env, self._command, self._capture_job(marked, wanted or {}), _EAGER)
+        job = self._capture_job(marked, wanted or {})
+        for report in self.captured() if self._last_step else ():
+            job["last_calls"][report.process] = {site_id: calls.count for site_id, calls in report.sites.items()}
+        return self._run(open_env, self._command, job, _EAGER)
+
+    @property
+    def _last_step(self) -> int:
+        """The step after which the workload is stopped, or 0 if it ends by itself."""
+        profile = self._of_run.profile
+        return profile.clock.steps if profile and profile.clock.is_stopped else 0
 
     def _capture_job(self, marked: Instrumented, wanted: dict[str, list[int]] | None) -> dict[str, Any]:
         limit_bytes = self.settings.capture_limit_gb * 2**30
@@ -105,10 +140,14 @@ class LocalExecutor:
             "capture_limit_bytes": limit_bytes,
             "other_calls_bytes": min(_OTHER_CALLS_BYTES, limit_bytes / 4) / max(1, len(marked.site_ids)),
             "wanted": wanted,
+            "stop_after_s": 0,
+            "last_calls": {},
         }
 
     def run_workload(self, sources: Sources) -> Outcome:
-        return self._run(lambda: self._envs.open(sources), self._command, {"mode": "plain"}, {})
+        return self._run(
+            lambda: self._envs.open(sources), self._command, {"mode": "plain", "last_step": self._last_step}, {}
+        )
 
     def check(self, command: list[str], sources: Sources) -> Outcome:
         parsed = Command.parse(command, self._repo / self._cwd)
@@ -189,10 +228,10 @@ class LocalExecutor:
 
     def _time(self, group: list[Sources], pairing: Pairing, candidate: Sources) -> list[TimedRun]:
         with contextlib.ExitStack() as stack:
-            sides, processes = [], []
+            sides, processes, scratches = [], [], []
             stack.callback(self._envs.copy_on_write.remove_temporary_files)
-            if pairing.mode == "metric":
-                # The script times itself, at moments that it does not report.
+            if pairing.mode == "metric" or pairing.ranks > 1:
+                # Such a run is never held up for its turn.
                 stack.enter_context(gpu_lock.held(drained=True))
             for sources in group:
                 env = self._envs.open(sources, patch=pairing.patch if sources is candidate else None)
@@ -201,18 +240,21 @@ class LocalExecutor:
                 stack.callback(os.close, folder := os.open(env.scratch, os.O_PATH))
                 listener.bind(f"/proc/self/fd/{folder}/clock")
                 listener.listen()
-                job = {"mode": "timed_run", "clock": pairing.mode, "stops": pairing.stops}
+                job = {"mode": "timed_run", "clock": pairing.mode, "stops": pairing.stops, "last_step": self._last_step}
+                scratches.append(env.scratch)
                 processes.append(stack.enter_context(self._running(env, self._command, job, {})))
-                sides.append(Side(listener, processes[-1], self._workload_limits, pairing.stops))
+                sides.append(Side(listener, processes[-1], self._workload_limits, pairing))
                 stack.callback(sides[-1].close)
             take_turns(sides)
             return [
                 TimedRun(
                     turns=side.turns,
                     output=process.output.text(),
-                    failure=side.failure or _failure(process, quote=True),
+                    failure=""
+                    if self._last_step and _stopped_at(scratch)
+                    else side.failure or _failure(process, quote=True),
                 )
-                for side, process in zip(sides, processes, strict=True)
+                for side, process, scratch in zip(sides, processes, scratches, strict=True)
             ]
 
     def _observe(
@@ -228,14 +270,21 @@ class LocalExecutor:
         # Of what a candidate's process leaves behind, only the summaries of its calls are opened.
         is_baseline = job["mode"] == "trace" or (job["mode"] == "capture" and job["wanted"] is None)
 
+        def has_outstayed_its_stop() -> bool:
+            return time.time() - (_stopped_at(env.scratch) or math.inf) > _STOPPING_S
+
         def reports(kind: str) -> list[bytes]:
             files = env.scratch.glob(f"{kind}-*.json") if is_baseline else []
             return [file.read_bytes() for file in sorted(files)]
 
         with self._running(env, command, job, variables) as process, gpu_lock.held_on_request(env.scratch):
             try:
-                process.wait(limits or self._workload_limits)
-                failure = _failure(process, quote=False)
+                process.wait(limits or self._workload_limits, has_outstayed_its_stop)
+                failure = (
+                    ""
+                    if (is_baseline or self._last_step) and _stopped_at(env.scratch)
+                    else _failure(process, quote=False)
+                )
             except WorkerLostError as error:
                 failure = str(error)
             process.kill()
@@ -251,7 +300,7 @@ class LocalExecutor:
                 peak_host_bytes=process.peak_bytes,
                 isolated=env.policy.isolated,
                 hooked=bool(reports("start")),
-                ranks=max((json.loads(report)["ranks"] for report in reports("ranks")), default=1),
+                was_stopped=bool(_stopped_at(env.scratch)),
                 traces=[Trace.model_validate_json(report) for report in reports("trace")],
                 captures=_capture_reports(env.scratch) if job["mode"] == "capture" else [],
             )
@@ -261,6 +310,9 @@ class LocalExecutor:
     def _running(
         self, env: ProcessEnv, command: Command, job: dict[str, Any], more: dict[str, str]
     ) -> Iterator[Process]:
+        profile = self._of_run.profile
+        is_eager = bool(profile and not all(site.kernels for site in profile.sites))
+        job = {"watches_torch": is_eager and job["mode"] == "timed_run"} | job
         cwd, job = env.policy.cwd, job | {"workspace": str(env.workspace), "out": str(env.scratch)}
         variables = self._command.variables | command.variables | more | env.variables | {"PWD": str(cwd)}
         environment = self._envs.environment(job, variables, confined=env.policy.isolated)
@@ -274,6 +326,11 @@ class LocalExecutor:
         finally:
             process.kill()
             env.remove()
+
+
+def _stopped_at(scratch: Path) -> float | None:
+    """When the first of a workload's processes was stopped by us. Its other ranks may then fail, which is no fault."""
+    return min((report.lstat().st_mtime for report in scratch.glob("stopped-*.json")), default=None)
 
 
 def _capture_reports(folder: Path) -> list[Captures]:

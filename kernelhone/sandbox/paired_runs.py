@@ -12,16 +12,22 @@ from kernelhone.errors import WorkerLostError
 from kernelhone.sandbox.process import gpu_lock
 from kernelhone.sandbox.process.processes import Limits, Process, signal_group
 from kernelhone.sandbox.protocol import Turn
+from kernelhone.sandbox.requests import Pairing
 
 _EXIT_POLL_S = 0.05
 _LIMIT_POLL_S = 2.0
 
 
 class Side:
-    """One run of a pair. Between its turns all its processes are stopped, so that no data loader works ahead."""
+    """One run of a pair. Between its turns all its processes are stopped, so that no data loader works ahead.
 
-    def __init__(self, listener: socket.socket, process: Process, limits: Limits, stops: list[int]) -> None:
-        self.turns: list[Turn] = []
+    A run with several ranks is never held up, since one rank may be waiting for another.
+    """
+
+    def __init__(self, listener: socket.socket, process: Process, limits: Limits, pairing: Pairing) -> None:
+        self._turns: list[Turn] = []
+        # With several ranks, each one's turns, with the moments at which they ended.
+        self._ends: dict[socket.socket, list[tuple[float, Turn]]] | None = {} if pairing.ranks > 1 else None
         self.failure = ""
         self.finished = False
         self._listener, self._process, self._limits = listener, process, limits
@@ -30,7 +36,21 @@ class Side:
         self._waiting: socket.socket | None = None
         self._began = time.perf_counter()
         self._spent_s = 0.0
-        self._last_stop = max(stops, default=math.inf)
+        self._last_stop = max(pairing.stops, default=math.inf)
+
+    @property
+    def turns(self) -> list[Turn]:
+        """The run's turns. One of several ranks ends when the slowest rank has ended it."""
+        if not self._ends:
+            return self._turns
+        most = max(map(len, self._ends.values()))
+        turns, last_s = [], 0.0
+        for ends in zip(*(own for own in self._ends.values() if len(own) == most), strict=True):
+            end_s, slowest = max(ends, key=lambda end: end[0])
+            compile_s = max(turn.compile_s for _, turn in ends)
+            turns.append(slowest.model_copy(update={"elapsed_s": end_s - last_s, "compile_s": compile_s}))
+            last_s = end_s
+        return turns
 
     @property
     def starting_or_ending(self) -> bool:
@@ -67,13 +87,19 @@ class Side:
                 self._selector.register(connection.accept()[0], selectors.EVENT_READ)
                 continue
             try:
-                self.turns.append(Turn.model_validate_json(connection.recv(1 << 16)))
+                turn = Turn.model_validate_json(connection.recv(1 << 16))
             except (OSError, ValueError):
                 self._selector.unregister(connection)
                 connection.close()
                 continue
+            if self._ends is not None:
+                self._ends.setdefault(connection, []).append((elapsed_s, turn))
+                with contextlib.suppress(OSError):
+                    connection.send(b".")
+                continue
             signal_group(self._process.pid, signal.SIGSTOP)
-            self.turns[-1].elapsed_s, self._waiting = elapsed_s, connection
+            turn.elapsed_s, self._waiting = elapsed_s, connection
+            self._turns.append(turn)
             self._spent_s += elapsed_s
             return True
         return False

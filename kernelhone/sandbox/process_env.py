@@ -84,11 +84,14 @@ class ProcessEnvs:
         run = self._run
         if not run.isolated or self._isolation:
             return
-        words = [word.rpartition("=")[2] for word in run.command + shlex.split(run.settings.test or "")]
+        others = shlex.split(run.settings.test or "") + shlex.split(run.settings.client or "")
+        words = [word.rpartition("=")[2] for word in run.command + others]
         known = [path.replace("{workspace}", str(self._repo)) for path in interpreter.path + interpreter.installed]
         named = [self._repo / run.cwd / word for word in words if os.sep in word]
         linked = [self._repo / link for link in self._workspaces.links]
-        self._isolation = isolation.Isolation(self._repo, run.settings, [*known, *named, *linked])
+        # A server is started by a script of ours.
+        own = [sys.base_prefix] if run.settings.client else []
+        self._isolation = isolation.Isolation(self._repo, run.settings, [*known, *named, *linked, *own])
 
     def scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._temporary))
@@ -157,6 +160,7 @@ class ProcessEnvs:
         environment = {name: inherited[name] for name in inherited.keys() - credentials.OWN_VARIABLES} | variables
         places = {"origin": self._repo, "captures": self._captures, "bytecode": self._bytecode}
         shared = {**places, "target": self._run.settings.target}
+        job = job | {"packages": {name: package.parent for name, package in self._run.packages.items()}}
         return environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(WORKER / "boot"), environment.get("PYTHONPATH")])),
             "PYTHONDONTWRITEBYTECODE": "1",

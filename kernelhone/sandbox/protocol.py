@@ -22,6 +22,28 @@ class TracedReplay(BaseModel):
     count: int
 
 
+class TracedFusion(BaseModel):
+    """The bytes that eager operations hand to each other through memory, by the innermost stack that runs both."""
+
+    stack: list[Line]
+    saved_bytes: int
+
+
+class TracedCollective(BaseModel):
+    name: str
+    stack: list[Line]
+    count: int
+
+
+class InstalledPackage(BaseModel):
+    """A package outside the repository."""
+
+    path: str
+    release: str
+    launches: int = 0
+    saved_bytes: int = 0
+
+
 class DeviceTime(BaseModel):
     count: int = 0
     time_us: float = 0
@@ -44,6 +66,10 @@ class Trace(BaseModel):
     idle_us: float
     # The stacks that read or looked for each of the repository's data files.
     reads: dict[str, list[list[Line]]] = {}
+    installed: dict[str, InstalledPackage] = {}
+    fusions: list[TracedFusion] = []
+    collectives: list[TracedCollective] = []
+    ranks: int = 1
 
 
 class CapturedTensor(BaseModel):
@@ -128,7 +154,8 @@ class Outcome(BaseModel):
     peak_host_bytes: int = 0
     isolated: bool = False
     hooked: bool = False
-    ranks: int = 1
+    # Whether it was stopped, once enough of it had been seen.
+    was_stopped: bool = False
     traces: list[Trace] = []
     captures: list[Captures] = []
 

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Sources
-from kernelhone.sandbox.protocol import Call, Captures, Outcome, TimedRun
+from kernelhone.sandbox.protocol import Call, Captures, InstalledPackage, Outcome, TimedRun
 from kernelhone.sandbox.worker_client import Worker
 from kernelhone.settings import Settings
 
@@ -25,6 +25,7 @@ class Pairing:
     candidate_first: list[bool]
     # The candidate's files without the hooks that time it.
     patch: Sources | None = None
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,11 @@ class Executor(Protocol):
     base: Path
     settings: Settings
 
-    def trace(self, eager: bool = False) -> Outcome:
-        """Runs the unmodified workload. `eager` turns torch.compile off."""
+    def trace(self, eager: bool = False, finds_fusions: bool = False) -> Outcome:
+        """Runs the unmodified workload. `eager` turns torch.compile off, and `finds_fusions` watches each operation."""
+
+    def pin(self, name: str, package: InstalledPackage) -> None:
+        """Makes an installed package part of the base, for every later process."""
 
     def capture(self, marked: Instrumented, confined: bool) -> Outcome:
         """Runs the workload with its sites and loops instrumented, and keeps the captures."""

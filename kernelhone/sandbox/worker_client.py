@@ -213,6 +213,10 @@ class Worker:
         """The most memory that the call holds at once, beyond its inputs."""
         return self._request(int, "peak_bytes", call=call, variant=variant)
 
+    def turn_on_torch_compile(self) -> None:
+        """Workers run with torch.compile off. Ask this before the repository's code is loaded."""
+        self._request(dict[str, str], "turn_on_torch_compile")
+
     def stolen_share(self) -> float:
         """The share of the GPU's time that other processes take just now."""
         with gpu_lock.held():

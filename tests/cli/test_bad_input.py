@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.repos import ADD, RUN_ADD, kernelhone, make_patch, tree, write
+from tests.repos import ADD, kernelhone, make_patch, tree, write
 
 PYTHON = sys.executable
 MAIN = ("--", PYTHON, "main.py")
@@ -13,17 +13,16 @@ CASES = {
     "failing_command": ({"main.py": "raise ValueError('no data')"}, ["optimize", *MAIN], "ValueError: no data"),
     "no_kernel": ({"main.py": "print(1)"}, ["optimize", "--json", *MAIN], "launched no Triton kernel"),
     "hidden_python": ({}, ["profile", "--", PYTHON, "-I", "-c", "1"], "-I"),
-    "kernel_of_an_installed_package": (
-        {"env/site-packages/theirs.py": ADD, "main.py": "import sys\nsys.path.append('env/site-packages')\n" + RUN_ADD.replace("ops", "theirs")},
-        ["profile", *MAIN],
-        "1 from the installed package `theirs`",
-    ),
+    "package_that_is_not_installed": ({}, ["profile", "--package", "absent", *MAIN], "no such package"),
+    "client_without_ready": ({}, ["profile", "--client", "true", *MAIN], "go together"),
+    "server_that_exits": ({}, ["profile", "--client", "true", "--ready", "listening", "--", "false"], "before it was ready"),
+    "unknown_commit": ({}, ["verify", "--against", "absent", *MAIN], "names no commit"),
+    "unchanged_working_tree": ({}, ["verify", "--against", "HEAD", *MAIN], "no change against HEAD"),
     "baseline_that_does_not_compile": (
         {"ops.py": ADD.replace("    mask = ", "    for _ in range(n):\n        offsets = offsets.to(tl.int64)\n    mask = ")},
         ["profile", *MAIN],
         "does not compile",
     ),
-    "second_rank": ({}, ["profile", "--", "env", "WORLD_SIZE=2", PYTHON, "main.py"], "multi-rank"),
     "endless_workload": ({"main.py": "while True: pass", "kernelhone.toml": "workload_timeout = 1"}, ["profile", *MAIN], "time limit"),
     "bad_flag": ({}, ["optimize", "--budget", "soon", *MAIN], "--budget"),
     "bad_settings_file": ({"kernelhone.toml": "policy = 3"}, ["optimize", *MAIN], "kernelhone.toml"),

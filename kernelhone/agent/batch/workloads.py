@@ -10,12 +10,12 @@ from pathlib import Path
 
 from kernelhone.batches import ListedKernel
 from kernelhone.errors import InputError
-from kernelhone.kernels.profiling.sites import is_test_file
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.inventory import python_files
 from kernelhone.kernels.source.module import MODULE
 from kernelhone.limits import MAX_SOURCE_BYTES
 from kernelhone.publish.templates import render
+from kernelhone.sandbox.repo.against import is_test_file
 from kernelhone.sandbox.repo.pythons import workload_python
 from kernelhone.settings import MAX_WORKLOADS, Workload
 

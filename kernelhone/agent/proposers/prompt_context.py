@@ -152,7 +152,7 @@ def evidence_fields(context: ProposalContext) -> dict[str, Any]:
     launches = context.site_view.launches[site.captures[0].id]
     grids = dict.fromkeys(f"`{launch.kernel.name}` runs {launch.programs} programs" for launch in launches)
     return {
-        "observed_mapping": f"{why_slow(site, context.profile) or '; '.join(grids) or 'It is eager PyTorch'}.",
+        "observed_mapping": f"{why_slow(site, context.profile) or '; '.join(grids)}.",
         "evidence_scope": f"`{site.root.name}` on {site.captures[0]}; {device.name}, Triton {device.triton_version}.",
         "degrees_of_freedom": ["The site's kernels and host code"],
         "verification": ["the input domain against the original", "a microbenchmark", "the workload end to end"],

@@ -4,7 +4,6 @@ import importlib
 from typing import Any
 
 import torch
-import triton  # noqa: F401 (kernelhone watches a process from this import on)
 
 COMPILED = False
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

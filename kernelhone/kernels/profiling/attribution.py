@@ -55,7 +55,7 @@ class Attribution:
         return [kernel for kernel, own in self._names.items() if own == plain]
 
     def site_cost(self, site: Site, calls: list[Cost]) -> SiteCost | None:
-        """Adds up the cost of one call of each capture. It is None if no kernel of the site was timed."""
+        """Adds up the cost of one call of each capture. It is None if the site's own work was not timed."""
         kernels_us, others_us = defaultdict[str, float](float), defaultdict[str, float](float)
         for capture, cost in zip(site.captures, calls, strict=True):
             for name, time_us in cost.kernels_us.items():
@@ -64,7 +64,7 @@ class Attribution:
                 else:
                     others_us[self._origin(name)] += time_us * capture.calls
         host_us = sum(cost.host_us * capture.calls for capture, cost in zip(site.captures, calls, strict=True))
-        is_timed = sum(kernels_us.values()) > 0
+        is_timed = sum((kernels_us if site.kernels else others_us).values()) > 0
         return SiteCost(kernels_us=kernels_us, others_us=others_us, host_us=host_us) if is_timed else None
 
     def _placed(self, kernels: list[Symbol], sites: list[Site]) -> tuple[float | None, Limit]:
@@ -120,6 +120,9 @@ class Attribution:
                 time_us = min(time_us / site.cost.triton_share, time_us + sum(self._other_us.values()))
             site.share = time_us / self.total_us
             site.roof_fraction, site.limit = self._placed(site.kernels, [site])
+        for site in self._sites:
+            if self.total_us and site.cost and not site.kernels:
+                site.share = min(1, site.cost.device_us / self.total_us)
         return sorted(self._sites, key=lambda site: (-(site.share or 0), -site.moved_bytes))
 
     def others(self) -> list[OtherKernel]:

@@ -1,6 +1,7 @@
 """Captures the sites' calls and checks that the baseline can replay them. A site that fails falls back to launches."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -52,6 +53,7 @@ class Capturing:
     settings: Settings
     # This is the time of the capturing run, since the tracing run also paid for compiling.
     _wall_s: float = 0
+    _was_stopped: bool = False
     # By site, the saved calls that are not timed.
     _others: dict[str, list[CapturedGroup]] = field(default_factory=dict)
 
@@ -59,7 +61,7 @@ class Capturing:
         launches = self.tracing.launches
         roots = list({symbol for launch in launches for symbol in (launch.kernel, *self.finder.roots(launch))})
         named = references.find(self.code, self.settings.reference)
-        roots += named + self.finder.without_launches(launches)
+        roots += named + self.finder.without_launches(launches) + self.finder.eager_options()
         roots += [rival for root in roots for rival in alternatives(self.code, root)]
         workers = WorkerPool(self.executor, self.tracing.interpreter, roots)
         device = None
@@ -79,7 +81,7 @@ class Capturing:
                     site.other_calls += [as_other_call(group, site) for group in self._others[site.id]]
             if not any(site.root in self.finder.demoted for site in chosen):
                 references.assign(workers, sites, named)
-                return Captured(sites, timing_mode.clock(steps), device, workers, self._wall_s)
+                return Captured(sites, timing_mode.clock(steps, self._was_stopped), device, workers, self._wall_s)
             # Each round demotes a site, so this ends. The worker may hold the captures that are about to go.
             workers.close()
             workers = WorkerPool(self.executor, self.tracing.interpreter, roots)
@@ -98,6 +100,7 @@ class Capturing:
         reports = succeeded(outcome, self.command, " on its second run, while its calls were captured").captures
         if not reports:
             storage.check_output(outcome.output_tail)
+        self._was_stopped = outcome.was_stopped
         self._wall_s = outcome.wall_s - max((report.overhead_s for report in reports), default=0)
         for site in sites:
             self._assign(site, [report.sites[site.id] for report in reports if site.id in report.sites])
@@ -106,10 +109,16 @@ class Capturing:
 
     def _assign(self, site: Site, processes: list[SiteCalls]) -> None:
         changing = {name for calls in processes for name in calls.changing_globals}
-        timed = [(as_capture(group, changing), group) for calls in processes for group in calls.timed]
+        # Ranks mostly make the same calls. One of each is timed, and the others are only replayed.
+        alike = defaultdict[str, list[CapturedGroup]](list)
+        for group in (group for calls in processes for group in calls.timed):
+            alike[f"{group.number} {group.tensors}"].append(group)
+        merged = [same[0].model_copy(update={"calls": sum(group.calls for group in same)}) for same in alike.values()]
+        timed = [(as_capture(group, changing), group) for group in merged]
         timed.sort(key=lambda entry: -entry[0].calls * entry[0].stored_bytes)
         site.captures = [capture for capture, _ in timed[:MAX_CAPTURES]]
         self._others[site.id] = [group for _, group in timed[MAX_CAPTURES:]]
+        self._others[site.id] += [group for same in alike.values() for group in same[1:]]
         self._others[site.id] += [group for calls in processes for group in calls.others]
 
     def _replay(self, workers: WorkerPool, site: Site, device: Device) -> str:

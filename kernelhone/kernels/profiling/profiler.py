@@ -29,12 +29,16 @@ def profile_workload(
     Only `wanted` sites are captured. `edited` holds the symbols that an offered patch changes.
     """
     log("running the workload")
-    tracing = trace_workload(executor, run.command, run.settings)
+    tracing = trace_workload(executor, run, log)
     executor.prepare(tracing.interpreter)
+    # Tracing may have added packages to the base.
+    code = Codebase(code.base) if run.packages else code
     drivers = [file for file, name in tracing.interpreter.modules.items() if name == "__main__"]
     log("running it again, to capture its calls")
     named = [find_named(code, tracing.eager, "--site", name) for name in run.settings.site]
-    finder = SiteFinder(code, drivers, edited, named)
+    finder = SiteFinder(code, drivers, edited, named, tracing.fusions)
+    for collective in (collective for trace in tracing.eager for collective in trace.collectives):
+        finder.demote_around(collective.stack, f"it makes a collective ({collective.name}), which needs every rank")
 
     def tables(site: Site) -> dict[str, list[Symbol]]:
         return tables_of(site, code, tracing.eager, drivers)
@@ -49,6 +53,13 @@ def profile_workload(
             captured.workers.close()
             why = finder.demoted.get(symbol, "the workload runs no site that is part of it, or it drives the workload")
             raise InputError(f"--site {symbol.name} cannot be a site: {why}")
+    if not captured.sites:
+        captured.workers.close()
+        reasons = [f"`{symbol.name}`: {why}." for symbol, why in list(finder.demoted.items())[:3]]
+        raise InputError(
+            "the workload has no Triton kernel, and no function of plain PyTorch that can be replayed",
+            "\n".join(reasons),
+        )
     attribution, traces = Attribution(tracing, captured.sites, captured.device), tracing.real.traces
     busy_us, idle_us = sum(trace.busy_us for trace in traces), sum(trace.idle_us for trace in traces)
     for site in captured.sites:
@@ -68,12 +79,14 @@ def profile_workload(
         shared_tables=shared_tables(sites, code, tracing.eager, drivers),
         callers=finder.callers(tracing.launches),
         clock=captured.clock,
-        busy_fraction=busy_us / (busy_us + idle_us) if busy_us else None,
+        busy_fraction=busy_us / (busy_us + idle_us) if busy_us and not any(trace.fusions for trace in traces) else None,
         uses_graphs=any(trace.replays for trace in tracing.eager),
         uses_torch_compile=any(trace.torch_compiled for trace in traces),
         peak_device_bytes=sum(trace.peak_device_bytes for trace in traces),
         peak_host_bytes=tracing.real.peak_host_bytes,
         wall_s=captured.wall_s,
         device_s=attribution.total_us / 1e6,
+        ranks=max(trace.ranks for trace in traces),
+        collectives=tracing.collectives,
     )
     return profile, captured.workers

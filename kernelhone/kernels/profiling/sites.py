@@ -1,17 +1,20 @@
 """Finds the site that each traced launch belongs to."""
 
 import ast
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
-from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 from kernelhone.errors import InputError
 from kernelhone.evidence import Line, Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.kernels.source.module import Function, LoopNode, is_kernel, parameters
-from kernelhone.sandbox.protocol import Trace, TracedLaunch
+from kernelhone.kernels.source.module import Function, LoopNode, calls, is_kernel, parameters
+from kernelhone.sandbox.protocol import Trace, TracedFusion, TracedLaunch
+from kernelhone.sandbox.repo.against import is_test_file
 
+_MAX_EAGER_SITES = 6
+# Of all that fusion could save, an eager site must have this share.
+_MIN_EAGER_SHARE = 0.02
 Kind = Literal["function", "autograd", "launch"]
 
 
@@ -24,9 +27,8 @@ class SiteRoot(NamedTuple):
     caveat: str = ""
 
 
-def is_test_file(file: str) -> bool:
-    name = PurePosixPath(file).name
-    return name.startswith("test_") or name.endswith("_test.py") or name == "conftest.py"
+def _returns_a_value(function: ast.AST) -> bool:
+    return any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
 
 
 def find_named(code: Codebase, traces: list[Trace], flag: str, text: str) -> Symbol:
@@ -60,7 +62,15 @@ class SiteFinder:
     could not be captured, each with the reason.
     """
 
-    def __init__(self, code: Codebase, drivers: list[str], edited: set[Symbol], named: Collection[Symbol] = ()) -> None:
+    def __init__(
+        self,
+        code: Codebase,
+        drivers: list[str],
+        edited: set[Symbol],
+        named: Collection[Symbol] = (),
+        fusions: Collection[TracedFusion] = (),
+    ) -> None:
+        self._fusions = fusions
         self._code, self._drivers, self._edited, self.named = code, drivers, edited | set(named), named
         self.demoted: dict[Symbol, str] = {}
 
@@ -84,7 +94,54 @@ class SiteFinder:
         for root in self.without_launches(launches):
             parameters = self._parameters(root, "function")
             found[root] = Site(root=root, kind="function", kernels=[], parameters=parameters, launches=0)
+        for fusion, (root, kind, _, _) in self.eager_roots():
+            site = Site(root=root, kind=kind, kernels=[], parameters=self._parameters(root, kind), launches=0)
+            found.setdefault(root, site).fusible_bytes += fusion.saved_bytes
         return list(found.values())
+
+    def _eager_options(self, fusion: TracedFusion) -> list[SiteRoot]:
+        """The functions around those operations that can be replayed, outermost first. A training step cannot."""
+        options = []
+        for depth, frame in enumerate(fusion.stack):
+            symbol = Symbol(file=frame.file, name=self._code[frame.file].symbol_at(frame.line))
+            root = self._root(frame, symbol)
+            if root and root[0] not in self.demoted and not symbol.name.endswith("__init__"):
+                node = self._code[frame.file].symbols[symbol.name][-1]
+                if not calls(node, "backward") and (frame.file not in self._drivers or _returns_a_value(node)):
+                    options.append(SiteRoot(*root, depth))
+        return options
+
+    def eager_roots(self) -> list[tuple[TracedFusion, SiteRoot]]:
+        """Each fusion with its site. Sites are the functions that could save most, and none runs inside another."""
+        options = [(fusion, found) for fusion in self._fusions if (found := self._eager_options(fusion))]
+        savings, around = Counter[Symbol](), defaultdict[Symbol, set[Symbol]](set)
+        for fusion, found in options:
+            savings[found[-1].symbol] += fusion.saved_bytes
+            for position, option in enumerate(found):
+                around[option.symbol] |= {outer.symbol for outer in found[:position]}
+        edited = [root for root in around if self._code.reach([root]) & self._edited]
+        wanted = [root for root in around if root in self._edited]
+        wanted += [
+            root
+            for root, saved in savings.most_common()
+            if root in edited or saved > _MIN_EAGER_SHARE * savings.total()
+        ]
+        chosen: list[Symbol] = []
+        for root in wanted:
+            is_apart = not any(other == root or other in around[root] or root in around[other] for other in chosen)
+            if is_apart and (root in edited or len(chosen) < _MAX_EAGER_SITES):
+                chosen.append(root)
+        return [(fusion, option) for fusion, found in options for option in found if option.symbol in chosen]
+
+    def eager_options(self) -> list[Symbol]:
+        """Every function that could become an eager site."""
+        return [option.symbol for fusion in self._fusions for option in self._eager_options(fusion)]
+
+    def demote_around(self, stack: list[Line], why: str) -> None:
+        """Rules out as a site every function on the stack."""
+        for frame in stack:
+            if root := self._root(frame, Symbol(file=frame.file, name=self._code[frame.file].symbol_at(frame.line))):
+                self.demoted[root[0]] = why
 
     def without_launches(self, launches: list[TracedLaunch]) -> list[Symbol]:
         """The named functions that run only PyTorch's operations so far."""
@@ -169,9 +226,9 @@ class SiteFinder:
         """
         if kind == "autograd" or not self._in_driver(root.file):
             return True
-        nodes = list(ast.walk(self._code[root.file].symbols[root.name][-1]))
-        repeats = any(isinstance(node, LoopNode | ast.comprehension | ast.Lambda) for node in nodes)
-        return not repeats and any(isinstance(node, ast.Return) and node.value for node in nodes)
+        function = self._code[root.file].symbols[root.name][-1]
+        repeats = any(isinstance(node, LoopNode | ast.comprehension | ast.Lambda) for node in ast.walk(function))
+        return not repeats and _returns_a_value(function)
 
     def _parameters(self, root: Symbol, kind: Kind) -> list[str]:
         source = self._code[root.file]

@@ -13,6 +13,8 @@ from kernelhone.sandbox.protocol import Trace
 from kernelhone.settings import Settings
 
 MIN_STEPS = 4
+# A workload that had to be stopped is timed on this share of the steps that were seen, or on this many.
+_TIMED_SHARE, _TIMED_STEPS = 0.25, 20
 COMMAND = Clock(mode="command", description="the command from its first launch to its end, less compilation")
 
 
@@ -25,6 +27,10 @@ def read_metric(pattern: str, output: str) -> float | None:
     except ValueError:
         return None
     return statistics.median(figures) if figures and min(figures) > 0 else None
+
+
+def _entry(root: Symbol, kind: str) -> StepPoint:
+    return StepPoint(symbol=Symbol(file=root.file, name=f"{root.name}.forward") if kind == "autograd" else root)
 
 
 class TimingMode:
@@ -50,8 +56,12 @@ class TimingMode:
                 if loops := self._loops(launch.stack[:depth]):
                     self._chains[loops] += launch.count
                 elif kind != "launch":
-                    entry = Symbol(file=root.file, name=f"{root.name}.forward") if kind == "autograd" else root
-                    entries[(StepPoint(symbol=entry),)] += launch.count
+                    entries[(_entry(root, kind),)] += launch.count
+            for fusion, (root, kind, depth, _) in finder.eager_roots():
+                if loops := self._loops(fusion.stack[:depth]):
+                    self._chains[loops] += fusion.saved_bytes
+                else:
+                    entries[(_entry(root, kind),)] += fusion.saved_bytes
             # Where the loop is a library's, the calls of the sites themselves are the steps.
             if not launches:
                 entries.update((StepPoint(symbol=symbol),) for symbol in finder.named)
@@ -67,25 +77,30 @@ class TimingMode:
             marks += [StepPoint(symbol=symbol, loop=number) for number, loop in loops if frame.line in span(loop)]
         return tuple(marks)
 
-    def clock(self, counts: dict[int, int]) -> Clock:
+    def clock(self, counts: dict[int, int], was_stopped: bool) -> Clock:
         """Chooses what to time, given how often each of `marks` ran."""
         settings = self._settings
-        if settings.metric:
-            return Clock(mode="metric", description=f"the figure `{settings.metric}` ({settings.goal} is better)")
-        if not settings.step and 2 * self._benched > self._launches:
-            return Clock(mode="calls", description="wall time per call of what the script hands to `do_bench`")
         repeats = {mark: counts.get(number, 0) for number, mark in enumerate(self.marks)}
         heavy_chains = [chain for chain, weight in self._chains.items() if 50 * weight >= self._chains.total()]
         outermost = (next((mark for mark in chain if repeats[mark] >= MIN_STEPS), None) for chain in heavy_chains)
         marks = list(dict.fromkeys(filter(None, outermost)))
+        steps, locations = sum(repeats[mark] for mark in marks), ", ".join(map(self._describe, marks[:3]))
+        if settings.metric:
+            description = f"the figure `{settings.metric}` ({settings.goal} is better)"
+            stopping = {"marks": marks, "steps": steps, "is_stopped": True} if was_stopped else {}
+            return Clock.model_validate({"mode": "metric", "description": description} | stopping)
+        if not settings.step and 2 * self._benched > self._launches:
+            return Clock(mode="calls", description="wall time per call of what the script hands to `do_bench`")
         if settings.step and not marks:
             raise InputError(
                 f"--step {settings.step} ran {repeats[self.marks[0]]} times; timing needs {MIN_STEPS} or more"
             )
         if not marks:
             return COMMAND
-        steps, locations = sum(repeats[mark] for mark in marks), ", ".join(map(self._describe, marks[:3]))
-        return Clock(mode="steps", description=f"{steps} steps of {locations}, less warm-up", marks=marks, steps=steps)
+        if was_stopped:
+            steps = min(steps, max(_TIMED_STEPS, int(steps * _TIMED_SHARE)))
+        description = f"{'the first ' if was_stopped else ''}{steps} steps of {locations}, less warm-up"
+        return Clock(mode="steps", description=description, marks=marks, steps=steps, is_stopped=was_stopped)
 
     def _describe(self, mark: StepPoint) -> str:
         if mark.loop is None:

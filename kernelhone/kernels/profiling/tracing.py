@@ -3,18 +3,19 @@
 import os
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelhone.errors import InputError
 from kernelhone.evidence import Interpreter
 from kernelhone.kernels.profiling.timing_mode import read_metric
+from kernelhone.ledger import Run
 from kernelhone.sandbox.process.output import keep_log
-from kernelhone.sandbox.protocol import Outcome, Trace, TracedLaunch
-from kernelhone.sandbox.repo.command import multi_rank_error
+from kernelhone.sandbox.protocol import InstalledPackage, Outcome, Trace, TracedFusion, TracedLaunch
 from kernelhone.sandbox.requests import Executor
-from kernelhone.settings import Settings
 
 _LINES_SHOWN = 12
+_MIN_SHARE = 0.1
 _NO_GPU = ("Torch not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")
 
 
@@ -33,18 +34,72 @@ class Tracing:
     def launches(self) -> list[TracedLaunch]:
         return [launch for trace in self.eager for launch in trace.launches]
 
+    @property
+    def fusions(self) -> list[TracedFusion]:
+        return [fusion for trace in self.eager for fusion in trace.fusions]
 
-def trace_workload(executor: Executor, command: list[str], settings: Settings) -> Tracing:
-    real = eager = succeeded(executor.trace(), command)
-    if any(trace.torch_compiled for trace in real.traces):
-        eager = succeeded(executor.trace(eager=True), command, " with torch.compile turned off")
+    @property
+    def collectives(self) -> Counter[str]:
+        found = (Counter({made.name: made.count}) for trace in self.eager for made in trace.collectives)
+        return sum(found, Counter())
+
+
+def _heaviest_packages(traces: list[Trace]) -> dict[str, InstalledPackage]:
+    """The installed packages that launch kernels or, if none does, those where fusion could save much."""
+    found = {name: package for trace in traces for name, package in trace.installed.items()}
+    total_bytes = sum(fusion.saved_bytes for trace in traces for fusion in trace.fusions)
+    total_bytes += sum(package.saved_bytes for package in found.values())
+    launching = {name: package for name, package in found.items() if package.launches}
+    return launching or {
+        name: package for name, package in found.items() if package.saved_bytes > _MIN_SHARE * total_bytes
+    }
+
+
+def _trace_with_torch_compile_off(executor: Executor, command: list[str]) -> tuple[Outcome, Outcome]:
+    """A trace of the workload as it is, and one in which every launch is seen."""
+    real = succeeded(executor.trace(), command)
+    if not any(trace.torch_compiled for trace in real.traces):
+        return real, real
+    return real, succeeded(executor.trace(eager=True), command, " with torch.compile turned off")
+
+
+def _launches_any(outcome: Outcome) -> bool:
+    return any(trace.launches or trace.escaped for trace in outcome.traces)
+
+
+def trace_workload(executor: Executor, run: Run, log: Callable[[str], None]) -> Tracing:
+    """Looks for the repository's own kernels, then for those of installed packages, and then for eager operations."""
+    command, settings = run.command, run.settings
+
+    def pins_packages(outcome: Outcome) -> bool:
+        wanted = {name: found for name, found in _heaviest_packages(outcome.traces).items() if name not in run.packages}
+        for name, package in wanted.items():
+            executor.pin(name, package)
+            log(f"running it again, on {'a copy' if run.packages[name].copied_from else 'the checkout'} of {name}")
+        return bool(wanted)
+
+    def fusions() -> Outcome:
+        return succeeded(executor.trace(eager=True, finds_fusions=True), command, " while its operations were watched")
+
+    real, eager = _trace_with_torch_compile_off(executor, command)
+    # A batch is about the repository's own kernels.
+    if not (_launches_any(eager) or run.batch) and eager.hooked:
+        if pins_packages(eager):
+            real, eager = _trace_with_torch_compile_off(executor, command)
+        elif not any(trace.interpreter for trace in eager.traces):
+            log("it launches no Triton kernel, so its PyTorch operations are watched")
+            eager = fusions()
+            eager = fusions() if pins_packages(eager) else eager
+            real = real if any(trace.device_times for trace in real.traces) else eager
     if escaped := [file for trace in eager.traces for file in trace.escaped]:
         raise InputError(
             f"`{shlex.join(command)}` loads {escaped[0]} by its absolute path, so a changed copy would never run",
             "Import it, or build its path from `__file__`.",
         )
-    # A process that launches nothing is described only in case a named site is plain PyTorch so far.
-    traces = [trace for trace in eager.traces if trace.launches] or eager.traces
+    # A process that launches nothing matters only if the sites are plain PyTorch.
+    traces = [trace for trace in eager.traces if trace.launches] or [
+        trace for trace in eager.traces if trace.fusions or settings.site
+    ]
     interpreters = [trace.interpreter for trace in traces if trace.interpreter]
     if not interpreters:
         raise InputError(f"`{shlex.join(command)}` launched no Triton kernel from this repository", _advice(eager))
@@ -58,8 +113,6 @@ def trace_workload(executor: Executor, command: list[str], settings: Settings) -
 
 
 def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:
-    if outcome.ranks > 1:
-        raise multi_rank_error(command)
     if outcome.unsupported:
         raise InputError(*outcome.unsupported.split("\n", 1))
     if not outcome.failure:
@@ -74,7 +127,9 @@ def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:
             'There is no GPU here, so tensors must be on the CPU: "cuda" if torch.cuda.is_available() else "cpu".'
         )
     if "time limit" in outcome.failure:
-        advice.append("The workload is run a dozen times or more, so give it few steps.")
+        advice.append(
+            "It is stopped once it has repeated itself for a while. If it is slow to start, raise `workload_timeout`."
+        )
     if outcome.refused:
         cause += f", after it tried to write {outcome.refused}, outside its workspace"
         folder = outcome.refused if os.path.isdir(outcome.refused) else os.path.dirname(outcome.refused)
@@ -96,7 +151,7 @@ def _advice(outcome: Outcome) -> str:
     packages = Counter(package for trace in outcome.traces for package in trace.packages.values())
     if packages:
         name, count = packages.most_common(1)[0]
-        return f"It launched {count} from the installed package `{name}`. To work on those, run from a checkout of it."
+        return f"It launched {count} from `{name}`, whose source cannot be edited here."
     if not outcome.hooked:
         return "It started no Python that kernelhone could watch: -I, -E, -S or a replaced PYTHONPATH hides one."
-    return "Kernels that torch.compile generates are not the repository's, and are not counted."
+    return "Nor does any function run PyTorch operations that could be fused. A script's top level does not count."

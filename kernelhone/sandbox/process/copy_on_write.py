@@ -119,6 +119,11 @@ class CopyOnWrite:
         places = ([root, *writable], shared, self._claims, scratch / _REFUSALS, self._learned.copied)
         return workspace, Policy(workspace, mirror=MirrorRules(root, repo, *places))
 
+    def follow_the_base(self) -> None:
+        """Takes in what was added to the pinned base. No process may be running."""
+        vars(self._workspaces).pop("links", None)
+        self._overlays.copy_base()
+
     def learn_from_failure(self, output: str, refusals: list[Refusal]) -> bool:
         """Returns whether the workload may succeed in the workspace that it would get now."""
         before = self._learned

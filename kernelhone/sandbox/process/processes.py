@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,13 +82,19 @@ class Process:
     def status(self) -> int | None:
         return self._popen.poll()
 
-    def wait(self, limits: Limits) -> int:
+    def wait(self, limits: Limits, is_over: Callable[[], bool] = lambda: False) -> int | None:
         start = time.monotonic()
-        while True:
+        while not is_over():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return self._popen.wait(POLL_S)
             self.peak_bytes = max(self.peak_bytes, limits.enforce(self.pid, time.monotonic() - start))
+        return None
 
     def kill(self) -> None:
+        # A launcher such as torchrun gives each rank a group of its own.
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self.pid).children(recursive=True) if self.status is None else ():
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
         signal_group(self.pid, signal.SIGKILL)
         self._popen.wait()

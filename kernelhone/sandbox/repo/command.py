@@ -11,15 +11,7 @@ from typing import Self
 from kernelhone.errors import InputError
 from kernelhone.sandbox.repo.mirror import place_in
 
-_RANK_FLAG = re.compile(r"--(?:nproc[-_]per[-_]node|nnodes|num[-_](?:processes|gpus))=(\S+)")
-_MPI_RANK_FLAG = re.compile(r"-(?:n|np|-ntasks)=(\S+)")
-
-
-def multi_rank_error(command: list[str]) -> InputError:
-    return InputError(
-        f"`{shlex.join(command)}` is a multi-rank launch, which kernelhone does not support",
-        "Give it a command that runs one rank on one GPU.",
-    )
+_NODES = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](\S+)")
 
 
 @dataclass(frozen=True)
@@ -38,13 +30,12 @@ class Command:
             raise InputError(
                 "no workload command was given", "Put it after `--`: kernelhone profile -- python train.py"
             )
-        flag = _MPI_RANK_FLAG if Path(words[0]).name in ("mpirun", "mpiexec", "srun") else _RANK_FLAG
-        launcher = re.search(
-            r"torchrun|torch\.distributed|deepspeed|accelerate|mpirun|mpiexec|srun", " ".join(words[:3])
-        )
-        options = re.sub(r"(?<= )(-[^\s=]+) (?!-)", r"\1=", " ".join(words))
-        if launcher and any(ranks != "1" for ranks in flag.findall(options)):
-            raise multi_rank_error(command)
+        launcher = re.search(r"torchrun|torch\.distributed|deepspeed|accelerate", " ".join(words[:3]))
+        if launcher and any(nodes != "1" for nodes in _NODES.findall(" ".join(words))):
+            raise InputError(
+                f"`{shlex.join(command)}` runs on several machines, which kernelhone does not support",
+                "Give it a command whose ranks all run on this one.",
+            )
         program = str(cwd / words[0]) if os.sep in words[0] else words[0]
         if not shutil.which(program, path=variables.get("PATH")):
             advice = "Give the command as separate words, without quotes around it." if " " in words[0] else ""

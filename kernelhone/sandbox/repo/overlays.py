@@ -12,7 +12,7 @@ from typing import Literal
 import psutil
 
 from kernelhone.ledger import FOLDER, Sources
-from kernelhone.sandbox.repo.workspace import Workspaces, write
+from kernelhone.sandbox.repo.workspace import Workspaces, remove_tree, write
 
 # These are only made read-only.
 _SYSTEM = {"bin", "boot", "dev", "etc", "lib", "lib32", "lib64", "libx32", "proc", "run", "sbin", "snap", "sys", "usr"}
@@ -46,6 +46,11 @@ class Overlays:
     def __init__(self, workspaces: Workspaces, layer: Path) -> None:
         self._workspaces, self._repo, self._layer = workspaces, workspaces.repo, layer
         self._others = _folders_to_cover([self._repo, Path.home(), Path(tempfile.gettempdir())])
+        self.copy_base()
+
+    def copy_base(self) -> None:
+        workspaces, layer = self._workspaces, self._layer
+        remove_tree(layer)
         shutil.copytree(workspaces.base, layer, symlinks=True)
         # The checkout's own links show through.
         for link in (name for name in workspaces.links if os.path.lexists(self._repo / name)):

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 
 from . import job
@@ -32,9 +32,11 @@ def after_import(name: str, hook: Callable[[], None]) -> None:
 
 
 class Finder:
-    """Redirects imports to the workspace. An editable install would otherwise load the checkout's unpatched file."""
+    """Redirects imports to the workspace. An installed package would otherwise load its own unpatched files."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if (parent := job.JOB.get("packages", {}).get(name)) is not None:
+            return PathFinder.find_spec(name, [os.path.normpath(os.path.join(job.ROOTS[0], parent))])
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or not spec.origin or not spec.origin.endswith(".py"):

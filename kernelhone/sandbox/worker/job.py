@@ -70,12 +70,6 @@ def report(kind: str, document: dict[str, Any]) -> None:
     os.replace(path + ".draft", path)
 
 
-def refuse_ranks(ranks: int) -> None:
-    if ranks > 1:
-        report("ranks", {"ranks": ranks})
-        os._exit(1)
-
-
 def per_process(make: Callable[[], _State]) -> Callable[[], _State]:
     """Returns a getter for state that is made now, and made again in each forked child that asks for it."""
     states = {os.getpid(): make()}

@@ -273,6 +273,10 @@ class Service:
         hot_swap.activate(variant)
         return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
 
+    def turn_on_torch_compile(self) -> Document:
+        dynamo.turn_on()
+        return {}
+
     def stolen_share(self) -> float:
         return timing.stolen_share()
 

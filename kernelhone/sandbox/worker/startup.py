@@ -12,9 +12,7 @@ import sys
 from typing import Any
 
 from . import imports, job, versions
-from .record import reads, seeds
-
-_WORLD_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+from .record import reads, seeds, stopping
 
 
 def start() -> None:
@@ -26,9 +24,6 @@ def start() -> None:
     if mode == "serve":
         return
     job.report("start", {})
-    for variable in _WORLD_SIZES:
-        if (size := os.environ.get(variable, "")).isdigit():
-            job.refuse_ranks(int(size))
     if mode == "trace":
         reads.install()
     if mode == "capture":
@@ -38,6 +33,10 @@ def start() -> None:
         setattr(builtins, f"_kernelhone_{hook}", _late(mode, hook))
     imports.before_import("triton", _choose_device)
     imports.after_import("triton", lambda: _install(mode))
+    if job.JOB.get("watches_torch"):
+        imports.after_import("torch", _import_triton)
+    if mode == "plain":
+        vars(builtins)["_kernelhone_step"] = lambda _: stopping.count_step()
 
 
 def _recorder(mode: str) -> str:
@@ -75,6 +74,13 @@ def _remove_linked_folders() -> None:
         return rmtree(path, *arguments, **options)
 
     shutil.rmtree = remove
+
+
+def _import_triton() -> None:
+    """Our hooks come with Triton, which a workload of plain PyTorch would never import."""
+    # Triton may itself be what imports torch.
+    if "triton" not in sys.modules:
+        importlib.import_module("triton")
 
 
 def _choose_device() -> None:

@@ -47,13 +47,11 @@ def test_paths_in_the_command_lead_into_the_mirror(add_repo, tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "torchrun --nproc_per_node=2 train.py",
-        "torchrun --standalone --nproc-per-node 8 train.py",
-        "python -m torch.distributed.run --nproc_per_node gpu train.py",
-        "mpirun -np 2 python train.py",
-        "accelerate launch --num_processes 4 train.py",
+        "torchrun --nnodes=2 --nproc_per_node=2 train.py",
+        "python -m torch.distributed.run --nnodes 1:4 train.py",
+        "accelerate launch --num_machines 4 train.py",
     ],
 )
-def test_multi_rank_launcher_is_refused(tmp_path, line):
-    with pytest.raises(InputError, match="multi-rank"):
+def test_launch_on_several_machines_is_refused(tmp_path, line):
+    with pytest.raises(InputError, match="several machines"):
         Command.parse(line.split(), tmp_path)

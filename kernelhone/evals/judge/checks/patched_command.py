@@ -18,7 +18,9 @@ from kernelhone.evals.judge.checks.checker import Checker
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.measure.call_differences import Difference, compare, count_calls, largest_distance
 from kernelhone.kernels.measure.worker_pool import call_of
-from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
+from kernelhone.kernels.profiling.instrumentation import instrumented_sources, with_sites_recorded
+from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.ledger import Sources
 from kernelhone.records import Candidate, GateResult
 from kernelhone.sandbox.protocol import Captures, Outcome
 
@@ -75,14 +77,19 @@ class _Runs:
     known: set[str] = field(default_factory=set)
 
 
+def _run_plainly(case: GateInput, patch: Sources) -> Outcome:
+    """Runs the command with nothing recorded. One that would not end has its steps counted, to be stopped."""
+    clock = case.profile.clock
+    counted = instrumented_sources(Codebase(case.base, patch), clock.marks) if clock.is_stopped else {}
+    return case.workers.executor.run_workload(patch | counted)
+
+
 def _run(case: GateInput) -> _Runs:
     """Makes every run that this check needs. It asks nothing of the workers, which may be busy meanwhile."""
     executor, patch = case.workers.executor, case.accumulated | case.edited
     recorded = executor.summarize(with_sites_recorded(case.after, [], case.sites, patch))
     # The recording may be what fails, and it turns torch.compile off.
-    runs = _Runs(
-        recorded, executor.run_workload(patch) if recorded.failure or case.profile.uses_torch_compile else None
-    )
+    runs = _Runs(recorded, _run_plainly(case, patch) if recorded.failure or case.profile.uses_torch_compile else None)
     for site in case.sites:
         differences = compare(executor.captured(), recorded.captures, site.id)
         suspects = [difference for difference in differences if difference.is_suspect(case.policy == "exact")]
@@ -141,13 +148,12 @@ def _rejected(reason: str) -> GateResult:
 
 def _crash(case: GateInput, outcome: Outcome) -> GateResult | None:
     """Blames the patch for the failure of a plain run, unless the command fails without the patch too."""
-    executor = case.workers.executor
     if case.profile.device.can_time:
         # The workers may have held memory that it needs.
         case.workers.close()
-        if not (outcome := executor.run_workload(case.accumulated | case.edited)).failure:
+        if not (outcome := _run_plainly(case, case.accumulated | case.edited)).failure:
             return None
-    if (unpatched := executor.run_workload({})).failure:
+    if (unpatched := _run_plainly(case, {})).failure:
         hint = "; it ran isolated, and may need --network, --readable or --writable" if unpatched.isolated else ""
         reason = f"the command now fails without the change too: {unpatched.failure}{hint}"
         return GateResult(verdict="inconclusive", gate="correctness", reason=reason)
@@ -219,6 +225,10 @@ def _note_unchecked(
     differing = {suspect.place[:2] for suspect in comparison.suspects}
     kept = len(site.captures) + len(site.other_calls)
     calls = f"of the {total:,} calls of `{site.root.name}` in the patched command"
+    if case.profile.clock.is_stopped:
+        case.candidate.unchecked.append(
+            f"any call of `{site.root.name}` after its first {total:,}, where the command was stopped"
+        )
     if not total:
         case.candidate.unchecked.append(f"the calls of `{site.root.name}` in the patched command, which have no record")
     if missing := total - len(compared):

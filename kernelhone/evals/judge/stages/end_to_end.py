@@ -59,7 +59,7 @@ def pairs_together(profile: Profile) -> int:
 def _can_take_turns(profile: Profile) -> bool:
     both_fit = 2 * (profile.peak_device_bytes + _CONTEXT_BYTES) < 0.95 * profile.device.memory_bytes
     # A script that prints its own timings would count the time that it spent waiting for its turn.
-    return both_fit and profile.clock.mode != "metric"
+    return both_fit and profile.clock.mode != "metric" and profile.ranks == 1
 
 
 def expected_s(profile: Profile, pairs: int) -> float:
@@ -204,7 +204,9 @@ class Confirmation:
 
     def _sample(self, count: int) -> list[tuple[float, float]]:
         orders = [random.random() < 0.5 for _ in range(count)]
-        pairing = Pairing(self._clock.mode, stops(self.profile), self._take_turns, orders, self.accumulated)
+        pairing = Pairing(
+            self._clock.mode, stops(self.profile), self._take_turns, orders, self.accumulated, self.profile.ranks
+        )
         timed = self.executor.time_pairs(self._sides[0], self._sides[1], pairing)
         if any(run.failure for pair in timed for run in pair) and self._take_turns:
             # Copies may not be able to share a port, a file or the device's memory.

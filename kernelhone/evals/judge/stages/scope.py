@@ -11,10 +11,10 @@ from kernelhone import limits
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.profiling import tables
-from kernelhone.kernels.profiling.sites import is_test_file
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import MODULE, Function, is_kernel, is_launch, parse
 from kernelhone.records import GateResult
+from kernelhone.sandbox.repo.against import is_test_file
 
 _DOCUMENTS = (".md", ".rst")
 _KEYS_SHOWN = 8

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import functools
 import inspect
+import math
+import time
 import types
 from collections import Counter
 from collections.abc import Callable
@@ -16,10 +18,11 @@ from .. import job
 from ..runtime.compile_time import recording_graph
 from ..runtime.pytree import SCALARS
 from ..triton_compat import launch_hook
-from . import cuda_graphs, seeds
+from . import cuda_graphs, seeds, stopping
 from .site_recorder import SiteRecorder
 from .summaries import Pace
 
+_ENOUGH_STEPS = 8
 _GLOBAL_DATA = (torch.Tensor, torch.nn.Module, argparse.Namespace, *SCALARS)
 
 
@@ -28,11 +31,23 @@ class Recorder:
         self.steps: Counter[int] = Counter()
         self._sites: dict[str, SiteRecorder] = {}
         self._pace = Pace()
+        self._agreement, self._began_s = stopping.Agreement(self._has_seen_enough), 0.0
         job.at_exit(self.finish)
+
+    def _has_seen_enough(self) -> bool:
+        has_steps = max(self.steps.values(), default=0) >= _ENOUGH_STEPS
+        return has_steps and time.monotonic() - self._began_s > job.JOB["stop_after_s"]
+
+    def _before_call(self, site_id: str, number: int) -> None:
+        """A later run of a workload that was stopped makes the calls that the first made, and no more."""
+        self._began_s = self._began_s or time.monotonic()
+        self._agreement.count()
+        if number >= job.JOB["last_calls"].get(str(seeds.process_number()), {}).get(site_id, math.inf):
+            stopping.stop()
 
     def site(self, site_id: str) -> SiteRecorder:
         if site_id not in self._sites:
-            self._sites[site_id] = SiteRecorder(site_id, self._pace)
+            self._sites[site_id] = SiteRecorder(site_id, self._pace, functools.partial(self._before_call, site_id))
         return self._sites[site_id]
 
     def finish(self) -> None:

@@ -24,7 +24,8 @@ from .summaries import Inputs, Pace, Summaries, random_state
 class SiteRecorder:
     """If the job has `wanted` calls, it keeps those and no others."""
 
-    def __init__(self, site_id: str, pace: Pace) -> None:
+    def __init__(self, site_id: str, pace: Pace, before_call: Callable[[int], None]) -> None:
+        self._before_call = before_call
         self._wanted = None if job.JOB["wanted"] is None else job.JOB["wanted"].get(site_id, [])
         self._pace, self.summaries = pace, Summaries(pace)
         self._groups, self._chooser = Groups(self._keep_evicted), Chooser(job.JOB["other_calls_bytes"])
@@ -40,7 +41,7 @@ class SiteRecorder:
         named = {name: leaf for part, value in call.items() for name, leaf in leaves(value, part)}
         number, inputs = self._calls, None
         if not recording_graph():
-            self._calls += 1
+            self._count_call()
             if self._pace.admits(number):
                 with self._pace.looking():
                     inputs = Inputs(random_state() | _without_global_scalars(named))
@@ -68,7 +69,7 @@ class SiteRecorder:
         """Saves the call if it is one to keep, and then returns it."""
         self._note_globals(call["globals"])
         if recording_graph():
-            cuda_graphs.on_each_replay(self._count_replay)
+            cuda_graphs.on_each_replay(self._count_call)
         if self._wanted is not None:
             is_wanted = number in self._wanted and not recording_graph()
             return self._save_other(number, call, free_bytes()) if is_wanted else None
@@ -85,7 +86,8 @@ class SiteRecorder:
         room_bytes = self._chooser.room_bytes(number, traits.signature(named), found)
         return timed or (self._save_other(number, call, min(room_bytes, free_bytes())) if room_bytes > 0 else None)
 
-    def _count_replay(self) -> None:
+    def _count_call(self) -> None:
+        self._before_call(self._calls)
         self._calls += 1
 
     def _note_globals(self, values: dict[str, Any]) -> None:

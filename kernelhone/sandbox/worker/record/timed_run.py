@@ -15,6 +15,7 @@ import triton
 from .. import job
 from ..runtime.compile_time import Pauses, recording_graph, synchronize
 from ..triton_compat import launch_hook
+from . import stopping
 
 _BENCH_S = 0.1
 _pauses = Pauses()
@@ -66,11 +67,13 @@ _current = job.per_process(Turns)
 def step(mark: int) -> None:
     if torch.compiler.is_compiling() or recording_graph():
         return
-    turns = _current()
-    turns.arrive()
-    turns.steps += 1
-    if turns.steps in turns.stops:
-        turns.stop("step")
+    if job.JOB["clock"] != "metric":
+        turns = _current()
+        turns.arrive()
+        turns.steps += 1
+        if turns.steps in turns.stops:
+            turns.stop("step")
+    stopping.count_step()
 
 
 def _launch(launch: launch_hook.PendingLaunch) -> Any:

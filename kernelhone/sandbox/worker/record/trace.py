@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,9 @@ from .. import imports, job
 from ..errors import explain
 from ..runtime.compile_time import Pauses, recording_graph
 from ..triton_compat import compile_ahead, compiler, launch_hook, patching
-from . import cuda_graphs, gpu_lock, reads, stacks
+from . import cuda_graphs, gpu_lock, installed, ranks, reads, stacks, stopping
 from .cupti import Timeline, summarize
+from .fusions import FusionFinder
 
 _COPIED_VARIABLE_PREFIXES = ("TRITON_", "CUDA_", "PYTORCH_", "TORCH_", "LD_")
 _SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.tensor")
@@ -28,7 +30,14 @@ class Tracer:
         self.device_names: dict[tuple[str, str], str] = {}
         self.replays: Counter[Any] = Counter()
         self.packages: dict[str, str] = {}
+        self.package_launches: Counter[str] = Counter()
+        self.collectives: Counter[tuple[str, Any]] = Counter()
+        self.ranks = 1
         self.escaped: set[str] = set()
+        self._kinds_of_work: set[Any] = set()
+        # When the first and the newest kind of work were first seen.
+        self._first_s = self._newest_s = 0.0
+        self._agreement = stopping.Agreement(self._has_seen_enough)
         self.benched = 0
         self.compile_error = ""
         self.interpreter: dict[str, Any] | None = None
@@ -36,6 +45,20 @@ class Tracer:
         self.timeline = Timeline()
         self.finished = False
         job.at_exit(self.finish)
+
+    def note_work(self, kind: Any) -> None:
+        if kind not in self._kinds_of_work:
+            self._kinds_of_work.add(kind)
+            self._newest_s = _running_s()
+            self._first_s = self._first_s or self._newest_s
+            self.ranks = max(self.ranks, ranks.world_size())
+        if not recording_graph():
+            self._agreement.count()
+
+    def _has_seen_enough(self) -> bool:
+        """Whether the workload has only repeated itself for a while. A benchmark ends by itself."""
+        now_s, wanted_s = _running_s(), job.JOB["stop_after_s"]
+        return not self.benched and now_s - self._first_s > wanted_s and now_s - self._newest_s > wanted_s / 2
 
     def launch(self, launch: launch_hook.PendingLaunch) -> Any:
         if launch.tuning:
@@ -45,16 +68,19 @@ class Tracer:
             if escaped := job.in_checkout(path):
                 self.escaped.add(escaped)
             self.packages[name] = str(launch.function.__module__).partition(".")[0]
+            if package := installed.package_of(launch.function.__module__):
+                self.package_launches[package] += 1
+                self.note_work(name)
             return launch.run()
         if self.interpreter is None:
             self.first_launch()
+        self.note_work(key := (file, name, stacks.lines(name)))
         try:
             compiled = launch.run()
         except compiler.COMPILE_ERRORS as error:
             self.compile_error = f"`{name}` in {file} does not compile: {explain(error)}"
             raise
         self.device_names[file, name] = compiler.device_name(compiled) or name
-        key = (file, name, stacks.lines(name))
         if recording_graph():
             # The launch is listed even if the graph is never replayed.
             self.launches[key] += 0
@@ -64,8 +90,6 @@ class Tracer:
         return compiled
 
     def first_launch(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            job.refuse_ranks(torch.distributed.get_world_size())
         if not patching.interpreting():
             self.timeline.start()
         self.describe_interpreter()
@@ -115,6 +139,19 @@ class Tracer:
                 "replays": [{"stack": _lines(stack), "count": count} for stack, count in self.replays.items()],
                 "reads": {file: list(map(_lines, found)) for file, found in reads.found.items()},
                 "packages": self.packages,
+                "installed": {
+                    name: installed.describe(name)
+                    | {"launches": self.package_launches[name], "saved_bytes": _fusions.in_packages[name]}
+                    for name in {*self.package_launches, *_fusions.in_packages}
+                },
+                "fusions": [
+                    {"stack": _lines(stack), "saved_bytes": saved} for stack, saved in _fusions.in_repository.items()
+                ],
+                "collectives": [
+                    {"name": name, "stack": _lines(stack), "count": count}
+                    for (name, stack), count in self.collectives.items()
+                ],
+                "ranks": self.ranks,
                 "escaped": sorted(self.escaped),
                 "benched": self.benched,
                 "torch_compiled": _pauses.torch_compiled,
@@ -145,6 +182,25 @@ _pauses = Pauses()
 _current = job.per_process(Tracer)
 
 
+def _running_s() -> float:
+    return time.monotonic() - _pauses.total_s()
+
+
+def _note_operation(place: Any) -> None:
+    # The script's own file is forgotten by the time that the process ends.
+    if _current().interpreter is None and place.file:
+        _current().describe_interpreter()
+    _current().note_work(place)
+
+
+def _note_replay(launches: int) -> None:
+    _current().replays[stack := stacks.lines()] += launches
+    _current().note_work(stack)
+
+
+_fusions = FusionFinder(_note_operation)
+
+
 def _counting_launches(bench: Callable[..., Any]) -> Callable[..., Any]:
     def count_launches(*args: Any, **kwargs: Any) -> Any:
         trace = _current()
@@ -158,11 +214,14 @@ def _counting_launches(bench: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     launch_hook.intercept_launches(lambda launch: _current().launch(launch))
+    ranks.watch_collectives(lambda name: _current().collectives.update([(name, stacks.lines())]))
+    if job.JOB["finds_fusions"]:
+        _fusions.__enter__()
     if patching.interpreting():
         return
     compile_ahead.install(gpu_lock.given_up)
     _pauses.install()
-    cuda_graphs.install(lambda launches: _current().replays.update({stacks.lines(): launches}))
+    cuda_graphs.install(_note_replay)
     for name in ("do_bench", "do_bench_cudagraph"):
         setattr(triton.testing, name, _counting_launches(getattr(triton.testing, name)))
     torch.cuda._lazy_call(lambda: _current().timeline.start())

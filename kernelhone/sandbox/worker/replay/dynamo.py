@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import re
 from collections.abc import Iterator
@@ -44,6 +45,12 @@ def _enabled() -> Iterator[None]:
             stack.enter_context(mock.patch.object(_triton, name, lambda: True, create=True))
         stack.callback(torch._dynamo.reset)
         yield
+
+
+def turn_on() -> None:
+    """Switches torch.compile on for good. It holds for the functions that are decorated from now on."""
+    os.environ |= {"TORCHDYNAMO_DISABLE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    importlib.import_module("torch._dynamo").config.disable = False
 
 
 def _explain(error: Exception) -> str:

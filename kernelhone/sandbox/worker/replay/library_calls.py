@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 import traceback
 from collections.abc import Callable
@@ -14,13 +13,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from ..runtime import guarded_memory
+from ..runtime.operations import is_free, is_library_call
 from . import timing
 
-_LIBRARY = re.compile(
-    r"(add|b|baddb|_scaled_|_int_)?mm|(add)?mv|matmul|linear|einsum|.*conv(olution.*|\dd)|.*attention.*"
-)
 _CONVERSIONS = ("clone", "contiguous", "copy_", "_to_copy")
-_FREE = re.compile(r"(new_)?empty.*|_unsafe_view|_local_scalar_dense")
 
 
 def _is_called_by_the_arena() -> bool:
@@ -39,7 +35,7 @@ class OperationCounter(TorchDispatchMode):
         result = func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
         moved_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if _LIBRARY.fullmatch(name):
+        if is_library_call(func):
             count = flop_registry.get(func.overloadpacket)
             call = {
                 "name": name,
@@ -49,7 +45,7 @@ class OperationCounter(TorchDispatchMode):
                 "time_us": self._time(lambda: func(*args, **kwargs)),
             }
             self.found["calls"].append(call)
-        elif not (func.is_view or _FREE.fullmatch(name) or _is_called_by_the_arena()):
+        elif not (is_free(func) or _is_called_by_the_arena()):
             self.found["conversions" if name in _CONVERSIONS else "others"] += 1
         return result
 

@@ -1,0 +1,53 @@
+"""Ends a workload that would go on for a long time, once enough of it has been seen."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from .. import job
+
+_LOOK_EVERY = 8
+_steps = 0
+
+
+def stop() -> None:
+    """Ends this process as if it had finished. Only the main thread can collect the profiler's events."""
+    if threading.current_thread() is threading.main_thread():
+        job.report("stopped", {})
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+
+def count_step() -> None:
+    global _steps
+    _steps += 1
+    if 0 < job.JOB.get("last_step", 0) < _steps:
+        stop()
+
+
+class Agreement:
+    """Stops all the workload's processes after the same number of events, so that no rank is left in a collective."""
+
+    def __init__(self, has_seen_enough: Callable[[], bool]) -> None:
+        self._has_seen_enough, self._file = has_seen_enough, os.path.join(job.JOB["out"], "last-event")
+        self.events = 0
+        self._last: int | None = None
+
+    def count(self) -> None:
+        """Counts an event that is about to happen, or stops in its place."""
+        self.events += 1
+        if self._last is None and job.JOB["stop_after_s"] and self.events % _LOOK_EVERY == 0:
+            # A link's target is written at once, and only by the first to try. Other ranks may be a little ahead.
+            with contextlib.suppress(OSError):
+                if self._has_seen_enough():
+                    os.symlink(str(self.events + self.events // 20 + 2 * _LOOK_EVERY), self._file)
+            with contextlib.suppress(OSError):
+                self._last = int(os.readlink(self._file))
+        if self._last is not None and self.events > self._last:
+            stop()
