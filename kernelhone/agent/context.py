@@ -36,6 +36,8 @@ class Context:
     # The moment up to which the run's time is in its `spent_s`.
     counted_until: float
     open_workers: WorkerPool | None = None
+    # An earlier run's profile, whose captures this run has been given.
+    given_profile: Profile | None = None
     _granted_s: float = field(init=False)
     _views: dict[str, SiteView] = field(init=False, default_factory=dict)
 

@@ -64,7 +64,7 @@ def profile(context: Context) -> None:
     if (run := context.run).profile:
         return
     try:
-        found, context.open_workers = _profiled(context)
+        found, context.open_workers = (context.given_profile, None) if context.given_profile else _profiled(context)
     except cancel.OutOfTime:
         # These two kinds of run have no verdict in which to say so.
         if run.kind == "profile" or run.receives:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelhone.agent import preflight, runner, single_file
+from kernelhone.agent import handover, preflight, runner, single_file
 from kernelhone.agent.jobs.job_client import run_as_job
 from kernelhone.agent.proposers import edits_to_proposal
 from kernelhone.agent.proposers.base import Proposer
 from kernelhone.agent.proposers.rules.proposer import BuiltinProposer
 from kernelhone.errors import InputError, ModelError, NoHostError
 from kernelhone.evals.judge import gates
+from kernelhone.evidence import Symbol
 from kernelhone.kernels import kernelbench
 from kernelhone.ledger import Ledger, Run
 from kernelhone.records import Record, UserRequest
@@ -42,6 +43,10 @@ class Request:
     receives: bool = False
     # The commit or branch against which `verify` judges the working tree, in place of a patch.
     against: str | None = None
+    # The one site to search, of all that are profiled.
+    only: Symbol | None = None
+    # Whether a model's code will be judged on this run's profile, which is then made under isolation too.
+    is_for_a_model: bool = False
 
 
 def start(request: Request, log: Log, proposer: Proposer | None = None) -> Ledger:
@@ -51,19 +56,25 @@ def start(request: Request, log: Log, proposer: Proposer | None = None) -> Ledge
 
 
 @contextlib.contextmanager
-def begun(request: Request, log: Log, proposer: Proposer | None = None) -> Iterator[runner.GraphRunner]:
-    """Opens a new run on this machine, and leaves its first step to the caller."""
+def begun(
+    request: Request, log: Log, proposer: Proposer | None = None, profiled: Ledger | None = None
+) -> Iterator[runner.GraphRunner]:
+    """Opens a new run on this machine, and leaves its first step to the caller.
+
+    It takes its source and its profile from `profiled`, which is an open run of the same command, if one is given.
+    """
     with (
-        _created(request, log, proposer, may_be_remote=False) as (ledger, run),
+        _created(request, log, proposer, may_be_remote=False, profiled=profiled) as (ledger, run),
         resumable(ledger.run_id),
         runner.opened(ledger, run, log, proposer) as graph_runner,
     ):
+        graph_runner.context.given_profile = profiled.run().profile if profiled else None
         yield graph_runner
 
 
 @contextlib.contextmanager
 def _created(
-    request: Request, log: Log, proposer: Proposer | None, may_be_remote: bool
+    request: Request, log: Log, proposer: Proposer | None, may_be_remote: bool, profiled: Ledger | None = None
 ) -> Iterator[tuple[Ledger, Run]]:
     """Creates the run and holds its lock. If the input turns out to be bad, no trace of the run is left."""
     began = time.monotonic()
@@ -97,6 +108,7 @@ def _created(
         offered_record=request.record,
         wish=request.user_request,
         receives=request.receives,
+        only=request.only,
         single_file=location.single_file,
         is_problem=location.is_problem,
     )
@@ -104,9 +116,12 @@ def _created(
         with ledger.locked():
             if not backend_for(settings).is_remote:
                 has_custom_proposer = proposer is not None and not isinstance(proposer, BuiltinProposer)
-                preflight.admit(run, repo, log, has_custom_proposer)
+                preflight.admit(run, repo, log, has_custom_proposer or request.is_for_a_model)
+            if profiled:
+                handover.copy_work(profiled, ledger, run)
             workspaces = Workspaces(ledger)
-            _pin_packages(run, workspaces, patch or b"")
+            if not profiled:
+                _pin_packages(run, workspaces, patch or b"")
             if against:
                 run.against = against.commit
                 run.offered = ledger.store(

@@ -1,8 +1,9 @@
-"""A run whose candidates an outside agent submits, one at a time. They go through the usual graph and judge."""
+"""A run that stays open between calls, with its profile and workers. The MCP server and a chat each hold one."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from kernelhone import cancel, storage
 from kernelhone.agent import nodes, runs
@@ -14,7 +15,7 @@ from kernelhone.agent.proposers.tools.workbench import Workbench, new_work
 from kernelhone.conversations import Draft, Work
 from kernelhone.errors import InputError, SandboxError, StorageError
 from kernelhone.evals.judge import gates
-from kernelhone.evidence import Site
+from kernelhone.evidence import Profile, Site
 from kernelhone.ledger import OUT_OF_TIME
 from kernelhone.publish.profile import render_profile
 from kernelhone.records import Candidate, GateResult, Origin
@@ -23,13 +24,17 @@ NAME = "an outside agent"
 
 
 class Session:
-    """An open run, which is profiled as it opens. `log` may be replaced between calls. Each call has a full budget."""
+    """An open run, which is profiled as it opens. `log` may be replaced between calls. Each call has a full budget.
+
+    A `profile` run only answers questions. An `optimize` run also takes an outside agent's candidates, one at a time,
+    which go through the usual graph and judge.
+    """
 
     def __init__(self, request: runs.Request, log: runs.Log) -> None:
         self.log, self._finishing = log, False
         self._works: dict[str, Work] = {}
         with contextlib.ExitStack() as stack:
-            request = dataclasses.replace(request, kind="optimize", receives=True)
+            request = dataclasses.replace(request, receives=request.kind == "optimize")
             self._graph_runner = stack.enter_context(runs.begun(request, lambda line: self.log(line)))
             self._graph_runner.advance()
             self._stack = stack.pop_all()
@@ -39,6 +44,19 @@ class Session:
     def close(self) -> None:
         """An unfinished run stays in the ledger, and `resume` takes its wins to a verdict."""
         self._stack.close()
+
+    @property
+    def profile(self) -> Profile:
+        return self._context.profile
+
+    def amend(self, changes: dict[str, Any]) -> None:
+        """Replaces settings on which the profile does not depend."""
+        self._context.run.settings = self._context.run.settings.model_copy(update=changes)
+        self._budget_s = changes.get("budget", self._budget_s)
+
+    def stop_workers(self) -> None:
+        """Frees all the GPU memory that the workers hold. They start again when they are next asked."""
+        self._context.close()
 
     def overview(self) -> str:
         run, profile = self._context.run, self._context.profile
@@ -56,6 +74,13 @@ class Session:
                 render("tried", candidates=context.candidates, skips=[]),
             ]
             return "\n\n".join([*filter(None, parts), render("called_for", skills=context.skills)])
+
+    def brief(self, site: str) -> str:
+        """The site's evidence and its own source: enough to explain it, though not to rewrite it."""
+        with self._working():
+            context = self._proposal_context(site)
+            source = [message.text for message in prompt_context.source(context) if not message.rank]
+            return "\n\n".join([prompt_context.evidence(context, self._context.run.settings), *source])
 
     def step(self, site: str, *steps: calls.Step, candidate: int | None = None) -> str:
         """Carries out the calls on the site's draft, or on a candidate's source, and returns the last one's answer."""
@@ -107,11 +132,15 @@ class Session:
             with storage.named_faults(self.ledger.work), cancel.within(self._budget_s):
                 yield
         except cancel.OutOfTime:
-            raise InputError(f"{OUT_OF_TIME} for this call", "Start the server with a larger --budget.") from None
+            raise InputError(f"{OUT_OF_TIME} for this call", "Start again with a larger --budget.") from None
         except StorageError:
             # What the workers learned while the disk was failing cannot be trusted.
             context.close()
             context.open_workers = None
+            raise
+        except KeyboardInterrupt:
+            # A worker's answer to this request would be taken for its answer to the next.
+            context.close()
             raise
         except cancel.Cancelled:
             context.close()
@@ -135,7 +164,8 @@ class Session:
 
     def _proposal_context(self, name: str) -> ProposalContext:
         site_id = self._site(name).id
-        return self._context.proposal_context(site_id, nodes.load_skills(self._context, site_id))
+        skills = nodes.load_skills(self._context, site_id) if self._context.run.receives else []
+        return self._context.proposal_context(site_id, skills)
 
     def _in_scope(self, name: str, number: int) -> Candidate:
         for candidate in self.ledger.candidates():

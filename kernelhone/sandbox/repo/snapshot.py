@@ -3,6 +3,8 @@
 What is not pinned is data. A workload reads that where it lies.
 """
 
+import contextlib
+import hashlib
 import os
 import shutil
 import subprocess
@@ -48,6 +50,18 @@ def snapshot(repo: Path, target: Path) -> None:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, copy)
     draft.rename(target)
+
+
+def fingerprint(folder: Path) -> dict[Path, object]:
+    """What changes when a file that would be pinned does: the contents of source, and the size and time of the rest."""
+    found: dict[Path, object] = {}
+    for file in _chosen_files(folder):
+        with contextlib.suppress(OSError):
+            status, is_source = file.stat(), file.suffix == ".py" and file.is_file()
+            found[file] = (
+                hashlib.sha256(file.read_bytes()).digest() if is_source else (status.st_size, status.st_mtime_ns)
+            )
+    return found
 
 
 def _chosen_files(repo: Path) -> list[Path]:
