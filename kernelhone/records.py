@@ -128,7 +128,8 @@ class ShapeTiming(Model):
     speedup: Interval
     # Each turn's microseconds, before and after.
     pairs: list[tuple[float, float]] = []
-    # The candidate timed slower, yet both sides run the same launches on this shape, as they do outside a guard.
+    # Both sides run the same launches on this shape, as they do outside a guard. `speedup` then only compares the two
+    # workers' processes.
     is_unchanged: bool = False
 
 
@@ -136,7 +137,15 @@ class Correctness(Model):
     probes: int
     undefined_probes: int
     oracles: list[str]
+    # These two describe the workload's own calls. A result with the baseline's own bits has no error measured.
     worst_error: float
+    has_same_bits: bool = False
+
+    @property
+    def error_in_words(self) -> str:
+        if self.has_same_bits:
+            return "none, as the results have the baseline's own bits"
+        return f"{self.worst_error:.2g}" if self.worst_error else "none was measured"
 
 
 class Counterexample(Model):
@@ -198,6 +207,11 @@ def _faster(speedup: Interval, where: str) -> str:
     return f"{speedup.ratio:.2f}× faster {where} (95%: {speedup.low:.3f}–{speedup.high:.3f})"
 
 
+def megabytes(size_bytes: float) -> str:
+    size_mb = size_bytes / (1 << 20)
+    return f"{size_mb:.1f} MB" if size_mb >= 1 else f"{size_mb:.2g} MB"
+
+
 def price(max_error: float, worst_error: float) -> str:
     """The flags that a less precise candidate needs, and its error."""
     return f"needs `--policy fast --max-error {max_error}`; on your own inputs the error is {worst_error:.2g}"
@@ -250,6 +264,8 @@ class Candidate(Model):
     timings: list[ShapeTiming] = []
     # The speed-up in the microbenchmark.
     alone: Interval | None = None
+    # The memory that a call takes at its peak, in the baseline and with the candidate, for the call that grows most.
+    peak_bytes: tuple[int, int] | None = None
     observed: list[str] = []
     refuted_predictions: list[str] = []
     warnings: list[str] = []

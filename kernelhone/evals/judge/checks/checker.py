@@ -50,6 +50,8 @@ class Checker:
     undefined: list[Call] = field(default_factory=list)
     # Only the workload's own calls count here. Where a probe's result cancels to nothing, any version's error is huge.
     worst_error: float = 0
+    # What the workload's own calls were compared with.
+    own_oracles: set[str] = field(default_factory=set)
     # The largest error that is beyond the policy, and that a lower precision explains.
     rounding_error: float = 0
     oracles: set[str] = field(default_factory=set)
@@ -61,6 +63,11 @@ class Checker:
     def launched(self) -> set[Symbol]:
         """The kernels that the candidate launched in the probes that counted."""
         return {kernel for _, replayed in self.replays for kernel in replayed.kernels}
+
+    @property
+    def has_same_bits(self) -> bool:
+        """Whether every result of the workload's own calls had the baseline's bits."""
+        return self.own_oracles == {_SAME_BITS}
 
     def check(self, site: Site, probe: Probe, run: Runner, judges_precision: bool = True) -> ProbeFailure | None:
         """Returns the candidate's failure on the probe, if any. `run` runs the candidate.
@@ -90,6 +97,7 @@ class Checker:
         self.oracles.update(comparison.oracles)
         if is_real:
             self.worst_error = max(self.worst_error, comparison.worst_error)
+            self.own_oracles.update(comparison.oracles)
         if not comparison.fault:
             return None
         return ProbeFailure(site, probe, comparison.fault, cost_a_worker=isinstance(error, WorkerLostError))

@@ -19,8 +19,10 @@ def max_growth_bytes(profile: Profile, settings: Settings) -> float:
 def rule(case: GateInput) -> GateResult | None:
     old, new = case.workers.baseline.runner, case.candidate_version.runner
     calls = [call_of(site, Probe(capture=capture.id)) for site in case.sites for capture in site.captures]
-    growth_bytes = max((new.peak_bytes(call) - old.peak_bytes(call) for call in calls), default=0)
-    if growth_bytes < _MB:
+    peaks = [(old.peak_bytes(call), new.peak_bytes(call)) for call in calls]
+    old_bytes, new_bytes = max(peaks, key=lambda peak: (peak[1] - peak[0], peak[0]), default=(0, 0))
+    case.candidate.peak_bytes = (old_bytes, new_bytes) if peaks else None
+    if (growth_bytes := new_bytes - old_bytes) < _MB:
         return None
     growth = f"a call takes {growth_bytes // _MB} MB more memory at its peak"
     if peak_bytes := case.profile.peak_device_bytes:

@@ -148,6 +148,7 @@ def _rule(case: GateInput, check_command: Callable[[], GateResult | None]) -> Ga
         undefined_probes=len(checker.undefined),
         oracles=sorted(checker.oracles),
         worst_error=checker.worst_error,
+        has_same_bits=checker.has_same_bits,
     )
     if failures:
         candidate.counterexample = shrink.describe(failures[1])

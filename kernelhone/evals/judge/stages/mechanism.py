@@ -9,7 +9,7 @@ from kernelhone.evals.judge.checks.ncu import COUNTERS
 from kernelhone.evals.judge.checks.predictions import Contrast, change, differ, measure
 from kernelhone.evidence import Launch
 from kernelhone.ledger import CUT_SHORT
-from kernelhone.records import Condition, GateResult, Metric
+from kernelhone.records import Condition, GateResult, Metric, megabytes
 
 _DISASSEMBLY_S = 10
 
@@ -75,7 +75,7 @@ def rule(case: GateInput) -> GateResult | None:
         return GateResult(verdict="inconclusive", gate="mechanism", reason=reason)
     old_bytes, new_bytes = contrast.peak_bytes
     if old_bytes != new_bytes:
-        candidate.observed.append(f"peak_bytes {change(old_bytes, new_bytes)}")
+        candidate.observed.append(f"peak memory {megabytes(old_bytes)} → {megabytes(new_bytes)}")
     if too_much := memory.rule(case):
         return too_much
     # ncu takes some ten seconds for each side, so a record must ask for it.

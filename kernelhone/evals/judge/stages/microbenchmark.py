@@ -28,8 +28,8 @@ _FEWEST_TURNS = 3
 MIN_GAIN = 1.01
 _MIN_PARTIAL_GAIN = 1.1
 MAX_STOLEN_SHARE = 0.05
-# Two processes may differ on the same short call. A larger loss points to an operation that has grown.
-_MAX_UNCHANGED_LOSS = 1.15
+# Two processes may differ this much on the same short call. A larger loss points to an operation that has grown.
+_MAX_PROCESS_BIAS = 1.15
 # What a diff with no record gets for the shapes on which a loss is only a warning.
 _OTHER_SHAPES_S = 15
 # Those are compiled this many at a time, so that some are timed even if not all can be.
@@ -186,21 +186,27 @@ def _time_shapes(case: GateInput, site: Site, probes: list[Probe]) -> None:
 
 
 def _note_unchanged(case: GateInput, timings: list[ShapeTiming]) -> None:
+    """Marks the timings of calls that run the same on both sides.
+
+    Each side's turns all come from one process, so a steady difference between the two processes is not in the
+    interval. It can look like a significant gain as easily as a significant loss.
+    """
     for timing in timings:
-        if loses(timing) or timing.speedup.ratio < 1 / MIN_GAIN:
+        if timing.speedup.low < _MAX_PROCESS_BIAS:
             timing.is_unchanged = runs_the_same(case, timing.probe)
 
 
 def _time_as_time_allows(case: GateInput, probes: list[tuple[Site, list[Probe]]]) -> None:
     """Times shapes that cannot change the verdict, and lists as not checked those that it does not get to."""
     timings, total = case.candidate.timings, sum(len(of_site) for _, of_site in probes)
-    left, known = total, len(timings)
+    left = total
     with cancel.optional(_OTHER_SHAPES_S):
         for site, of_site in probes:
             for start in range(0, len(of_site), _SHAPES_AT_ONCE):
+                known = len(timings)
                 _time_shapes(case, site, group := of_site[start : start + _SHAPES_AT_ONCE])
                 left -= len(group)
-        _note_unchanged(case, timings[known:])
+                _note_unchanged(case, timings[known:])
     if left:
         case.candidate.unchecked.append(f"its speed on {left} of {total} other shapes: {CUT_SHORT}")
 
@@ -222,7 +228,7 @@ def time_other_shapes(case: GateInput) -> GateResult | None:
     _time_as_time_allows(case, optional)
     for timing in filter(loses, candidate.timings):
         loss = f"it is {timing.candidate_us / timing.baseline_us - 1:.0%} slower on {timing.probe}"
-        if timing.candidate_us < timing.baseline_us * _MAX_UNCHANGED_LOSS and timing.is_unchanged:
+        if timing.candidate_us < timing.baseline_us * _MAX_PROCESS_BIAS and timing.is_unchanged:
             # No narrower guard could help.
             candidate.warnings.append(f"{loss}, where its launches and tensor operations are unchanged")
             continue

@@ -1,5 +1,7 @@
 import pytest
 
+from kernelhone.evals.judge.checks import memory
+from kernelhone.evals.judge.stages import scope
 from tests.harness import harness_for
 from tests.repos import ADD, HEADER, RUN_ADD, replaced
 
@@ -46,3 +48,17 @@ def test_error_that_is_reported_is_that_of_the_workloads_own_call(harness, keep_
         harness.edited("shares.py", "tl.exp(x - tl.max(x))", "tl.exp2((x - tl.max(x)) * 1.4426950408889634)")
     )
     assert candidate.correct and 0 < candidate.correctness.worst_error < 1e-5
+    assert candidate.correctness.error_in_words == f"{candidate.correctness.worst_error:.2g}"
+
+
+def test_results_with_the_same_bits_are_said_to_have_them(harness, keep_probes):
+    keep_probes(lambda probe: False)
+    candidate = harness.judge(harness.edited("shares.py", "    return y", "    return y.clone()"))
+    assert candidate.correct and "the baseline's own bits" in candidate.correctness.error_in_words
+
+
+def test_peak_memory_is_kept_even_where_it_grows_too_little_for_a_warning(harness):
+    case = harness.case(harness.edited("shares.py", "    return y", "    return y.clone()"))
+    assert (scope.rule(case), memory.rule(case), case.candidate.warnings) == (None, None, [])
+    before, after = case.candidate.peak_bytes
+    assert after > before >= 8 * 32 * 4

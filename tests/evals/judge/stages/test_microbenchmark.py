@@ -53,6 +53,21 @@ def test_large_gain_on_a_light_call_counts_only_if_it_is_the_change_and_the_heav
     assert not wins(LAUNCH.replace("128)\n", "128, num_warps=2)\n"), {512: (10, 5), 256: (1000, 1004)})
 
 
+def test_steady_difference_between_two_processes_is_no_gain_where_the_old_code_runs(harness, monkeypatch):
+    def time_with_a_faster_second_process(_call, variants, *_):
+        for variant, time_us in zip(variants, (25.2, 24.1), strict=True):
+            variant.device_us = [time_us + turn / 100 for turn in range(TURNS)]
+            variant.host_us = [1] * TURNS
+
+    monkeypatch.setattr(microbenchmark, "time_interleaved", time_with_a_faster_second_process)
+    case = case_of(harness, GUARDED + LAUNCH)
+    assert time_other_shapes(case) is None
+    assert all(timing.speedup.low > 1 for timing in case.candidate.timings)
+    marks = {size: timing.is_unchanged for timing in case.candidate.timings for size in timing.probe.sizes.values()}
+    assert marks == {size: 100 <= size < 512 for size in marks}
+    assert set(marks.values()) == {True, False}
+
+
 def test_other_shapes_that_there_is_no_time_for_are_listed_for_a_diff(harness):
     case = case_of(harness, GUARDED + LAUNCH)
     with cancel.within(1000, optional_s=0):
