@@ -25,6 +25,7 @@ def chat(
     client: options.Client = None,
     package: options.Package = None,
     test: options.Test = None,
+    shapes: options.Shapes = None,
     skills: options.Skills = None,
     model: options.Model = None,
     reasoning_effort: options.ReasoningEffort = None,

@@ -4,6 +4,7 @@ import re
 import shlex
 from typing import get_args
 
+from kernelhone.agent.chat import terms
 from kernelhone.agent.chat.actions import Actions
 from kernelhone.agent.chat.commands import Action
 from kernelhone.agent.llm import tokens
@@ -16,8 +17,8 @@ from kernelhone.conversations import Message, Usage
 from kernelhone.errors import DraftError, InputError, ModelError
 from kernelhone.records import Metric
 
-# The model may not choose these actions, since one of them lifts the user's constraints.
-_USER_ONLY_ACTIONS = ("constraints", "help")
+# These take what the user typed after a slash command. The model has `set` and `ask` instead.
+_USER_ONLY_ACTIONS = ("constraints", "code", "time", "help")
 _MAX_MESSAGES = 60
 
 
@@ -77,7 +78,13 @@ class Assistant:
     def _prompt(self) -> list[Message]:
         """The messages to send. In a short context, results are dropped before what was said, and the older first."""
         chat = self._history.chat
-        system = render("chat", command=shlex.join(chat.command), metrics=get_args(Metric))
+        system = render(
+            "chat",
+            command=shlex.join(chat.command),
+            metrics=get_args(Metric),
+            constraints=terms.listed(chat.constraints),
+            settings=terms.described(self._actions.settings),
+        )
         recent = chat.messages[-_MAX_MESSAGES:]
         recent = recent[next(index for index, message in enumerate(recent) if message.role == "user") :]
         ranked = [

@@ -1,4 +1,8 @@
-"""One turn of a chat, as a graph. It stops at an interrupt before anything is written to the user's files."""
+"""One turn of a chat, as a graph.
+
+It stops at an interrupt before it writes to the user's files, and before a model's reading of the user's words changes
+a constraint or a setting.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +16,7 @@ from langgraph.types import Command, interrupt
 from kernelhone.agent import checkpoints
 from kernelhone.agent.chat.actions import Actions
 from kernelhone.agent.chat.assistant import Assistant
-from kernelhone.agent.chat.commands import Action, constraints_in, read_line
+from kernelhone.agent.chat.commands import Action, read_line
 from kernelhone.agent.runner import tracing
 from kernelhone.conversations import Message
 from kernelhone.errors import InputError, ModelError, SandboxError, StorageError
@@ -37,8 +41,6 @@ class ChatTurn:
 
     def read_input(self, state: ChatState) -> ChatState:
         line = state["line"]
-        if not line.startswith("/"):
-            self.actions.constrain(constraints_in(line))
         action = read_line(line, self.assistant is not None)
         self._note(Message(role="user", text=line))
         return {"action": action.model_dump() if action else None, "listening": action is None, "replies": 0}
@@ -54,6 +56,19 @@ class ChatTurn:
             "replies": state["replies"] + 1,
         }
 
+    def confirm(self, state: ChatState) -> ChatState:
+        action = Action.model_validate(state["action"])
+        try:
+            steps = self.actions.to_confirm(action)
+        except InputError as error:
+            return self._failed(action, error)
+        if steps and not interrupt("\n".join([*steps, "Is that what you mean?"]))["agreed"]:
+            self.actions.ui.show("Nothing was changed or started.")
+            self._result(action, f"The user refused this, so nothing was done: {' '.join(steps)}")
+            return {"action": None, "listening": False}
+        # The answer may come in a later process, which has no model.
+        return {"listening": self.assistant is not None}
+
     def act(self, state: ChatState) -> ChatState:
         action = Action.model_validate(state["action"])
         try:
@@ -63,16 +78,15 @@ class ChatTurn:
         except (InputError, SandboxError) as error:
             if not state["listening"]:
                 raise InputError(str(error)) from None
-            self.actions.ui.show(f"error: {error}")
-            self._result(action, f"It failed: {error}")
-            return {"action": None}
-        if action.do not in ("optimize", "resume"):
+            return self._failed(action, error)
+        if action.do not in ("optimize", "verify", "resume"):
             return {"action": None}
         # The verdict is the judge's to state, and the model adds nothing to it.
-        return {"action": {"do": "apply"} if self.actions.history.chat.offered else None, "listening": False}
+        return {"action": {"do": "apply"} if self.actions.has_new_offer else None, "listening": False}
 
     def write(self, state: ChatState) -> ChatState:
-        action = Action.model_validate(state["action"])
+        # An older release's checkpoint holds fields that an action no longer has.
+        action = Action.model_validate({"do": (state["action"] or {})["do"]})
         try:
             question = self.actions.question(action)
             agreed = not question or interrupt(question)["agreed"]
@@ -83,6 +97,12 @@ class ChatTurn:
         self.actions.ui.show(result)
         self._result(action, result)
         return {"action": None, "listening": False}
+
+    def _failed(self, action: Action, error: Exception) -> ChatState:
+        """Tells the model why its action failed, so that it can try another."""
+        self.actions.ui.show(f"error: {error}")
+        self._result(action, f"It failed: {error}")
+        return {"action": None, "listening": self.assistant is not None}
 
     def _result(self, action: Action, text: str) -> None:
         self._note(
@@ -100,14 +120,25 @@ def _next(state: ChatState) -> str:
     return "think" if state["listening"] else END
 
 
+def _after_reply(state: ChatState) -> str:
+    return "confirm" if (step := _next(state)) == "act" else step
+
+
 class ChatRunner:
     def __init__(self, turn: ChatTurn, saver: SqliteSaver) -> None:
         graph = StateGraph(ChatState)
         # Stored checkpoints hold these names.
-        nodes: dict[str, Any] = {"hear": turn.read_input, "think": turn.ask_model, "act": turn.act, "write": turn.write}
+        nodes: dict[str, Any] = {
+            "hear": turn.read_input,
+            "think": turn.ask_model,
+            "confirm": turn.confirm,
+            "act": turn.act,
+            "write": turn.write,
+        }
         for name, step in nodes.items():
             graph.add_node(name, step)
-            graph.add_conditional_edges(name, _next, ["think", "act", "write", END])
+            route = _after_reply if name == "think" else _next
+            graph.add_conditional_edges(name, route, ["think", "confirm", "act", "write", END])
         graph.add_edge(START, "hear")
         self._graph, self._actions = graph.compile(checkpointer=saver), turn.actions
         self._config: Any = {"configurable": {"thread_id": turn.actions.history.chat.id}}
@@ -131,5 +162,8 @@ class ChatRunner:
 def opened(turn: ChatTurn) -> Iterator[ChatRunner]:
     history = turn.actions.history
     history.save()
-    with checkpoints.opened(history.folder / "checkpoints.sqlite", history.chat.id, turn.actions.ui.progress) as saver:
+    with (
+        checkpoints.opened(history.folder / "checkpoints.sqlite", history.chat.id, turn.actions.ui.progress) as saver,
+        contextlib.closing(turn.actions),
+    ):
         yield ChatRunner(turn, saver)
