@@ -21,13 +21,11 @@ __all__ = [
 _MODULES = {"Estimate": "estimates", "estimate": "estimates", "tuned": "runtime"}
 
 if TYPE_CHECKING:
-    from kernelhone.api import Result, Timing, benchmark, optimize, profile, verify
+    from kernelhone.api import Profile, Result, Settings, Timing, benchmark, optimize, profile, verify
     from kernelhone.errors import InputError
     from kernelhone.estimates import Estimate, estimate
-    from kernelhone.evidence import Profile
     from kernelhone.records import Record
     from kernelhone.runtime import tuned
-    from kernelhone.settings import Settings
 else:
 
     def __getattr__(name: str) -> object:

@@ -49,17 +49,18 @@ def locate(folder: Path, command: list[str]) -> RunLocation:
             return RunLocation(folder, command)
         raise InputError(f"cannot read {command[0]}: {error.strerror}") from None
     if kernelbench.is_problem(content, command[0]):
-        scratch = _scratch(folder, file, kernelbench.repository(content))
+        scratch = scratch_for(folder, file, kernelbench.repository(content))
         result = file.with_name(f"{file.stem}_new.py")
         return RunLocation(scratch, [workload_python(), kernelbench.DRIVER], result, is_problem=True)
     runs_itself = os.sep in command[0] and content.startswith(b"#!") and os.access(file, os.X_OK)
     with contextlib.suppress(InputError):
         if file.is_relative_to(checkout.find_repo(folder)):
             return RunLocation(folder, command if runs_itself else [workload_python(), command[0]])
-    return RunLocation(_scratch(folder, file, {file.name: content}), [workload_python(), file.name], file)
+    return RunLocation(scratch_for(folder, file, {file.name: content}), [workload_python(), file.name], file)
 
 
-def _scratch(folder: Path, file: Path, sources: Sources) -> Path:
+def scratch_for(folder: Path, file: Path, sources: Sources) -> Path:
+    """The scratch repository that stands for `file`, with `sources` written into it."""
     home, name = root(folder), hashlib.sha256(bytes(file)).hexdigest()[:8]
     scratch = make_folder(home, home / FOLDER / "files" / name)
     atomic.write_all({scratch / path: content for path, content in sources.items()})

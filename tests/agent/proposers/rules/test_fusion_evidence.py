@@ -26,7 +26,7 @@ def test_fusion_that_spills_is_judged_whatever_won_before_it(tmp_path):
 @pytest.mark.slow
 def test_fusion_that_loses_has_its_figure_beside_that_of_a_better_variant(tmp_path):
     def time_us(launch):
-        return 125 if "fused" in launch.kernel.name else 100
+        return 250 if "fused" in launch.kernel.name else 100
 
     with harness_for(tmp_path, {"main.py": SOURCE.replace("32000", "2000")}) as harness:
         both, only_fusion = (

@@ -1,0 +1,1 @@
+"""Turns a Python callable and its example inputs into a workload."""
