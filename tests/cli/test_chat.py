@@ -7,8 +7,9 @@ import pytest
 from kernelhone.agent.chat.history import ChatHistory
 from kernelhone.ledger import Ledger
 from tests.models import Raw, block, candidate, delta, error, wait_until
-from tests.repos import ADD, RUN_ADD, kernelhone, make_repo, replaced, write
+from tests.repos import ADD, RUN_ADD, answer, kernelhone, make_repo, replaced, write
 from tests.terminals import chat
+from tests.test_stored_formats import restored
 
 pytestmark = pytest.mark.no_gpu
 WORKLOAD = ("--", sys.executable, "main.py")
@@ -65,7 +66,7 @@ def test_one_profile_serves_questions_and_a_named_search_until_a_file_changes(tm
         assert PROFILES in shown and "arith.mulf" in shown
         processes = psutil.Process(terminal.child.pid).children(recursive=True)
         shown = terminal.enter("/set shapes 512=2048") + terminal.enter("/time add 512=2048")
-        assert "size 512 as 2048" in shown and "16" in shown and "nothing was timed" in shown
+        assert "size 512 as 2048" in shown and "grid [16]" in shown and "nothing was timed" in shown
         assert all(process.is_running() for process in processes)
         assert "no captured call has the sizes" in terminal.enter("/time 7=8")
         assert "names no site" in terminal.enter("optimize add without atomics")
@@ -83,6 +84,31 @@ def test_one_profile_serves_questions_and_a_named_search_until_a_file_changes(tm
         terminal.leave()
     assert not any(process.is_running() for process in processes)
     assert not list(repo.glob(".kernelhone/runs/*/work"))
+
+
+def test_stopped_run_outlives_the_profile_of_an_installed_package_that_it_began_from(tmp_path):
+    write(installed := tmp_path / "site-packages", {"theirs/__init__.py": "", "theirs/ops.py": ADD})
+    repo = make_repo(tmp_path / "app", {"main.py": replaced(RUN_ADD, "from ops", "from theirs.ops")})
+    with chat(repo, "--", f"PYTHONPATH={installed}", sys.executable, "main.py") as terminal:
+        terminal.until()
+        terminal.enter("/optimize", "checking it")
+        terminal.child.sendintr()
+        assert "Stopped" in terminal.until()
+        assert PROFILES not in terminal.enter("/code")
+        write(installed, {"theirs/ops.py": replaced(ADD, "x + y", "y + x")})
+        assert PROFILES in terminal.enter("/code")
+        terminal.leave()
+    resumed = kernelhone(repo, "resume", *ChatHistory.find(repo, None).chat.runs, "--json")
+    assert "running it again" not in resumed.stderr and answer(resumed)["verdict"] == "unmeasured"
+
+
+def test_chat_of_an_earlier_release_goes_on_to_write_its_change(tmp_path):
+    with chat(repo := restored("chat", tmp_path), "--resume") as terminal:
+        assert "/optimize" in terminal.until()
+        assert "Write ops.py?" in terminal.enter("/apply", ASKS)
+        assert "Applied" in terminal.enter("y")
+        terminal.leave()
+    assert "BLOCK=512" in (repo / "ops.py").read_text()
 
 
 def test_users_own_edit_is_judged_under_their_constraints_and_tests(add_repo):

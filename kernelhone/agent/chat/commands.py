@@ -97,7 +97,7 @@ def read_line(line: str, has_model: bool) -> Action | None:
     """Returns the action that the line asks for, or None if the line is for the model to answer."""
     if line.startswith("/"):
         return _read_command(*_first_word(line[1:]))
-    words = re.sub(r"^((can|could) you )?(please )?|,? please$", "", line.lower().strip(" .!"))
+    words = re.sub(r"^((can|could) you )?(please )?|,? please\??$", "", line.lower().strip(" .!"))
     for pattern, do in _PHRASES.items():
         if re.fullmatch(pattern, words):
             return Action.model_validate({"do": do})

@@ -3,6 +3,8 @@
 import re
 from typing import get_args
 
+from pydantic import TypeAdapter, ValidationError
+
 from kernelhone.agent import single_file
 from kernelhone.agent.chat.history import ChatHistory
 from kernelhone.agent.chat.kept_profile import KeptProfile
@@ -54,7 +56,10 @@ def code(kept: KeptProfile, text: str) -> str:
 def time(kept: KeptProfile, text: str) -> str:
     """Answers `/time [SITE] OLD=NEW`, for each site that has a call of those sizes."""
     name, _, shape = text.rpartition(" ")
-    (sizes,) = validated(Shapes, [shape], "the shape")
+    try:
+        (sizes,) = TypeAdapter(Shapes).validate_python([shape])
+    except ValidationError:
+        raise InputError("/time needs sizes as OLD=NEW", "An example: /time rms_norm 1024=4096,2048=512") from None
     session, answers = kept.session_with(name := name.strip()), []
     for site in (sites := _sites(session, name)):
         present = [{size for tensor in capture.tensors for size in tensor.shape} for capture in site.captures]
