@@ -314,6 +314,7 @@ class GitHub(ThreadingHTTPServer):
             | _all("description homepage language license", None)
             | _all("created_at pushed_at updated_at", _TIME)
             | {"name": name, "full_name": full_name, "owner": user, "default_branch": "main"}
+            | {"clone_url": self.clone_url(full_name)}
         )
         self._pulls[full_name] = []
         return full_name
@@ -401,6 +402,7 @@ class GitHub(ThreadingHTTPServer):
             message = f"A pull request already exists for {sides['head']['label']}."
             return refusal(422, "Validation Failed", [{"code": "custom", "message": message}])
         number = len(pulls) + 1
+        git(self.path(repository["full_name"]), "fetch", "--quiet", self.path(source["full_name"]), f"{ref}:refs/pull/{number}/head")  # fmt: skip
         url = f"{repository['html_url']}/pull/{number}"
         pulls.append(
             _entity(number, url, _PULL_LINKS)

@@ -22,6 +22,10 @@ def pr(
     ] = False,
     draft: Annotated[bool, typer.Option("--draft", help="Open new pull requests as drafts.")] = False,
     together: Annotated[bool, typer.Option("--together", help="Open one pull request with every commit.")] = False,
+    signoff: Annotated[bool, typer.Option("--signoff", help="Add your Signed-off-by line to each commit.")] = False,
+    template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The pull request template, if not the repository's usual one.")
+    ] = None,
     remote: Annotated[str, typer.Option(help="The git remote that the branches are pushed to.")] = "origin",
     upstream: Annotated[str | None, typer.Option(help="The remote to merge into, if --remote is a fork.")] = None,
     base: Annotated[str | None, typer.Option(help="The branch to merge into, if not the default one.")] = None,
@@ -38,7 +42,7 @@ def pr(
     from kernelhone.errors import ForgeError
 
     publish_options = PublishOptions(
-        remote, upstream, base, forge.value if forge else None, api_url, draft, dry_run, together
+        remote, upstream, base, forge.value if forge else None, api_url, draft, dry_run, together, signoff, template
     )
     with progress() as log:
         results = publish(repo, run, publish_options, options.settings_flags(context), log)

@@ -37,6 +37,19 @@ class Repository:
     def is_ancestor(self, commit: str, of: str) -> bool:
         return not self._try("merge-base", "--is-ancestor", commit, of).returncode
 
+    def merge_base(self, commit: str, other: str) -> str | None:
+        return self._try("merge-base", commit, other).stdout.decode().strip() or None
+
+    def _names(self, *words: str) -> list[str]:
+        return [os.fsdecode(name) for name in self.git(*words).split(b"\0") if name]
+
+    def changed_files(self, before: str, after: str) -> set[str]:
+        return set(self._names("diff-tree", "-r", "-z", "--name-only", "--no-renames", before, after))
+
+    def files_in(self, commit: str, folder: str) -> list[str]:
+        """The paths of what lies directly in the folder, which ends in a slash or is empty for the root."""
+        return self._names("ls-tree", "-z", "--name-only", commit, "--", folder or ".")
+
     def _mode(self, commit: str | None, file: str) -> bytes:
         return self.git("ls-tree", "-z", commit, "--", file)[:6] if commit else b""
 
@@ -54,7 +67,7 @@ class Repository:
         folders = (parent.as_posix() for parent in Path(file).parents[:-1])
         return next((folder for folder in folders if self._mode(commit, folder) == b"160000"), None)
 
-    def commit(self, parent: str | None, sources: Sources, message: str) -> str:
+    def commit(self, parent: str | None, sources: Sources, message: str, sign_off: str = "") -> str:
         with tempfile.TemporaryDirectory() as scratch:
             index = os.path.join(scratch, "index")
             self.git("read-tree", parent or "--empty", GIT_INDEX_FILE=index)
@@ -64,7 +77,9 @@ class Repository:
                 entry = b"%s %s\t%s\0" % (mode, blob, os.fsencode(file))
                 self.git("update-index", "-z", "--index-info", given=entry, GIT_INDEX_FILE=index)
             tree = self.git("write-tree", GIT_INDEX_FILE=index).decode().strip()
-        text = f"{message.strip()}\n\n{_SEAL}{_seal(tree, parent or '', message)}\n"
+        # Git reads trailers only in the last paragraph, so the sign-off shares that with the seal.
+        text = f"{message.strip()}\n\n" + (f"{sign_off}\n" if sign_off else "")
+        text += f"{_SEAL}{_seal(tree, parent or '', text)}\n"
         words = ["commit-tree", tree, *(["-p", parent] if parent else [])]
         return self.git(*words, given=text.encode(), **self._identity).decode().strip()
 
@@ -74,6 +89,19 @@ class Repository:
         unknown = [role for role in ("AUTHOR", "COMMITTER") if self._try("var", f"GIT_{role}_IDENT").returncode]
         stand_in = {"NAME": "kernelhone", "EMAIL": "kernelhone@localhost"}
         return {f"GIT_{role}_{field}": value for role in unknown for field, value in stand_in.items()}
+
+    def sign_off(self) -> str:
+        """The trailer that `git commit --signoff` would add."""
+        if self._identity:
+            raise InputError(
+                "--signoff needs your name and email address, and git does not know them",
+                "Set them with: git config user.name NAME; git config user.email ADDRESS",
+            )
+        name_and_email = self.git("var", "GIT_COMMITTER_IDENT").decode(errors="replace").rpartition(">")[0]
+        return f"Signed-off-by: {name_and_email}>"
+
+    def has_line(self, commit: str, line: str) -> bool:
+        return line in self.git("cat-file", "commit", commit).decode(errors="replace").splitlines()
 
     def is_ours(self, commit: str) -> bool:
         """Whether we made the commit, and nobody has amended or rebased it. The seal covers its parent's id too."""

@@ -7,24 +7,38 @@ from kernelhone.agent.batch.cross_check import part_of, read_trial
 from kernelhone.agent.batch.runs import formatter_for
 from kernelhone.batches import Batch, BatchStore, Change
 from kernelhone.errors import InputError
-from kernelhone.ledger import Ledger, digests_of
+from kernelhone.ledger import Ledger, Run, digests_of
 from kernelhone.publish.commits import Repository
+from kernelhone.publish.reproduction import portable
 from kernelhone.sandbox.repo import workspace
 from kernelhone.sandbox.repo.formatter import formatted
 from kernelhone.settings import Workload
 
 
-def adopt(ledger: Ledger) -> BatchStore:
+def _refuse_installed_packages(ledger: Ledger, run: Run) -> None:
+    if names := run.copied_packages(ledger.accumulated()):
+        releases = ", ".join(run.packages[name].release or name for name in names)
+        raise InputError(
+            f"run {run.id} changed a private copy of {releases}, which has no repository to open a pull request on",
+            f"To send it upstream, clone the package and run there: git apply {shlex.quote(str(ledger.patch))}\n"
+            "Add --directory=src if the package is in that folder. Then commit, and open the pull request yourself.\n"
+            f"`kernelhone report {run.id}` prints the evidence for it.",
+        )
+
+
+def adopt(ledger: Ledger, is_dry: bool) -> BatchStore:
+    """The run as a batch. A dry run may also show a change that was not timed."""
     run, store = ledger.run(), BatchStore(ledger.repo, f"of-{ledger.run_id}")
     if run.batch:
         raise InputError(f"run {run.id} belongs to a batch", f"Publish that with: kernelhone pr {run.batch}")
     if run.kind != "optimize" or run.single_file:
         raise InputError(f"run {run.id} is not an `optimize` of a repository, so it has no change to publish")
-    if not (run.verdict == "accepted" and run.profile):
+    _refuse_installed_packages(ledger, run)
+    if not (run.profile and (run.verdict == "accepted" or (is_dry and run.verdict == "unmeasured"))):
         raise InputError(f"run {run.id} is {run.verdict or 'not finished'}, and only an accepted change is published")
     if store.file.exists():
         return store
-    workload = Workload(command=shlex.join(run.command), folder=run.cwd)
+    workload = Workload(name=shlex.join(portable(run.command)), command=shlex.join(run.command), folder=run.cwd)
     wins = [candidate for candidate in ledger.candidates() if candidate.is_win]
     base, files = ledger.sources(run.base), ledger.accumulated()
     numbers = {site.root: [win.number for win in wins if win.site == site.id] for site in run.profile.sites}

@@ -9,15 +9,17 @@ from kernelhone import cache, storage
 from kernelhone.agent.batch import rebasing
 from kernelhone.agent.batch.combine import stacked
 from kernelhone.agent.batch.jobs import Journal
+from kernelhone.agent.batch.overlaps import OpenPulls
 from kernelhone.batches import Change
 from kernelhone.errors import ForgeError, InputError, NoHostError, StorageError
 from kernelhone.evidence import Model
-from kernelhone.publish import body, messages
+from kernelhone.publish import body, frame, messages
 from kernelhone.publish.commits import Repository
 from kernelhone.publish.forges import Forge, PullRequest, Remote
+from kernelhone.publish.reproduction import Branch
 
 Action = Literal["opened", "updated", "unchanged", "would open", "would update", "skipped", "failed"]
-_MIN_BODY_BYTES = 2000
+NOT_TIMED = "nothing was timed, and only an accepted change is published"
 
 
 class Publication(Model):
@@ -40,6 +42,11 @@ class Target:
     forge: Forge | None
     is_draft: bool
     is_dry: bool
+    open_pulls: OpenPulls | None = None
+    # The text of the repository's pull request template.
+    template: str = ""
+    # The trailer that each commit gets, if it is to be signed off.
+    sign_off: str = ""
 
 
 def branch_of(change: Change) -> str:
@@ -90,15 +97,22 @@ class Publisher:
         if pushed and not git.is_ours(pushed) and not git.is_ancestor(pushed, target.tip):
             raise InputError("its branch has a person's commits, so it is left as it is")
         change = self._on_base(change, result)
-        before, after = body.text_around(pull.body if pull else "")
-        if (room := body.MAX_BYTES - len((before + after).encode())) < _MIN_BODY_BYTES:
-            raise InputError("what people have written in its pull request leaves no room for the evidence")
-        ours = body.render_body(self._store, self.journal.batch, change, target.base, result.branch, room)
-        result.title, result.body = messages.title(self._store, change), before + ours + after
+        around = body.Surroundings(
+            Branch(result.branch, len(steps), target.forge.clone_url() if target.forge else ""),
+            target.tip,
+            pull.body if pull else frame.from_template(target.template),
+            target.open_pulls.overlapping(change, pull) if target.open_pulls else None,
+        )
+        result.title = messages.title(self._store, change)
+        result.body = body.render_body(self._store, self.journal.batch, change, around)
+        if boxes := frame.open_boxes(result.body):
+            self.journal.log(f"{result.branch}: check boxes that are left for you to tick: {boxes}")
         if pull and not pull.title.startswith(messages.OWN_TITLE):
             result.title = pull.title
         result.url = pull.url if pull else ""
-        if target.is_dry:
+        if change.verdict != "accepted":
+            result.why = NOT_TIMED
+        elif target.is_dry:
             result.action = "would update" if pull else "would open"
         else:
             self._send(change, steps, pull, pushed, result)
@@ -125,12 +139,15 @@ class Publisher:
         assert target.head and target.forge
         commit = target.tip
         for step, total in stacked(store, steps)[:-1]:
-            commit = git.commit(commit, rebasing.rebased(store, total, target.tip), messages.message(store, step))
+            sources = rebasing.rebased(store, total, target.tip)
+            commit = git.commit(commit, sources, messages.message(store, step), target.sign_off)
         last = steps[-1] if len(steps) > 1 else change
-        commit = git.commit(commit, store.sources(change.files), messages.message(store, last))
+        commit = git.commit(commit, store.sources(change.files), messages.message(store, last), target.sign_off)
         # A branch that differs only far from the change is not worth another run of the repository's CI.
         footprint = list(change.footprint)
         is_current = bool(pull and pushed) and git.read(pushed, footprint) == git.read(commit, footprint)
+        if is_current and pushed and target.sign_off:
+            is_current = git.has_line(pushed, target.sign_off)
         if not is_current:
             target.head.push(commit, result.branch, pushed)
         if not pull:

@@ -21,6 +21,12 @@ class Forge(Protocol):
     def default_branch(self) -> str:
         """The default branch of the repository that receives the pull requests."""
 
+    def clone_url(self) -> str:
+        """Where anyone can fetch the branches of the head repository."""
+
+    def open_pulls(self, limit: int) -> list[PullRequest]:
+        """Up to that many open pull requests, from anyone, the most recently updated first."""
+
     def find(self, branch: str) -> list[PullRequest]:
         """The pull requests from that branch of the head repository, in every state, the newest first."""
 

@@ -11,6 +11,7 @@ _DRAFT = re.compile(r"^(WIP:|\[WIP\])\s*", re.IGNORECASE)
 class Gitea(Pulls):
     HEADERS = {"accept": "application/json"}
     PERMISSIONS = "the scope `write:repository`, and a user who may write to the repository"
+    LATEST_FIRST = {"sort": "recentupdate", "limit": "50"}
 
     def _query(self, branch: str) -> dict[str, str]:
         # Gitea cannot filter by head. Oldest first, a pull request opened meanwhile shifts no page.

@@ -10,6 +10,7 @@ from kernelhone.publish.forges.pulls import Pulls
 class GitHub(Pulls):
     HEADERS = {"accept": "application/vnd.github+json", "x-github-api-version": "2022-11-28"}
     PERMISSIONS = "write access to `Contents` and `Pull requests`, or the classic scope `repo`"
+    LATEST_FIRST = {"sort": "updated", "direction": "desc", "per_page": "100"}
 
     def _query(self, branch: str) -> dict[str, str]:
         # Without the owner, GitHub ignores the filter.

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import httpx
 from pydantic import BaseModel
@@ -16,6 +16,7 @@ class ForgeRepository(BaseModel):
     id: int
     full_name: str
     default_branch: str = ""
+    clone_url: str = ""
 
     @property
     def owner(self) -> str:
@@ -56,6 +57,8 @@ class Pull(BaseModel):
 class Pulls(ABC):
     HEADERS: Mapping[str, str]
     PERMISSIONS: str
+    # The query for a listing that starts with the most recently updated.
+    LATEST_FIRST: Mapping[str, str]
 
     def __init__(self, api: Api, head: Address, upstream: Address) -> None:
         self.api = api
@@ -71,16 +74,27 @@ class Pulls(ABC):
     def default_branch(self) -> str:
         return self.upstream.default_branch
 
-    def find(self, branch: str) -> list[PullRequest]:
-        seen: dict[int, Pull] = {}
+    def clone_url(self) -> str:
+        return self.head.clone_url
+
+    def _listed(self, query: Mapping[str, str]) -> Iterator[Pull]:
+        seen: set[int] = set()
         for page in itertools.count(1):
-            reply = self.api.send("GET", self._path, query={"state": "all", "page": str(page), **self._query(branch)})
+            reply = self.api.send("GET", self._path, query={**query, "page": str(page)})
             pulls = self.api.read(reply, list[Pull | None], f"list the pull requests of {self.upstream.full_name}")
             new = {pull.number: pull for pull in pulls if pull and pull.number not in seen}
-            seen |= new
+            seen.update(new)
+            yield from new.values()
             if not new or "next" not in reply.links:
                 break
-        return [self._convert(seen[number]) for number in sorted(seen)[::-1] if self._is_from(seen[number], branch)]
+
+    def open_pulls(self, limit: int) -> list[PullRequest]:
+        pulls = self._listed({"state": "open", **self.LATEST_FIRST})
+        return [self._convert(pull) for pull in itertools.islice(pulls, limit)]
+
+    def find(self, branch: str) -> list[PullRequest]:
+        pulls = sorted(self._listed({"state": "all", **self._query(branch)}), key=lambda pull: -pull.number)
+        return [self._convert(pull) for pull in pulls if self._is_from(pull, branch)]
 
     def _is_from(self, pull: Pull, branch: str) -> bool:
         if not pull.head or not pull.head.repo or pull.head.repo.id != self.head.id:

@@ -42,14 +42,25 @@ class Remote:
         """Fetches the branch's commit into the object store, and returns it. None of the user's refs moves."""
         ref = self._ref(branch)
         for _ in range(_FETCH_ATTEMPTS):
-            listing = self._run(self.url, "read", "ls-remote", "--", self.name, ref)
-            if not (found := re.search(rf"^(\w+)\t{re.escape(ref)}$", listing, re.MULTILINE)):
+            if not (commit := self._fetch([ref]).get(ref)):
                 return None
-            self._run(self.url, "read", "fetch", *_ONLY_OBJECTS, "--no-recurse-submodules", "--", self.name, ref)
-            # It is missing only if the branch was rewritten between the two commands.
-            if self._commit(found[1]):
-                return found[1]
+            # It is missing only if the branch was rewritten between listing and fetching.
+            if self._commit(commit):
+                return commit
         raise ForgeError(f"`{branch}` at {self.url} changes faster than it can be read", "Try again later.")
+
+    def fetch_pulls(self, numbers: list[int]) -> dict[int, str]:
+        """Fetches the last commit of each of those pull requests, for which GitHub and Gitea both keep a ref."""
+        refs = {f"refs/pull/{number}/head": number for number in numbers}
+        return {refs[ref]: commit for ref, commit in self._fetch(list(refs)).items()} if refs else {}
+
+    def _fetch(self, refs: list[str]) -> dict[str, str]:
+        """Fetches those of the refs that exist, and returns the commit of each."""
+        listing = self._run(self.url, "read", "ls-remote", "--", self.name, *refs)
+        found = {ref: commit for commit, ref in re.findall(r"^(\w+)\t(.+)$", listing, re.MULTILINE) if ref in refs}
+        if found:
+            self._run(self.url, "read", "fetch", *_ONLY_OBJECTS, "--no-recurse-submodules", "--", self.name, *found)
+        return found
 
     def push(self, commit: str, branch: str, expected: str | None) -> None:
         """Sets the branch to the commit, if it still stands at `expected`. For None, the branch must not exist."""

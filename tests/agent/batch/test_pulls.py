@@ -11,8 +11,12 @@ import pytest
 
 from kernelhone.agent.batch.publishing import PublishOptions, publish
 from kernelhone.errors import ForgeError, InputError
+from kernelhone.evidence import Package
 from kernelhone.ledger import digests_of
-from kernelhone.publish import body
+from kernelhone.publish import frame
+from kernelhone.publish.forges import Remote, connect
+from kernelhone.records import Origin
+from kernelhone.settings import Settings
 from tests import forges
 from tests.publish import ledgers
 from tests.repos import ADD, answer, git, kernelhone, replaced, tree, write
@@ -204,6 +208,87 @@ def test_failed_push_costs_that_change_alone_and_can_be_retried(hosted):
     assert [result.action for result in hosted.publish().values()] == ["opened", "unchanged"]
 
 
+TEMPLATE = """\
+## Purpose
+<!-- What does it do?
+## Benchmarks
+-->
+
+## Test Plan
+
+## Test Result
+
+## Checklist of tests
+- [ ] I have read the guide.
+"""
+
+
+def test_body_follows_the_template_and_a_rerun_keeps_the_boxes_that_were_ticked(hosted):
+    one_change(hosted.stage)
+    with hosted.clone("main") as folder:
+        write(folder, {".github/PULL_REQUEST_TEMPLATE.md": TEMPLATE.replace("\n", "\r\n")})
+        git(folder, "add", ".")
+    hosted.publish()
+    text = hosted.pulls()[0]["body"]
+    landmarks = ["## Purpose", "end to end on", "Who wrote what", "<!-- What does it do?\n## Benchmarks\n-->"]
+    landmarks += ["## Test Plan", "kernelhone verify", "## Test Result", "Speed-up", "### Checks"]
+    landmarks += ["## Checklist of tests\n- [ ] I have", "## Scope"]
+    assert sorted(landmarks, key=text.index) == landmarks
+    assert "## Summary" not in text and "## Validation" not in text
+    assert any(line.endswith("left for you to tick: 1") for line in hosted.stage.logged)
+    assert hosted.action() == "unchanged"
+    hosted.server.edit(hosted.name, 1, body=text.replace("[ ]", "[x]"))
+    hosted.stage.wins, hosted.stage.title = {"add": [WARPS]}, "another way"
+    one_change(hosted.stage, is_fresh=True)
+    assert hosted.action() == "updated"
+    text = hosted.pulls()[0]["body"]
+    assert ("[x] I have" in text, "wider blocks" in text, text.count("Who wrote what")) == (True, False, 1)
+
+
+def test_sign_off_is_a_trailer_and_is_added_to_a_branch_that_lacks_it(hosted):
+    one_change(hosted.stage)
+    branch = hosted.publish()["add"].branch
+    assert [hosted.action(signs_off=True), hosted.action(signs_off=True)] == ["updated", "unchanged"]
+    with hosted.clone(branch, pushes=False) as folder:
+        author, signer = git(folder, "log", "-1", "--format=%an <%ae>%n%(trailers:key=Signed-off-by,valueonly)").split(
+            "\n"
+        )[:2]
+    assert signer == author
+
+
+def test_open_pull_requests_are_named_only_if_they_edit_the_same_functions(hosted):
+    one_change(hosted.stage)
+    origin = Remote(hosted.stage.repo, "origin")
+    forge = connect(origin, origin, None, None, print)
+    edits = [
+        {"add.py": ADD + "\n\ndef other():\n    pass\n"},
+        {"add.py": replaced(ADD, *WARPS)},
+        {"plus.py": "def add(:\n"},
+        {"add.py": replaced(ADD, "BLOCK=128)", "BLOCK=64)")},
+        {"add.py": replaced(ADD, "BLOCK=128)", "BLOCK=32)")},
+    ]
+    for number, files in enumerate(edits, start=1):
+        with hosted.clone("main", pushes=False) as folder:
+            write(folder, files)
+            git(folder, "commit", "--quiet", "--all", "-m", "Theirs")
+            hosted.server.push(folder, hosted.name, f"HEAD:refs/heads/theirs-{number}")
+        forge.open(f"theirs-{number}", "main", f"Idea {number}", "", False)
+    hosted.server.close(hosted.name, 5)
+    named = re.findall(r"^  - (#.*)", hosted.publish()["add"].body, re.MULTILINE)
+    assert named == ["#2 (Idea 2) edits `add_kernel`", "#4 (Idea 4) edits `add`"]
+    assert hosted.action() == "unchanged"
+
+
+def test_maintainer_gets_the_judged_diff_from_a_clone_that_lacks_the_branch(hosted):
+    one_change(hosted.stage)
+    with hosted.clone("main", pushes=False) as folder:
+        script = re.search(r"```sh\n(.*)\nkernelhone", hosted.publish()["add"].body, re.DOTALL)[1]
+        url = hosted.server.clone_url(hosted.name)
+        git(folder, "config", f"url.{url.replace('://', f'://ann:{hosted.token}@')}.insteadOf", url)
+        subprocess.run(["sh", "-ec", f"{script}\ngit apply change.patch"], cwd=folder, check=True)
+        assert (folder / "add.py").read_text() == replaced(ADD, *WIDER)
+
+
 @pytest.fixture
 def stage(tmp_path, monkeypatch):
     forges.forget_logins(monkeypatch, tmp_path)
@@ -223,8 +308,10 @@ def test_dry_run_needs_no_remote_and_its_body_has_the_evidence(stage):
         "at least 1056 rows; the old grid elsewhere",
         "Made-up GPU",
         f"| train | accepted | 93.47 | 85.81 | {speedup}, 6 pairs |",
-        "| size 768 as 1000 | 200.0 | 166.7 | 1.200× (95%: 1.143–1.260) |",
-        "| tests: its tests pass | 31 |",
+        "| add | 32768×1000, bfloat16 | 200.0 | 166.7 | 1.200× (95%: 1.143–1.260) |",
+        "| tests | 31 |",
+        "1 of 1 test command passed",
+        "`python add` passes with this change",
         "programs 132 → 1056",
         "drop the tail's mask: output 0 differs",
         "kernelhone verify change.patch --shapes 768=1000 -- python add",
@@ -247,14 +334,15 @@ def test_body_of_any_size_fits_and_keeps_its_sections(stage):
 def test_models_words_stay_text_in_the_body(stage):
     from markdown_it import MarkdownIt
 
-    words = f"x\n\n# Head <img src=a> [a](b) ![c](d) **e** | ``` @ann #1 https://a.example\n{body.END}\n`{body.END}`"
+    end = frame.block("").splitlines()[-1]
+    words = f"x\n\n# Head <img src=a> [a](b) ![c](d) **e** | ``` @ann #1 https://a.example\n{end}\n`{end}`"
     stage.title, stage.record = words, {"bad_relation": words, "preconditions": [words]}
     stage.batch(workloads=[{"name": words, "command": "python add"}])
     text = dry(stage).body
     page = MarkdownIt("commonmark").enable("table").render(text)
     assert not re.search(r"<(img|a|h1)\b|<strong>e<", page)
     assert not re.search(r"@ann|#1|https://", re.sub(r"<code.*?</code>", "", page, flags=re.DOTALL))
-    assert body.text_around(f"a\n{text}\nb") == ("a\n", "\nb")
+    assert frame.filled(f"a\n{text}\nb", {}) == f"a\n{frame.block('')}\nb"
 
 
 def test_key_in_a_workloads_command_stays_out_of_the_body_and_the_commit(stage):
@@ -273,14 +361,93 @@ def test_branch_name_is_plain_whatever_the_site_is_called(tmp_path, monkeypatch)
 
 
 def test_accepted_optimize_is_published_like_a_batch_and_no_other_is(stage):
-    base, files = {"add.py": ADD.encode()}, {"add.py": replaced(ADD, *WIDER).encode()}
-    win = ledgers.win(1, "layer_norm", "wider blocks", files=digests_of(files), correct=True)
-    ledger = ledgers.save(stage.repo, [win], base=digests_of(base), footprint=digests_of(base), **ledgers.timed())
-    ledger.store(base), ledger.store(files)
+    ledger = optimized(stage)
     assert (dry(stage).action, dry(stage, ledger.run_id).title) == ("would open", "Speed up layer_norm: wider blocks")
     assert json.loads(kernelhone(stage.repo, "report", "--json").stdout)["run_id"] == ledger.run_id
     with pytest.raises(InputError, match="is inconclusive, and only an accepted change is published"):
         dry(stage, ledgers.inconclusive(stage.repo).run_id)
+
+
+def optimized(stage, fields=None, **win_fields):
+    """Stores an accepted `optimize` of add.py."""
+    base, files = {"add.py": ADD.encode()}, {"add.py": replaced(ADD, *WIDER).encode()}
+    win = ledgers.win(1, "layer_norm", "wider blocks", files=digests_of(files), correct=True, **win_fields)
+    fields = {"base": digests_of(base), "footprint": digests_of(base)} | ledgers.timed() | (fields or {})
+    ledger = ledgers.save(stage.repo, [win], **fields)
+    ledger.store(base), ledger.store(files)
+    return ledger
+
+
+def test_body_marks_rows_that_run_the_old_code_and_states_memory_and_tests(stage):
+    outside = ledgers.timing("layer_norm", 1.047, sizes={32768: 256}).model_copy(update={"is_unchanged": True})
+    timings = [outside, ledgers.timing("layer_norm", 1.5, sizes={32768: 16384, 768: 1536})]
+    optimized(stage, timings=timings, peak_bytes=(97 << 20, 109 << 20))
+    text = dry(stage).body
+    assert "| 256×768, bfloat16 | 200.0 | 191.0 | none: runs the old code † |" in text and "1.047" not in text
+    assert "| 16384×1536, bfloat16 | 200.0 | 133.3 | 1.500×" in text
+    assert "97.0 MB → 109.0 MB, which is 12.0 MB more. The whole workload peaked at 1024.0 MB" in text
+    assert "The repository's tests: **not run**" in text
+
+
+@pytest.mark.parametrize(
+    ("proposer", "tuning", "words"),
+    [
+        ("built-in", "12 timed", "a fixed rule, `m`, with no language model. A search by kernelhone's tuner chose"),
+        ("model", "", "written by a language model, `big-one`.\n"),
+        ("Inductor", "", "generated by `torch.compile`'s Inductor"),
+        ("an outside agent", "", "submitted by an outside agent, which may be a language model"),
+    ],
+)
+def test_body_says_who_wrote_each_edit(stage, proposer, tuning, words):
+    optimized(stage, {"settings": Settings(model="big-one")}, origin=Origin(proposer=proposer, move="m"), tuning=tuning)
+    assert words in dry(stage).body
+
+
+def test_tests_that_fail_without_the_change_too_are_not_said_to_pass(stage):
+    store = one_change(stage)
+    (ledger,) = (store.ledger(trial.run) for trial in store.batch().together.trials if trial.workload == "tests")
+    ledger.save_run(ledger.run().model_copy(update={"verdict": "inconclusive"}))
+    assert "0 of 1 test command passed" in (text := dry(stage).body) and "is **not** known to pass" in text
+
+
+def test_reproduction_carries_the_workloads_flags_and_names_the_scripts_that_a_maintainer_lacks(stage):
+    settings = Settings(client="python load.py", ready="8000", policy="fast", max_error=0.01, test="pytest -q")
+    optimized(stage, {"settings": settings, "command": ["/opt/env/bin/python3", "train.py"]})
+    text = dry(stage).body
+    flags = "--policy fast --max-error 0.01 --test 'pytest -q' --ready 8000 --client 'python load.py'"
+    assert f"kernelhone verify change.patch {flags} -- python train.py\n" in text and "/opt/env" not in text
+    assert "runs `train.py`, `load.py`, which this repository does not have" in text
+    assert "- `ops.py:layer_norm` on `bfloat16[32768×768]`" in text
+
+
+def test_change_to_an_installed_package_is_refused_with_the_way_upstream(stage):
+    ledger = optimized(stage, {"packages": {"add": Package(copied_from="/env/add.py", release="adder 1.2")}})
+    refused = kernelhone(stage.repo, "pr", "--dry-run")
+    assert refused.returncode == 2
+    assert "a private copy of adder 1.2" in refused.stderr and f"git apply '{ledger.patch}'" in refused.stderr
+
+
+def test_named_template_is_used_and_a_missing_one_or_an_unknown_signer_is_refused(stage, tmp_path):
+    write(stage.repo, {"forms/kernel.md": "---\nname: Kernel\n---\n**AI disclosure**\n"})
+    git(stage.repo, "add", "."), git(stage.repo, "commit", "--quiet", "-m", "Add a form")
+    optimized(stage)
+    (result,) = answer(kernelhone(stage.repo, "pr", "--dry-run", "--json", "--template", "forms/kernel.md"))[
+        "pull_requests"
+    ]
+    assert re.match(r"\*\*AI disclosure\*\*\n\n<!--.*\n\n### Who wrote what", result["body"])
+    assert "has no file form.md" in kernelhone(stage.repo, "pr", "--dry-run", "--template", "form.md").stderr
+    (tmp_path / "gitconfig").write_text("[user]\nuseConfigOnly = true\n")
+    with pytest.raises(InputError, match="--signoff needs your name"):
+        publish(stage.repo, None, PublishOptions(is_dry=True, signs_off=True), {}, print)
+
+
+def test_commit_message_says_each_thing_once(stage):
+    stage.wins = {"add": [WIDER, WARPS]}
+    stage.record = {"bad_relation": "Too few warps run. They wait.", "changed_relation": "Work to SMs: wider blocks."}
+    store = stage.batch(workloads=workloads(train="add", tests="add", test_more="add"))
+    text = " ".join(git(stage.repo, "log", "-1", "--format=%B", store.batch().branch).split())
+    assert [text.count(words) for words in ("wider blocks", "Too few warps", "the script says")] == [1, 1, 1]
+    assert "On train, tests, test_more: the script says accepted." in text
 
 
 def test_reproduction_is_the_diff_that_was_judged(stage):
