@@ -68,13 +68,10 @@ def tables(store: BatchStore, batch: Batch) -> list[Table]:
     sites = [_site_row(store, batch, outcome) for outcome in batch.outcomes]
     trials = batch.together.trials if batch.together else []
     found = [
-        kernel_table(batch.kernels, bool(batch.surveys)),
-        fault_table(batch.faults),
         Table(
-            "Sites",
-            ["site", "expected gain", "change", "result", "why"],
-            sites,
-            ", ".join(f"{count} {word}" for word, count in counts.most_common()) + ".",
+            "All the changes together",
+            ["workload", "verdict", "why"],
+            [[trial.workload, trial.verdict, trial.reason] for trial in trials],
         ),
         Table(
             "Offers",
@@ -87,10 +84,13 @@ def tables(store: BatchStore, batch: Batch) -> list[Table]:
             "These are less precise than the policy allows, so none is committed.",
         ),
         Table(
-            "All the changes together",
-            ["workload", "verdict", "why"],
-            [[trial.workload, trial.verdict, trial.reason] for trial in trials],
+            "Sites",
+            ["site", "expected gain", "change", "result", "why"],
+            sites,
+            ", ".join(f"{count} {word}" for word, count in counts.most_common()) + ".",
         ),
+        fault_table(batch.faults),
+        kernel_table(batch.kernels, bool(batch.surveys)),
     ]
     return [section for section in found if section.rows]
 
@@ -99,19 +99,31 @@ def _usage(store: BatchStore, batch: Batch) -> Usage:
     return sum((store.ledger(job.run).usage() for job in batch.jobs.values() if job.run), Usage())
 
 
-def ending(store: BatchStore, batch: Batch) -> list[str]:
-    usage = _usage(store, batch)
-    lines = [f"Model: {spending(usage, batch.settings)}."] if usage.requests else []
+def _result(store: BatchStore, batch: Batch) -> list[str]:
     if not batch.finished:
-        return [*lines, f"Batch {batch.id} is not finished. Go on with: kernelhone resume {batch.id}"]
+        return [f"Batch {batch.id} is not finished. Go on with: kernelhone resume {batch.id}"]
     if not batch.together:
-        return [*lines, f"Batch {batch.id} found no change that holds and is faster."]
+        return [f"Batch {batch.id} found no change that holds and is faster."]
     patch = shlex.quote(os.path.relpath(store.patch, store.repo))
     where = f"on the branch {batch.branch}" if batch.branch else f"in {patch}"
-    lines.append(f"Batch {batch.id}: {len(batch.changes)} {batch.together.verdict}, {where}.")
-    if batch.together.verdict == "accepted":
-        return [*lines, f"Open pull requests with: kernelhone pr {batch.id}"]
-    return [*lines, "There is no GPU here, so nothing was timed, and `kernelhone pr` will not publish it."]
+    count = f"Batch {batch.id}: {len(batch.changes)} {batch.together.verdict}, {where}."
+    if batch.together.verdict != "accepted":
+        return [
+            count,
+            "There is no GPU here, so nothing was timed, and `kernelhone pr` will not publish it.",
+            f"Read the pull requests with: kernelhone pr {batch.id} --dry-run",
+        ]
+    best = batch.together.deciding
+    gain = f"The largest gain end to end is {best.speedup}, on {one_line(best.workload)}."
+    return [count, gain, f"Open pull requests with: kernelhone pr {batch.id}"]
+
+
+def opening(store: BatchStore, batch: Batch) -> list[str]:
+    """The batch's result, the next step, and what a model cost."""
+    lines = _result(store, batch)
+    if (usage := _usage(store, batch)).requests:
+        lines.append(f"Model: {spending(usage, batch.settings)}.")
+    return lines
 
 
 def as_text(shown: list[Table], limit: int | None = None) -> str:
@@ -126,12 +138,12 @@ def as_text(shown: list[Table], limit: int | None = None) -> str:
 
 def render_batch(store: BatchStore) -> str:
     batch = store.batch()
-    return f"{as_text(tables(store, batch), _SHOWN_ROWS)}\n\n" + "\n".join(ending(store, batch))
+    return "\n".join([*opening(store, batch), "", as_text(tables(store, batch), _SHOWN_ROWS)]).rstrip()
 
 
 def render_batch_report(store: BatchStore) -> str:
     batch = store.batch()
-    return render("batch.md.j2", batch=batch, tables=tables(store, batch)[::-1], ending=ending(store, batch))
+    return render("batch.md.j2", batch=batch, tables=tables(store, batch), opening=opening(store, batch))
 
 
 def _labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
@@ -147,7 +159,7 @@ def _labelled_runs(store: BatchStore, batch: Batch) -> list[tuple[str, Ledger]]:
 
 def render_batch_page(store: BatchStore) -> str:
     batch = store.batch()
-    return render_page(f"Batch {batch.id}", _labelled_runs(store, batch), tables(store, batch)[::-1])
+    return render_page(f"Batch {batch.id}", _labelled_runs(store, batch), tables(store, batch))
 
 
 def batch_document(store: BatchStore) -> dict[str, Any]:

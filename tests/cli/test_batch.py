@@ -77,6 +77,37 @@ def test_init_keeps_settings_that_are_there_and_its_draft_loads(tmp_path):
     assert len(load_settings(repo, {}).workloads) == 5
 
 
+def test_init_finds_training_example_and_benchmark_scripts(tmp_path):
+    from kernelhone.agent.batch.workloads import discover
+    from kernelhone.kernels.source.inventory import take_inventory
+    from kernelhone.settings import load_settings
+
+    main = "import ops\nif __name__ == '__main__':\n    "
+    files = {
+        "ops.py": ADD,
+        "train.py": f"import training.setup\n{main}p.add_argument('--steps'); p.add_argument('rest', nargs='*')",
+        "training/setup.py": "import ops\nlogging.basicConfig()",
+        "scripts/go.py": f"{main}dist.init_process_group(); optimizer.zero_grad()",
+        "finetune.py": f"{main}p.add_argument('data'); p.add_argument('-m', '--model', required=True)",
+        "examples/quick.py": "import ops\nprint(ops.add)",
+        "examples/unrelated.py": "print(1)",
+        "scripts/speed.py": f"{main}triton.testing.do_bench(run)",
+        "constraints.py": f"{main}run()",
+        "test_ops.py": "import ops",
+    }
+    repo = make_repo(tmp_path / "repo", files)
+    drafted = answer(kernelhone(repo, "init", "--print", "--json"))
+    assert [(workload["name"], workload["kind"]) for workload in drafted["workloads"]] == [
+        ("scripts/go.py", "training"), ("train.py", "training"), ("examples/quick.py", "example"),
+        ("scripts/speed.py", "benchmark"), ("test_ops.py", "test"),
+    ]  # fmt: skip
+    assert 'required arguments: `data`, `--model`\n# [[workloads]]\n# name = "finetune.py"' in drafted["text"]
+    assert "Training scripts: 3. Examples: 1. Benchmarks: 1. Test files: 1." in kernelhone(repo, "init").stdout
+    assert load_settings(repo, {}).workloads[0].command.endswith("-m torch.distributed.run --standalone scripts/go.py")
+    unasked = discover(repo, take_inventory(repo)[0])
+    assert [workload.name for workload in unasked] == ["scripts/speed.py", "test_ops.py"]
+
+
 @pytest.mark.parametrize(
     ("settings", "flags", "cause"),
     [

@@ -142,6 +142,14 @@ def test_changes_to_one_file_are_merged_and_one_that_clashes_is_left_out(tmp_pat
     assert on_branch(store, "show", "BRANCH:ops.py") == replaced(text, *WIDER, *stage.wins["plus"][0])
 
 
+def test_summary_starts_with_the_result(stage):
+    batch = (store := stage.batch()).batch()
+    lines = render_batch(store).splitlines()
+    assert lines[0] == f"Batch {batch.id}: 3 accepted, on the branch {batch.branch}."
+    assert lines[1] == f"The largest gain end to end is {batch.together.deciding.speedup}, on train."
+    assert lines[4] == "All the changes together."
+
+
 def test_second_batch_skips_what_is_unchanged(stage):
     first, second = stage.batch(), stage.batch()
     assert [run.kind for run in stage.executed] == ["profile"]
