@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
+from kernelhone.agent import runs
 from kernelhone.agent.compile_offer import with_decorators
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
 from tests.models import HYPOTHESIS, Calls
 from tests.repos import answer, kernelhone, make_repo, write
 
-pytestmark = pytest.mark.no_gpu
 LAYERS = """\
 import torch
 
@@ -58,7 +58,7 @@ import triton.language as tl
 
 @triton.jit
 def gate_kernel(a_ptr, b_ptr, dy_ptr, y_ptr, db_ptr, n, BACKWARD: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256)
+    at = tl.program_id(0).to(tl.int64) * 2048 + tl.arange(0, 2048)
     a, b = tl.load(a_ptr + at, mask=at < n), tl.load(b_ptr + at, mask=at < n)
     if BACKWARD:
         dy = tl.load(dy_ptr + at, mask=at < n)
@@ -72,24 +72,26 @@ class Gate(torch.autograd.Function):
     def forward(ctx, a, b):
         ctx.save_for_backward(a, b)
         y = torch.empty_like(a)
-        gate_kernel[(triton.cdiv(a.numel(), 256),)](a, b, a, y, y, a.numel(), False)
+        gate_kernel[(triton.cdiv(a.numel(), 2048),)](a, b, a, y, y, a.numel(), False)
         return y
 
     @staticmethod
     def backward(ctx, dy):
         a, b = ctx.saved_tensors
         da, db = torch.empty_like(a), torch.empty_like(b)
-        gate_kernel[(triton.cdiv(a.numel(), 256),)](a, b, dy.contiguous(), da, db, a.numel(), True)
+        gate_kernel[(triton.cdiv(a.numel(), 2048),)](a, b, dy.contiguous(), da, db, a.numel(), True)
         return da, db
 
 def gate(a, b):
-    if a.shape == b.shape and a.dtype == b.dtype and a.is_contiguous() and b.is_contiguous():
+    is_plain = a.shape == b.shape and a.dtype == b.dtype and a.is_contiguous() and b.is_contiguous()
+    if is_plain and not torch.compiler.is_compiling():
         return Gate.apply(a, b)
     return torch.relu(a) * b
 """
 COMMAND = ["--json", "--", sys.executable, "main.py"]
 
 
+@pytest.mark.no_gpu
 def test_functions_and_modules_are_ranked_by_what_fusion_could_save(tmp_path):
     repo = make_repo(tmp_path, {"layers.py": LAYERS, "main.py": MAIN})
     profile = answer(kernelhone(repo, "profile", *COMMAND))
@@ -99,6 +101,20 @@ def test_functions_and_modules_are_ranked_by_what_fusion_could_save(tmp_path):
     assert all(site["captures"] for site in profile["sites"]) and profile["clock"]["steps"] == 4
 
 
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("trains", [True, False])
+def test_function_is_replayed_with_the_gradients_that_reached_it(tmp_path, trains):
+    repo = make_repo(
+        tmp_path, {"layers.py": LAYERS, "main.py": MAIN if trains else MAIN.replace("loss.backward()", "")}
+    )
+    with runs.begun(runs.Request("profile", repo, [sys.executable, "main.py"], {}), print) as runner:
+        runner.finish()
+        timed = [site.captures[0].id for site in runner.context.profile.sites]
+        with_gradients = {folder.parent.name for folder in runner.context.ledger.work.rglob("gradients")}
+    assert {capture in with_gradients for capture in timed} == {trains}
+
+
+@pytest.mark.no_gpu
 def test_layers_of_an_installed_package_are_found_too(tmp_path):
     write(tmp_path / "site-packages", {"layers/__init__.py": LAYERS})
     repo = make_repo(tmp_path / "app", {"main.py": MAIN})
@@ -110,6 +126,7 @@ def test_layers_of_an_installed_package_are_found_too(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.no_gpu
 def test_model_writes_a_forward_and_a_backward_kernel(tmp_path, server):
     repo = make_repo(tmp_path, {"layers.py": LAYERS, "main.py": MAIN})
 
@@ -119,9 +136,33 @@ def test_model_writes_a_forward_and_a_backward_kernel(tmp_path, server):
         return Calls(HYPOTHESIS, ("edit", {"edits": [{"file": "layers.py", "new": FUSED}]}), ("submit", {}))
 
     server.script += [reply] * 2
-    (candidate,) = answer(kernelhone(repo, "optimize", "--model", "m", *COMMAND, KERNELHONE_DRAFTS="1"))["candidates"]
+    candidate, *_ = answer(kernelhone(repo, "optimize", "--model", "m", *COMMAND, KERNELHONE_DRAFTS="1"))["candidates"]
     assert (candidate["verdict"], candidate["correct"]) == ("unmeasured", True), candidate["reason"]
     assert "requires_grad" in server.told(1) and "return gate(self.up(" in str(server.requests)
+
+
+@pytest.mark.gpu
+def test_every_tool_measures_on_a_gpu_and_the_best_draft_is_judged(tmp_path, server):
+    main = """\
+        import torch
+        from layers import gate
+
+        a, b, dy = (torch.randn(8192, 4096, device="cuda", dtype=torch.bfloat16).requires_grad_() for _ in range(3))
+        for _ in range(200):
+            torch.autograd.grad(gate(a, b), (a, b), dy.detach())
+    """
+    repo = make_repo(tmp_path, {"layers.py": LAYERS, "main.py": main})
+    server.script += [
+        Calls(HYPOTHESIS, ("edit", {"edits": [{"file": "layers.py", "new": FUSED}]})),
+        Calls(("tune", {}), ("probe", {"probe": {"sizes": {"8192": 1000}}})),
+        Calls(("counters", {"counters": "kernels"}), ("counters", {"counters": "lines"})),
+    ]
+    result = kernelhone(repo, "optimize", "--model", "m", *COMMAND, KERNELHONE_DRAFTS="1")
+    print(result.stderr, *(server.told(turn) for turn in range(1, len(server.requests))), sep="\n\n")
+    assert "× as fast as the version to beat" in server.told(1) and "µs: `gate_kernel" in server.told(1)
+    assert "Tuning: " in server.told(2) and "Your draft takes" in server.told(2)
+    assert answer(result)["verdict"] == "accepted" and "× in its microbenchmark" in result.stderr
+    assert "dram_bytes" in server.told(3) and "% of `gate_kernel`, layers.py:" in server.told(3)
 
 
 def test_torch_compile_is_one_line_for_each_function(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -61,7 +62,21 @@ class SiteRecorder:
                 node.register_prehook(lambda gradients: self._save_gradients(saved, gradients))
             if inputs:
                 self.summaries.watch_backward(number, inputs, node)
+        elif saved:
+            self._watch_gradients(saved, returned if isinstance(returned, tuple) else (returned,))
         return result
+
+    def _watch_gradients(self, saved: SavedCall, outputs: tuple[Any, ...]) -> None:
+        """Saves the gradients that reach a plain function's outputs, so that its backward pass is timed with it."""
+        gradients: list[torch.Tensor | None] = [None] * len(outputs)
+
+        def arrived(place: int, gradient: torch.Tensor) -> None:
+            gradients[place] = gradient
+            self._save_gradients(saved, gradients)
+
+        for place, output in enumerate(outputs):
+            if isinstance(output, torch.Tensor) and output.grad_fn:
+                output.register_hook(functools.partial(arrived, place))
 
     def _keep(
         self, number: int, call: dict[str, Any], named: dict[str, Any], inputs: Inputs | None

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from .. import job
+from ..runtime import side_effects
 from ..triton_compat import launch_hook
 from . import hot_swap, launches
 from .call import Replay
@@ -49,6 +50,7 @@ def _enabled() -> Iterator[None]:
 
 def turn_on() -> None:
     """Switches torch.compile on for good. It holds for the functions that are decorated from now on."""
+    side_effects.stop_watching()
     os.environ |= {"TORCHDYNAMO_DISABLE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     importlib.import_module("torch._dynamo").config.disable = False
 

@@ -69,7 +69,14 @@ def _changed_attributes(owner: Any, before: dict[str, Any]) -> list[tuple[str, A
     return list(itertools.compress(now.items(), map(operator.is_not, now.values(), map(before.get, now))))
 
 
+def stop_watching() -> None:
+    """For a worker that runs torch.compile, which starts threads and patches torch by itself."""
+    _originals.clear()
+
+
 def found() -> list[str]:
+    if not _originals:
+        return []
     note_flags()
     effects = [f"it changes {name} for the whole process" for name in sorted(_changed_flags)]
     for title, owner, before, shared in _originals:
