@@ -207,6 +207,12 @@ def _faster(speedup: Interval, where: str) -> str:
     return f"{speedup.ratio:.2f}× faster {where} (95%: {speedup.low:.3f}–{speedup.high:.3f})"
 
 
+def growth_order(peak_bytes: tuple[int, int]) -> tuple[bool, int, int]:
+    """Orders peaks before and after a change by their growth. Any that changed comes after those that did not."""
+    old, new = peak_bytes
+    return new != old, new - old, old
+
+
 def megabytes(size_bytes: float) -> str:
     size_mb = size_bytes / (1 << 20)
     return f"{size_mb:.1f} MB" if size_mb >= 1 else f"{size_mb:.2g} MB"

@@ -11,7 +11,7 @@ from kernelhone.publish import frame, reproduction, standalone
 from kernelhone.publish.commits import Repository
 from kernelhone.publish.layout import machine
 from kernelhone.publish.templates import render
-from kernelhone.records import Candidate, ShapeTiming, megabytes
+from kernelhone.records import Candidate, ShapeTiming, growth_order, megabytes
 
 # GitHub's limit is in characters, of which no text has more than it has bytes.
 MAX_BYTES = 65_000
@@ -118,7 +118,7 @@ def _peak_memory(evidence: list[_Evidence]) -> dict[str, str] | None:
     ]
     if not peaks:
         return None
-    (old, new), whole = max(peaks, key=lambda found: found[0][1] - found[0][0])
+    (old, new), whole = max(peaks, key=lambda found: growth_order(found[0]))
     sizes = {"before": old, "after": new, "more": new - old, "less": old - new, "workload": whole}
     return {name: megabytes(size) if size > 0 or name in ("before", "after") else "" for name, size in sizes.items()}
 

@@ -3,7 +3,7 @@
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Probe, Profile
 from kernelhone.kernels.measure.worker_pool import call_of
-from kernelhone.records import GateResult
+from kernelhone.records import GateResult, growth_order, megabytes
 from kernelhone.settings import Settings
 
 # Less than this is within the rounding of torch's allocator, and is always allowed.
@@ -20,8 +20,10 @@ def rule(case: GateInput) -> GateResult | None:
     old, new = case.workers.baseline.runner, case.candidate_version.runner
     calls = [call_of(site, Probe(capture=capture.id)) for site in case.sites for capture in site.captures]
     peaks = [(old.peak_bytes(call), new.peak_bytes(call)) for call in calls]
-    old_bytes, new_bytes = max(peaks, key=lambda peak: (peak[1] - peak[0], peak[0]), default=(0, 0))
+    old_bytes, new_bytes = max(peaks, key=growth_order, default=(0, 0))
     case.candidate.peak_bytes = (old_bytes, new_bytes) if peaks else None
+    if old_bytes != new_bytes:
+        case.candidate.observed.append(f"peak memory {megabytes(old_bytes)} → {megabytes(new_bytes)}")
     if (growth_bytes := new_bytes - old_bytes) < _MB:
         return None
     growth = f"a call takes {growth_bytes // _MB} MB more memory at its peak"

@@ -9,7 +9,7 @@ from kernelhone.evals.judge.checks.ncu import COUNTERS
 from kernelhone.evals.judge.checks.predictions import Contrast, change, differ, measure
 from kernelhone.evidence import Launch
 from kernelhone.ledger import CUT_SHORT
-from kernelhone.records import Condition, GateResult, Metric, megabytes
+from kernelhone.records import Condition, GateResult, Metric
 
 _DISASSEMBLY_S = 10
 
@@ -73,9 +73,6 @@ def rule(case: GateInput) -> GateResult | None:
         candidate.reopen_when = "something in its code or launches explains the gain"
         reason = "it times faster, but its launches, generated code and tensor operations are the same"
         return GateResult(verdict="inconclusive", gate="mechanism", reason=reason)
-    old_bytes, new_bytes = contrast.peak_bytes
-    if old_bytes != new_bytes:
-        candidate.observed.append(f"peak memory {megabytes(old_bytes)} → {megabytes(new_bytes)}")
     if too_much := memory.rule(case):
         return too_much
     # ncu takes some ten seconds for each side, so a record must ask for it.
