@@ -18,7 +18,7 @@ import json, os, pathlib, runpy, sys
 
 if sys.orig_argv[1:4] == ["-P", "-m", "kernelhone"]:
     if sys.orig_argv[4] == "verify":
-        given = {"arguments": sys.orig_argv[6:], "folder": os.getcwd(), "script": pathlib.Path("main.py").read_text()}
+        given = {"arguments": sys.orig_argv[5:], "folder": os.getcwd(), "script": pathlib.Path("main.py").read_text()}
         print(json.dumps(json.loads(os.environ["RESULT"]) | given), flush=True)
         os._exit({"accepted": 0, "rejected": 1}.get(json.loads(os.environ["RESULT"])["verdict"], 3))
     os._exit(0)
@@ -120,7 +120,15 @@ def test_branch_is_judged_from_a_folder_against_a_named_base_and_may_have_to_be_
     assert (job.status, job.outputs["verdict"]) == (status, verdict), job.log
     given, patch = given_to_the_judge(job)
     assert (given["folder"], given["script"]) == (str(repo / "src"), RUN_ADD)
-    assert given["arguments"] == ["--json", "--", sys.executable, "-m", "main"]
+    assert given["arguments"] == [
+        "--against",
+        git(repo, "rev-parse", "base").strip(),
+        "--json",
+        "--",
+        sys.executable,
+        "-m",
+        "main",
+    ]
     assert patch == git(repo, "diff", "base", "theirs", "--", "src/ops.py")
     assert "<pre>setup.py: outside `paths`\nsrc/main.py: the workload's script</pre>" in job.summary
     assert git(repo, "branch", "--show-current") == "theirs\n"

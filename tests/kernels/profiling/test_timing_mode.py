@@ -38,7 +38,9 @@ def clock(tmp_path, lines, repeats, replayed=0, benched=0, **settings):
         source.definition(mark.symbol.name) if mark.loop is None else source.loops(mark.symbol.name)[mark.loop]
         for mark in timing_mode.marks
     ]
-    return timing_mode.clock({number: repeats.get(node.lineno, 0) for number, node in enumerate(nodes)})
+    return timing_mode.clock(
+        {number: repeats.get(node.lineno, 0) for number, node in enumerate(nodes)}, was_stopped=False
+    )
 
 
 def test_step_is_the_outermost_loop_that_repeats_enough(tmp_path):

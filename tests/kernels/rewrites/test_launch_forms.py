@@ -136,7 +136,7 @@ def test_element_of_a_list_is_named_as_it_can_be_read_at_the_launch(harness, sit
 
 def test_list_that_is_appended_to_cannot_be_read_at_the_launch(harness):
     site_view = site_view_of(harness, "appended")
-    assert [instance.call_site.knows_its_arguments for instance in site_view.every_instance] == [False]
+    assert site_view.launches and not site_view.instances
     assert REWRITES["pipelining"](site_view) == []
 
 
