@@ -3,6 +3,7 @@
 import ast
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -68,6 +69,10 @@ class Codebase:
     @functools.cached_property
     def _contents(self) -> Sources:
         return {file: self.content(file) for file in self.files if self._size_bytes(file) <= limits.MAX_SOURCE_BYTES}
+
+    @functools.cached_property
+    def _with_star_imports(self) -> set[str]:
+        return {file for file, content in self._contents.items() if re.search(rb"import\s*\*", content)}
 
     @functools.cached_property
     def _modules(self) -> dict[str, list[str]]:
@@ -189,10 +194,30 @@ class Codebase:
         kernels = ((kernel.file, self[kernel.file].kernel(kernel.name)) for kernel in launched)
         return self.reach(Symbol(file=file, name=self[file].symbol_at(node.lineno)) for file, node in kernels if node)
 
+    def _may_import(self, file: str, name: str) -> set[str]:
+        """The files whose text lets them get that name of that file. Parsing a large repository takes minutes."""
+        if not name.isidentifier():
+            return {file}
+
+        def holding(word: bytes, then: bytes = b"") -> set[str]:
+            pattern = re.compile(rb"\b%b%b\b" % (re.escape(word), then))
+            return {other for other, content in self._contents.items() if word in content and pattern.search(content)}
+
+        mentioning, renaming = holding(name.encode()), holding(_module_word(file), rb"\s+as")
+        reached, exporters, wanted = {file}, [file], Symbol(file=file, name=name)
+        for exporter in exporters:
+            # The modules of a package import it as `.`.
+            inside, module = exporter.removesuffix("__init__.py"), _module_word(exporter)
+            for other in (mentioning | renaming | self._with_star_imports) - reached:
+                if module in self._contents[other] or other.startswith(inside):
+                    reached.add(other)
+                    if other in renaming or wanted in self._resolve(other, [name]):
+                        exporters.append(other)
+        return mentioning & reached
+
     def users(self, symbol: Symbol) -> set[Symbol]:
         """The symbols that use this one directly."""
-        word = symbol.name.partition(".")[0].encode()
-        mentioning = [file for file, content in self._contents.items() if word in content]
+        mentioning = self._may_import(symbol.file, symbol.name.partition(".")[0])
         symbols = (Symbol(file=file, name=name) for file in mentioning for name in self[file].symbols)
         found = {user for user in symbols if symbol in self.uses(user)}
         owner, _, method = symbol.name.rpartition(".")
@@ -207,6 +232,11 @@ class Codebase:
         kernels = [symbol for symbol in reached if any(map(is_kernel, self[symbol.file].symbols.get(symbol.name, [])))]
         files = {symbol.file for symbol in reached.union(*map(self.users, kernels))} | set(edited)
         return digests_of({file: self.content(file) for file in sorted(files)})
+
+
+def _module_word(file: str) -> bytes:
+    """The last part of the dotted name that imports the file."""
+    return os.fsencode(PurePosixPath(file.removesuffix("__init__.py")).stem)
 
 
 @functools.lru_cache(maxsize=4096)

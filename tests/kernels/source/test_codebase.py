@@ -27,3 +27,33 @@ def test_users_are_found_through_a_star_and_not_through_a_local(tmp_path):
     code = Codebase(tmp_path)
     assert names(code.users(Symbol(file="src/pkg/sizes.py", name="LIMIT"))) == {"block", "other"}
     assert not code.users(Symbol(file="src/pkg/sizes.py", name="UNUSED"))
+
+
+def test_users_are_found_through_every_kind_of_import_and_other_files_are_not_parsed(tmp_path):
+    imports = {
+        "direct.py": ("from pkg.ops import run", "run"),
+        "renamed.py": ("from pkg.ops import run as go", "go"),
+        "dotted.py": ("import pkg.ops", "pkg.ops.run"),
+        "exported.py": ("from pkg import run", "run"),
+        "pkg/relative.py": ("from . import run", "run"),
+        "through_a_star.py": ("from stars import run", "run"),
+        "through_a_module.py": ("from modules import kernels", "kernels.run"),
+    }
+    write(tmp_path, {file: f"{line}\ndef user():\n    {call}()\n" for file, (line, call) in imports.items()})
+    others = {
+        "pkg/ops.py": "def run():\n    pass\nprint()\n",
+        "pkg/__init__.py": "from .ops import *\n",
+        "stars.py": "from pkg import *\n",
+        "modules.py": "import pkg.ops as kernels\n",
+        "own.py": "def run():\n    pass\ndef user():\n    run()\n",
+        "longer.py": "from pkg.ops import rerun\n",
+    }
+    write(tmp_path, others)
+    code = Codebase(tmp_path)
+    assert {user.file for user in code.users(Symbol(file="pkg/ops.py", name="run")) if user.name == "user"} == {
+        *imports
+    }
+    assert not any(
+        code.users(Symbol(file="pkg/ops.py", name=name)) for name in code["pkg/ops.py"].symbols if name != "run"
+    )
+    assert not {"own.py", "longer.py"} & code._parsed.keys()
