@@ -107,7 +107,7 @@ def _check_type(name: str, value: object, expected: Any, wording: str) -> None:
 
 
 def _words(command: str | Sequence[str]) -> list[str]:
-    _check_type("command", command, str | list | tuple, "a string, a list of words or a callable")
+    _check_type("command", command, Sequence, "a string, a list of words or a callable")
     for word in () if isinstance(command, str) else command:
         _check_type("command", word, str | os.PathLike, "made of strings and paths")
     redaction.remember_commands(command if isinstance(command, str) else map(os.fspath, command))
