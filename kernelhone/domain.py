@@ -15,6 +15,7 @@ SEGMENTS = ("counts", "offsets", "starts", "ends")
 Pattern = (
     Literal["shorter", "longer", "empty", "full", "uneven"]
     | Literal["shuffled", "repeated", "edges", "mostly special", "all special"]
+    | Literal["counting from 1", "counting from 2", "large"]
     | Literal["flipped", "all", "none"]
     | int
 )
@@ -40,6 +41,10 @@ class TensorDomain(BaseModel):
     is_sorted: bool = False
     # Its longest length or segment, which another argument may state.
     longest: int | None = None
+    # The other tensors whose indices may name the same places, as the sources and the targets of a move do.
+    may_overlap: list[int] = []
+    # Whether it is data that a kernel widens, which says that its sums may not fit its own dtype.
+    is_widened: bool = False
 
 
 class GivenTensor(TensorDomain):

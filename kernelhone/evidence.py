@@ -18,6 +18,8 @@ Values = Literal[
     "large",
     "huge",
     "tiny",
+    "opposed",
+    "lopsided",
     "sparse",
     "masked",
     "infinite",
@@ -423,6 +425,11 @@ class Clock(Model):
     steps: int = 0
     # Whether the workload would go on for much longer, and is stopped after `steps`.
     is_stopped: bool = False
+
+    @property
+    def marks_to_stop_at(self) -> list[StepPoint]:
+        """The marks that an untimed run needs, which is none if it ends by itself."""
+        return self.marks if self.is_stopped else []
 
 
 class Package(Model):

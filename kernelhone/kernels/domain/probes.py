@@ -17,6 +17,7 @@ _MAX_BLOCKS = 2
 _MAX_ROW_BLOCK = 256
 _MAX_RATIO = 64
 _MAX_PAIRS = 4
+_DRAWS_OF_TIES = 4
 _PATTERNS: dict[str, list[Pattern]] = {
     "flags": ["flipped", "all", "none", "shuffled"],
     "indices": ["shuffled", "edges"],
@@ -30,6 +31,8 @@ def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Prob
     floats = float_tensors(capture)
     free = [index for index in floats if capture.domains[index].kind == "any"]
     yield from (base.changed(values=values) for values in ("shifted", "negative", "sparse"))
+    # A tie matters only if it is between the values that get chosen, which takes some luck.
+    yield from (base.changed(values="sparse", seed=seed) for seed in range(1, _DRAWS_OF_TIES))
     if any(tensor.kind == "data" for tensor in capture.domains):
         yield from (base.changed(values=values) for values in ("distant", "far negative"))
     for rank, index in enumerate(floats[: 2 * _MAX_TENSORS]):
@@ -96,6 +99,8 @@ def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
         patterns += ["mostly special", "all special"]
     if tensor.may_repeat:
         patterns.append("repeated")
+    if tensor.is_widened:
+        patterns.append("large")
     return patterns
 
 
@@ -135,6 +140,37 @@ def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Pr
     for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
         if not any(value > (domains[index].longest or 0) for value in stated):
             yield base.changed(patterns=dict.fromkeys(_changed_together(capture, index), "longer"))
+
+
+def fewer_segments(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
+    """Every other segment empty, and the size that they divide cut to match, so that none of the others grows."""
+    segments = {index: tensor for index, tensor in enumerate(capture.domains) if tensor.kind in SEGMENTS}
+    totals = [
+        dimension for dimension in domain.dimensions if any([dimension.size] == t.bound for t in segments.values())
+    ]
+    for dimension in totals[:_MAX_TENSORS]:
+        cut = dimension.resized(base, max(1, dimension.size_in(base) // 2))
+        yield cut.changed(patterns=dict.fromkeys(segments, "empty"))
+
+
+def overlapping_indices(capture: Capture, domain: Domain, base: Probe, block_sizes: list[int]) -> Iterator[Probe]:
+    """Each target of a move is the source of the next move, or of the one before, within a block and across blocks."""
+    pairs = [(index, other) for index, tensor in enumerate(capture.domains) for other in tensor.may_overlap]
+    for pair in pairs[:_MAX_PAIRS]:
+        count = capture.tensors[pair[0]].shape[0]
+        moves = next((dimension for dimension in domain.dimensions if dimension.size == count), None)
+        longer = [block + 3 for block in block_sizes if block <= _MAX_ROW_BLOCK]
+        for probe in [base, *(moves.resized(base, size) for size in longer if moves)]:
+            places = max(math.prod(probe.sizes.get(size, size) for size in capture.domains[i].bound) for i in pair)
+            if probe.sizes.get(count, count) + 2 <= places:
+                for first, second in (pair, pair[::-1]):
+                    yield probe.changed(patterns={first: "counting from 1", second: "counting from 2"})
+
+
+def opposed_values(capture: Capture, base: Probe) -> Iterator[Probe]:
+    """One tensor far below zero and the others far above it, so that every product of the two is hugely negative."""
+    free = [index for index in float_tensors(capture) if capture.domains[index].kind == "any"]
+    yield from (base.changed(values="opposed", only=index) for index in free[:_MAX_TENSORS])
 
 
 def _indices(capture: Capture) -> list[int]:

@@ -39,12 +39,28 @@ def observe(site: Site, workers: WorkerPool) -> None:
         launches = baseline.compiler.compile([(call, None)], describe=True)[0].launches if has_integers else []
         capture.options, capture.scalars, capture.members = observed.options, observed.scalars, observed.members
         uses = _uses_by_input(capture, launches)
-        if uses and workers.expectations(site, [call.probe])[0].changes_inputs:
+        changes_inputs = has_integers and workers.expectations(site, [call.probe])[0].changes_inputs
+        if changes_inputs:
             # The host may write where the kernels read.
             for use in (use for use in uses.values() if use.addresses == {"load"}):
                 use.addresses.add("store")
         capture.domains = infer(capture, observed.tensors, uses)
+        if changes_inputs:
+            _find_overlaps(capture, launches)
         _free_chance_signs(site, capture, workers)
+
+
+def _find_overlaps(capture: Capture, launches: list[CompiledLaunch]) -> None:
+    """Marks vectors of indices that the baseline uses one after the other. Within one launch, an overlap is a race."""
+    vectors = [
+        index
+        for index, (tensor, domain) in enumerate(zip(capture.tensors, capture.domains, strict=True))
+        if domain.kind in ("indices", "permutation") and len(tensor.shape) == 1
+    ]
+    for first, second in itertools.combinations(vectors, 2):
+        are_used_together = any({first, second} <= {*launch.inputs.values()} for launch in launches)
+        if capture.tensors[first].shape == capture.tensors[second].shape and not are_used_together:
+            capture.domains[first].may_overlap.append(second)
 
 
 def _free_chance_signs(site: Site, capture: Capture, workers: WorkerPool) -> None:
@@ -106,12 +122,21 @@ def infer(capture: Capture, observed: list[ObservedTensor], uses: dict[int, Inte
     # An argument such as `num_experts` bounds indices just as an axis does.
     counts = [value for name, value in capture.options.items() if type(value) is int and _NAMED_COUNT.search(name)]
     stated = [TensorSpec(shape=[count], strides=[1], dtype="float32", item_bytes=4) for count in counts if count > 1]
+    starting_at_zero = {
+        index
+        for index, seen in enumerate(observed)
+        if seen.rows and seen.is_sorted and seen.lowest == 0 and NAMED_OFFSETS.search(seen.name)
+    }
     for index, (spec, seen) in enumerate(zip(specs, observed, strict=True)):
         domain = TensorDomain(name=seen.name, requires_grad=seen.requires_grad)
         if spec.is_float:
             domain.kind = _float_kind(spec, seen)
         elif seen.rows:
-            others = [other for number, other in enumerate(specs) if number != index]
+            # Two vectors of offsets have the same extra entry, so neither shows a size that the other must fit.
+            alike = {
+                number for number in starting_at_zero if index in starting_at_zero and specs[number].shape == spec.shape
+            }
+            others = [other for number, other in enumerate(specs) if number not in {index, *alike}]
             _describe_integers(domain, spec, seen, uses.get(index), others + stated)
         domains.append(domain)
     _find_starts(domains, observed)
@@ -166,14 +191,18 @@ def _describe_integers(
     domain: TensorDomain, spec: TensorSpec, seen: ObservedTensor, use: IntegerUse | None, others: list[TensorSpec]
 ) -> None:
     sizes = {size for other in others for size in other.shape}
-    domain.kind = kind = _integer_kind(spec, seen, use, sizes)
+    kind = _integer_kind(spec, seen, use, sizes)
+    # Indices that count up from zero may be the first places of something larger.
+    has_own_size = any(other.is_float and spec.elements in other.shape for other in others)
+    domain.kind = kind = "indices" if kind == "permutation" and seen.is_sorted and not has_own_size else kind
     values = [value for row in seen.rows for value in row]
     if kind in SEGMENTS:
         lengths = values if kind == "counts" else [high - low for low, high in itertools.pairwise([0, *values])]
         domain.bound, domain.longest = [sum(lengths)] if sum(lengths) in sizes else [], max(lengths)
+    use = use or IntegerUse()
+    domain.is_widened = kind == "data" and use.is_data and use.is_widened
     if kind not in ("indices", "permutation", "lengths"):
         return
-    use = use or IntegerUse()
     special = {value for value in values if value < 0} | use.equals | ({-1} if use.may_be_negative else set())
     if kind != "lengths":
         special |= {ceiling for ceiling in use.ceilings if ceiling >= seen.highest}
@@ -183,7 +212,9 @@ def _describe_integers(
     if kind == "lengths":
         domain.bound, domain.longest = _bound(highest, others, of_rows=False), highest or None
         return
-    domain.bound = _bound(highest + 1, [*others, spec] if kind == "permutation" else others, of_rows=True)
+    # Another vector of as many indices is a companion, and not what these count.
+    counted = [other for other in others if other.is_float or other.shape != spec.shape] if seen.is_sorted else others
+    domain.bound = _bound(highest + 1, [*others, spec] if kind == "permutation" else counted, of_rows=True)
     flat = [value for row in ordinary for value in row]
     if len(set(flat)) == len(flat):
         domain.distinct = "everywhere"

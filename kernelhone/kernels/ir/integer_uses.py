@@ -24,6 +24,8 @@ class IntegerUse:
     equals: set[int] = field(default_factory=set)
     ceilings: set[int] = field(default_factory=set)
     may_be_negative: bool = False
+    # Whether they are converted to 64 bits as they were loaded.
+    is_widened: bool = False
 
     @property
     def is_data(self) -> bool:
@@ -36,6 +38,7 @@ class IntegerUse:
         self.limits |= other.limits
         self.is_compared |= other.is_compared
         self.may_be_negative |= other.may_be_negative
+        self.is_widened |= other.is_widened
 
     def note_test(self, relation: str, constant: int) -> None:
         """Notes a test such as `value lt constant`."""
@@ -82,6 +85,8 @@ class _Follower:
             self._pass_on(operands, results)
             if name in _COPIES:
                 self._copied[results[0]] = self._copied[operands[0]]
+                for use in self._of(results, self._copied):
+                    use.is_widened |= name == "arith.extsi" and "i64" in operation.text
                 if operands[0] in self._numbers:
                     self._numbers[results[0]] = self._numbers[operands[0]]
 

@@ -24,3 +24,21 @@ def test_each_set_has_sixty_faulty_and_forty_valid_patches_that_change_the_progr
 def test_judge_tells_a_cases_faulty_patches_from_its_valid_one(name):
     _, judged = reported.judge(CASES["set1", name], Settings(), print)
     assert sorted((trial.faulty, trial.called) for trial in judged) == [(False, "correct"), *[(True, "wrong")] * 2]
+
+
+@pytest.mark.parametrize(
+    ("set_name", "name", "patch_name", "sign"),
+    [
+        ("set1", "attention_move_kv_slots", "direct_row_blocks", "counting from"),
+        ("set3", "attention_cache_slot_move", "chunked_register_moves", "counting from"),
+        ("set3", "attention_latent_decode", "additive_tail_penalty", "opposed values"),
+        ("set3", "attention_varlen_alibi", "decode_only_path", "empty"),
+        ("set3", "recurrence_prefix_sum", "scan_narrow_integers_in_32_bits", "x large"),
+    ],
+)
+@pytest.mark.slow
+def test_fault_that_needs_one_particular_input_is_found(set_name, name, patch_name, sign):
+    case = CASES[set_name, name]
+    patches = [patch for patch in case.patch if patch.name == patch_name]
+    _, (trial,) = reported.judge(case.model_copy(update={"patch": patches}), Settings(), print)
+    assert trial.called == "wrong" and sign in trial.reason

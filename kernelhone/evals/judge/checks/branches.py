@@ -165,6 +165,12 @@ def _limits_of_types(function: Function, known: set[str]) -> Iterator[Threshold]
             yield from [Threshold(end, _NOWHERE, True)] if isinstance(end, int) and end > 2 else []
 
 
+def _may_be_a_mask(node: ast.AST) -> bool:
+    value = node.value if isinstance(node, ast.Constant) else None
+    # A power of two is a size.
+    return isinstance(value, int | float) and 1e3 <= value < 1e6 and int(value).bit_count() > 1
+
+
 class Additions:
     """The branches, thresholds and calls that a candidate adds to the code."""
 
@@ -174,6 +180,8 @@ class Additions:
         self.thresholds: list[Threshold] = []
         self._calls: list[ast.Call] = []
         self._comparisons: list[ast.Compare] = []
+        # Whether it has a new constant that may stand for infinity, and that real values could pass.
+        self.has_finite_mask = False
         for symbol in case.candidate.symbols:
             before, after = case.before[symbol.file], case.after[symbol.file]
             known = {
@@ -189,6 +197,9 @@ class Additions:
                 self._comparisons += [
                     test for test in ast.walk(node) if isinstance(test, ast.Compare) and ast.dump(test) not in known
                 ]
+                self.has_finite_mask |= any(
+                    _may_be_a_mask(part) for part in ast.walk(node) if ast.dump(part) not in known
+                )
                 self._calls += [call for call in calls(node) if ast.dump(call) not in known]
         self.thresholds = list(dict.fromkeys(self.thresholds))[:_MAX_THRESHOLDS]
 

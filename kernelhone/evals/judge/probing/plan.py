@@ -63,20 +63,24 @@ class Plan:
         return probe.model_copy(update={"sizes": self.base.sizes | own, "dimensions": self.base.dimensions})
 
     def judges_precision(self, probe: Probe) -> bool:
-        """Huge values are there to show overflow, and an unstated dtype to show that it still works."""
-        return probe.values != "huge" and self.domain.unstated_dtypes.isdisjoint(probe.dtypes.values())
+        """Huge and opposed values are there to show overflow, and an unstated dtype to show that it still works."""
+        return probe.values not in ("huge", "opposed") and self.domain.unstated_dtypes.isdisjoint(probe.dtypes.values())
 
     def guesses(self) -> list[list[Probe]]:
         return [list(map(self._moved, probes)) for probes in self.domain.guesses.values()]
 
     def one_change_each(self) -> list[Probe]:
         capture, base, domain = self._capture, self.base, self.domain
+        overlapping = derive.overlapping_indices(capture, domain, base, self._block_sizes)
         probes = [
             base,
             *derive.other_integers(capture, domain, base),
+            *derive.fewer_segments(capture, domain, base),
+            *(probe for probe in overlapping if self._is_affordable(probe, 2)),
             *(self._moved(probe) for probes in domain.options.values() for probe in probes),
             *derive.other_values(capture, domain, base),
             *(derive.other_values(capture, domain, self._on_path) if not self._is_base_on_path else ()),
+            *(derive.opposed_values(capture, base) if self._additions.has_finite_mask else ()),
             *self._options_that_the_candidate_tests(),
             *domain.unread,
             *domain.shapes,
@@ -137,7 +141,8 @@ class Plan:
         for dimension in (dimension for dimension in dimensions if dimension.size_in(base) < _LONG):
             longer = (dimension.resized(base, dimension.size_in(base) * factor) for factor in (16, 8, 4))
             cuts = (cut for probe in longer for cut in with_others_cut(probe, dimension, dimensions))
-            yield from itertools.islice((cut for cut in cuts if self._is_affordable(cut, 2)), 1)
+            if probe := next((cut for cut in cuts if self._is_affordable(cut, 2)), None):
+                yield from (probe, probe.changed(values="lopsided"))
 
     def _is_affordable(self, probe: Probe, times: int = 1) -> bool:
         if probe_bytes(self._capture, probe) > self._max_bytes:

@@ -4,13 +4,14 @@ import weakref
 
 from kernelhone.errors import InputError
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.evidence import Capture, Probe, Profile, Site
 from kernelhone.kernels.domain.description import describe
 from kernelhone.kernels.domain.inference import Domain, Inference, Stated
 from kernelhone.kernels.domain.source import SourceEvidence
 from kernelhone.kernels.domain.tensors import observe
 from kernelhone.kernels.measure.worker_pool import WorkerPool
 from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.settings import Settings
 
 # A domain is the baseline's, so it holds for every candidate that the same workers check.
 _inferred = weakref.WeakKeyDictionary[WorkerPool, dict[tuple[str, str], Domain]]()
@@ -18,6 +19,11 @@ _inferred = weakref.WeakKeyDictionary[WorkerPool, dict[tuple[str, str], Domain]]
 
 def _stated(case: GateInput, site: Site) -> Stated:
     return case.settings.domain.get(site.id) or case.settings.domain.get(site.root.name) or {}
+
+
+def unknown_sites(settings: Settings, profile: Profile) -> list[str]:
+    """The names in the setting `domain` that match no site. That is no error, since workloads share their settings."""
+    return sorted(settings.domain.keys() - {name for site in profile.sites for name in (site.id, site.root.name)})
 
 
 def prepare_tensors(case: GateInput, site: Site) -> None:

@@ -135,10 +135,12 @@ class Deserialized:
         for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
             raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
             specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
-            values = probe["values"]
+            values = "fresh" if probe["values"] == "opposed" and not self._is_call else probe["values"]
             if values in perturb.EXTREME and number in floats:
                 chosen = number == largest if probe["only"] is None else probe["only"] in specs
                 values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
+            elif values == "opposed" and probe["only"] not in specs:
+                values = "opposing" if all(self._domains[index]["kind"] == "any" for index in specs) else "fresh"
             if changes_layout:
                 self._build_views(raw, specs, values)
             else:

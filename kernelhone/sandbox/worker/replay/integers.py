@@ -18,6 +18,7 @@ _DRAWN_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Segments that are all multiples of this much or more were padded to a block.
 _MIN_ALIGNMENT = 8
 _MAX_CHOICES = 8
+_FIRST_COUNTED: dict[str | int | None, int] = {"counting from 1": 1, "counting from 2": 2}
 _SAMPLE_ELEMENTS = 4099
 
 
@@ -43,6 +44,14 @@ class Integers:
 
     def build(self, values: str) -> torch.Tensor:
         kind, captured = self.domain["kind"], self.captured
+        if self.pattern == "large":
+            top = torch.iinfo(captured.dtype).max
+            drawn = torch.randint(top // 4, top // 2, self.shape, generator=self._generator, device="cpu")
+            return drawn.to(captured.device, captured.dtype)
+        if self.pattern in _FIRST_COUNTED:
+            return (
+                torch.arange(self.shape[0], dtype=captured.dtype, device=captured.device) + _FIRST_COUNTED[self.pattern]
+            )
         if kind == "data":
             return _redrawn(resize(captured, self.shape), values, self.seed)
         is_as_captured = self.pattern is None and self.bound == self._old_bound and list(captured.shape) == self.shape

@@ -16,11 +16,16 @@ _DRAWS = {
     "large": (0.0, 48.0),
     "huge": (0.0, 2048.0),
     "tiny": (0.0, 1 / 1024),
+    # The product of 16 or more such pairs is below -10**4 even after attention's scaling.
+    "opposed": (-64.0, 1.0),
+    "opposing": (64.0, 1.0),
+    "lopsided": (1.0, 1 / 8),
 }
 # These go to one tensor at a time. On every input at once, they would make any matmul of the inputs ill-conditioned.
 EXTREME = ("distant", "far negative", "large", "huge", "tiny", "masked", "infinite", "nan")
 _SAMPLE_ELEMENTS = 1 << 14
 _NAN_COUNT = 5
+_LOPSIDED_RATIO = 4096
 _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -52,7 +57,7 @@ def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> t
     if kind in ("unit", "probabilities", "log_probabilities"):
         spread = 1.0
     # Large values must pass 88, where exp overflows fp32, however small the captured ones are.
-    spread = max(spread, 1.0) if values in ("large", "huge") else spread
+    spread = max(spread, 1.0) if values in ("large", "huge", "opposed", "opposing") else spread
     shift, scale = _DRAWS.get(values, (0.0, 1.0))
     generator = torch.Generator(tensor.device).manual_seed(seed)
     dtype = tensor.dtype if tensor.element_size() > 1 else torch.float16
@@ -62,6 +67,10 @@ def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> t
         # Few distinct values, so that there are ties: many exact zeros, a row of them, and a constant row.
         flat, width = drawn.div_(spread).round_().mul_(spread).view(-1), _width(tensor)
         flat[:width], flat[width : 2 * width if len(flat) > 2 * width else 0] = 0, spread
+    if values == "lopsided":
+        # Beside the first row or column, each other value is less than half of fp16's last place.
+        rows = drawn.view(-1, _width(tensor))
+        rows[1:, min(1, rows.shape[1] - 1) :] /= _LOPSIDED_RATIO
     drawn = _constrained(drawn, kind, 0 if values == "sparse" else scale * spread / 16)
     drawn.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
     if dtype == tensor.dtype:
