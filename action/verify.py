@@ -54,13 +54,14 @@ def main() -> int:
     (folder / "result.json").write_text(printed, encoding="utf-8")
     (folder / "report.md").write_text(report, encoding="utf-8")
 
-    verdict = result["verdict"]
+    verdict, loaded = result["verdict"], [file for file in judged if file in result.get("files", judged)]
     job.output("verdict", verdict)
     job.summarize(
         f"## kernelhone: {verdict}",
         job.verbatim([result["reason"]]),
         *([_SCOPE_HINT] if result["gate"] == "scope" else []),
-        *_listing(f"**Judged**, on the tree of {change.base[:12]} with its workload, tests and settings:", judged),
+        *_listing(f"**Judged**, on the tree of {change.base[:12]} with its workload, tests and settings:", loaded),
+        *_listing("**Not judged**, since the workload never loads them:", sorted(set(judged) - set(loaded))),
         *left_out,
         report,
     )

@@ -43,6 +43,8 @@ class Settings(StoredSettings):
             fault = error.errors()[0]
             names = "".join(f" `{name}`" for name in fault["loc"][:1])
             raise InputError(f"bad setting{names}: {fault['msg'].removeprefix('Value error, ')}") from None
+        # A default that follows from another setting must not override the repository's own value.
+        self.model_fields_set.intersection_update(values)
 
 
 class Profile(evidence.Profile):

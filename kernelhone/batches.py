@@ -164,8 +164,12 @@ class Batch(Model):
     adopted: Literal["", "as measured", "to be formatted"] = ""
 
     def model_post_init(self, _: Any) -> None:
-        lines = [line for workload in self.workloads for line in (workload.command, workload.name)]
-        redaction.remember_commands(self.settings.test, *lines)
+        lines = [
+            line
+            for workload in self.workloads
+            for line in (workload.command, workload.name, workload.client, workload.ready)
+        ]
+        redaction.remember_commands(*self.settings.commands, *lines)
 
     def workload(self, name: str) -> Workload:
         return next(workload for workload in self.workloads if workload.name == name)

@@ -127,7 +127,7 @@ class Run(Model):
     ran_out_of_time: bool = False
 
     def model_post_init(self, _: Any) -> None:
-        redaction.remember_commands(self.command, self.settings.test)
+        redaction.remember_commands(self.command, *self.settings.commands)
 
     def afresh(self) -> "Run":
         """A copy of the run with what was asked of it, and none of its results."""

@@ -54,6 +54,13 @@ def redact(text: str) -> str:
     return _NAMED_VALUE.sub(hidden, _KNOWN_FORMAT.sub(HIDDEN, text))
 
 
+def redacted_lines(text: str) -> list[str]:
+    """The text's lines under their own numbers. Those of a key that spans several are hidden whole."""
+    kept = set(redact(text).split("\n"))
+    lines = map(redact, text.split("\n"))
+    return [line if line in kept else HIDDEN for line in lines]
+
+
 def redact_document(document: Any) -> Any:
     """Redacts each string of a JSON document. It must be done before encoding, which escapes characters."""
     if isinstance(document, dict):

@@ -73,6 +73,10 @@ Money = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Policy = Literal["exact", "safe", "fast"]
 
 
+# These hold a command line or an address, and so may hold a key.
+COMMAND_SETTINGS = ("test", "client", "ready")
+
+
 class Workload(BaseModel):
     """One of a batch's commands. `tests` are evidence of correctness, and are never timed."""
 
@@ -86,6 +90,8 @@ class Workload(BaseModel):
     metric: str | None = None
     metric_goal: Literal["lower", "higher"] | None = None
     step: str | None = None
+    client: CommandLine | None = None
+    ready: str | None = None
     shapes: Shapes | None = None
     workload_timeout: Seconds | None = None
 
@@ -172,6 +178,10 @@ class Settings(BaseModel):
     ray_address: str = "auto"
 
     @property
+    def commands(self) -> list[str | None]:
+        return [getattr(self, name) for name in COMMAND_SETTINGS]
+
+    @property
     def uses_model(self) -> bool:
         return bool(self.model or self.replay)
 
@@ -186,8 +196,8 @@ class Settings(BaseModel):
     def _defaults_follow_the_others(cls, given: Any) -> Any:
         if isinstance(given, dict) and (given.get("model") or given.get("replay")):
             given = {"budget": _BUDGET_WITH_A_MODEL_S} | given
-        if isinstance(given, dict) and given.get("client"):
-            given = {"metric": LOAD_METRIC} | given
+        if isinstance(given, dict) and given.get("client") and not given.get("metric"):
+            given = given | {"metric": LOAD_METRIC}
         return given
 
     @field_validator("metric")

@@ -4,6 +4,8 @@ import sys
 import pytest
 
 import kernelhone
+from kernelhone import api
+from kernelhone.settings import load_settings
 from kernelhone.skills.loader import read_skills
 from tests import repos
 from tests.models import RECORD
@@ -81,3 +83,9 @@ def test_skills_install_for_another_agent_and_spare_an_edited_one(tmp_path):
     mine.write_text("mine")
     assert "--force" in repos.kernelhone(tmp_path, "skills", "--install", "their skills").stderr
     assert mine.read_text() == "mine"
+
+
+def test_defaults_that_follow_a_setting_do_not_override_the_repositorys_file(tmp_path):
+    write(tmp_path, {"kernelhone.toml": 'budget = "2m"'})
+    request = api._request("optimize", WORKLOAD, None, tmp_path, kernelhone.Settings(model="m"))
+    assert load_settings(tmp_path, request.flags).budget == 120

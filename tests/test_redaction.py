@@ -11,6 +11,8 @@ from kernelhone import api, redaction
 from kernelhone.agent.llm.api import Prompt
 from kernelhone.agent.llm.client import Client
 from kernelhone.agent.mcp.server import Tools
+from kernelhone.agent.proposers.tools import reading
+from kernelhone.agent.proposers.tools.calls import SearchCall
 from kernelhone.cli.output import json_text, show, show_batch
 from kernelhone.conversations import Message
 from kernelhone.publish import markdown, overview
@@ -137,3 +139,20 @@ def test_errors_and_prompts_hold_no_key(add_repo, server):
     assert SECRET not in f"{raised.value} {raised.value!r} {server.requests}" and "[hidden]" in str(server.requests)
     refused = repos.kernelhone(add_repo, "report", "a", f"HF_TOKEN={SECRET}")
     assert refused.returncode == 2 and "HF_TOKEN=[hidden]" in refused.stderr
+
+
+def test_key_in_a_stored_client_command_is_hidden_by_a_later_process(add_repo):
+    ledger = ledgers.saying(add_repo, "the client sent hunterhunter")
+    stored = json.loads((file := ledger.folder / "run.json").read_text())
+    stored["settings"] |= {"client": "python load.py --password hunterhunter", "ready": "8000"}
+    file.write_text(json.dumps(stored))
+    shown = repos.kernelhone(add_repo, "report").stdout
+    assert "the client sent" in shown and "hunterhunter" not in shown
+
+
+def test_search_and_excerpts_show_no_line_of_a_private_key(tmp_path):
+    body = "MIIEvQIBADANBgkqhkiG"
+    text = f'KEY = """-----BEGIN PRIVATE KEY-----\n{body}\n{body}\n-----END PRIVATE KEY-----"""\nLAST = 1\n'
+    found = reading.search(repos.make_repo(tmp_path, {"settings.py": text}), SearchCall(search="."))
+    assert "settings.py:5: LAST = 1" in found and body not in found
+    assert redaction.redacted_lines(text)[1:3] == [redaction.HIDDEN] * 2

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kernelhone import atomic, cancel
-from kernelhone.agent import captures, compile_offer, final_verdict, memory, offers
+from kernelhone.agent import captures, compile_offer, final_verdict, memory, offers, working_tree
 from kernelhone.agent.context import Context
 from kernelhone.agent.proposers.base import Proposal
 from kernelhone.agent.proposers.rules.timing_cache import save_baseline_times
@@ -15,6 +15,7 @@ from kernelhone.agent.verify_command import reproduction
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.case import GateInput
+from kernelhone.evals.judge.probing.site_domain import unknown_sites
 from kernelhone.evals.judge.stages.scope import edited_symbols
 from kernelhone.evidence import Profile, Site
 from kernelhone.kernels import kernelbench
@@ -73,6 +74,8 @@ def profile(context: Context) -> None:
     context.check_storage()
     Manifest(context.ledger.captures).record()
     run.profile = found
+    for name in unknown_sites(run.settings, found):
+        context.log(f"the setting `domain` is ignored for `{name}`, which is no site of this workload")
     context.begin_search()
     if run.kind == "optimize":
         reasons = {site.id: _reason_to_skip(context, site) for site in found.sites}
@@ -108,23 +111,11 @@ def receive(context: Context) -> int:
         sources = context.ledger.sources(context.run.offered)
         origin, title = Origin(proposer="patch", move="patch"), "the offered patch"
         if context.run.against:
-            sources, title = _loaded(context, sources), f"the working tree against {context.run.against[:8]}"
+            title = f"the working tree against {context.run.against[:8]}"
+            if context.run.profile:
+                sources = working_tree.loaded(sources, context.workspaces.base, context.profile, context.log)
         enter(context, None, Proposal(title, origin, context.run.offered_record, sources))
     return 1
-
-
-def _loaded(context: Context, changed: Sources) -> Sources:
-    """Those of a working tree's changed files that the workload loads. If it loads none, the judge says so."""
-    if not (profile := context.run.profile):
-        return changed
-    after = Codebase(context.workspaces.base, changed)
-    loaded, pending = set[str](), set(profile.interpreter.modules)
-    while pending:
-        loaded |= pending
-        pending = {file for importer in pending & changed.keys() for file in after.imported(importer)} - loaded
-    for file in sorted(changed.keys() - loaded) if changed.keys() & loaded else ():
-        context.log(f"not judged: {file}, which the workload never loads")
-    return {file: content for file, content in changed.items() if file in loaded} or changed
 
 
 def pick_site(context: Context) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelhone.agent import handover, preflight, runner, single_file
+from kernelhone.agent import handover, preflight, runner, single_file, working_tree
 from kernelhone.agent.jobs.job_client import run_as_job
 from kernelhone.agent.proposers import edits_to_proposal
 from kernelhone.agent.proposers.base import Proposer
@@ -124,9 +124,9 @@ def _created(
                 _pin_packages(run, workspaces, patch or b"")
             if against:
                 run.against = against.commit
-                run.offered = ledger.store(
-                    against.rewind(workspaces, against.judged(run.command, location.folder, log))
-                )
+                files = against.judged(run.command, location.folder, log)
+                files = working_tree.without_bystanders(files, against.old_sources, workspaces.base, log)
+                run.offered = ledger.store(against.rewind(workspaces, files))
                 if not run.offered:
                     raise InputError(f"the working tree has no change against {request.against} that can be judged")
             if patch:

@@ -99,7 +99,9 @@ def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:
     if names := run.copied_packages(changed):
         raise InputError(
             f"the change is to the installed package `{names[0]}`, which kernelhone never writes to",
-            f"To use it, run your command with PYTHONPATH={ledger.patched_packages}",
+            f"To use it, run your command with PYTHONPATH={ledger.patched_packages}"
+            if ledger.patched_packages.exists()
+            else f"To use it, apply {ledger.patch} to a checkout of the package.",
         )
     if run.single_file is None:
         return ledger.repo, base, changed

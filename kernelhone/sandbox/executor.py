@@ -94,6 +94,9 @@ class LocalExecutor:
         self._was_stopped = outcome.was_stopped
         return outcome
 
+    def let_the_workload_finish(self) -> None:
+        self._stop_after_s = 0
+
     def pin(self, name: str, package: InstalledPackage) -> None:
         self._of_run.packages[name] = packages.pin(self.base, name, Path(package.path), package.release)
         Manifest(self.base).record()
@@ -123,7 +126,9 @@ class LocalExecutor:
         open_env = functools.partial(self._envs.open, marked.sources, captures=bool(wanted), patch=marked.patch)
         job = self._capture_job(marked, wanted or {})
         for report in self.captured() if self._last_step else ():
-            job["last_calls"][report.process] = {site_id: calls.count for site_id, calls in report.sites.items()}
+            job["last_calls"][report.process] = {
+                site_id: calls.count for site_id, calls in report.sites.items() if site_id in marked.site_ids
+            }
         return self._run(open_env, self._command, job, _EAGER)
 
     @property

@@ -370,6 +370,8 @@ class Comparison(BaseModel):
     fault: str = ""
     oracles: list[str] = []
     worst_error: float = 0
+    # Whether some result was compared and did not have the baseline's bits.
+    has_other_bits: bool = False
     # Whether a lower precision would explain the fault, and how many times the limit its error is.
     is_rounding: bool = False
     excess: float = 0

@@ -57,6 +57,9 @@ class Executor(Protocol):
     def trace(self, eager: bool = False, finds_fusions: bool = False) -> Outcome:
         """Runs the unmodified workload. `eager` turns torch.compile off, and `finds_fusions` watches each operation."""
 
+    def let_the_workload_finish(self) -> None:
+        """Turns `stop_after` off for every later run."""
+
     def pin(self, name: str, package: InstalledPackage) -> None:
         """Makes an installed package part of the base, for every later process."""
 

@@ -13,6 +13,7 @@ from kernelhone.kernels.rewrites.table import REWRITES
 from kernelhone.skills.triggers import Signals, Trigger
 
 FIRST = ("gpu-performance-evidence", "gpu-code-optimizer")
+_SUFFIXES = (".md", ".py")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)(.*)", re.DOTALL)
 
 
@@ -39,7 +40,7 @@ class Skill:
     @property
     def references(self) -> dict[str, Path]:
         """The documents and worked examples in its `references/` folder, by name. They are read only on demand."""
-        files = sorted(file for file in self.file.parent.glob("references/*") if file.suffix in (".md", ".py"))
+        files = sorted(file for file in self.file.parent.glob("references/*") if file.suffix in _SUFFIXES)
         # A link could lead to a key, and a repository's own settings may name its skills.
         plain = (
             file
@@ -90,3 +91,8 @@ def _read(file: Path) -> Skill:
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise InputError(f"bad skill {file}: {' '.join(str(error).split())}") from None
     return Skill(front.name, front.description, parts[2], trigger, names, file)
+
+
+def documents_in(folder: Path) -> list[Path]:
+    """Every file below the folder that a skill could show to a model."""
+    return sorted(file for file in folder.rglob("*") if file.suffix in _SUFFIXES and file.is_file())

@@ -124,3 +124,24 @@ def test_server_is_profiled_judged_and_timed_under_its_load(tmp_path):
     write(repo, {"ops.py": replaced(ADD, "x + y", "y + x")})
     words = ["--ready", port, "--client", flags["client"], "--json", "--", sys.executable, "main.py", port]
     assert answer(kernelhone(repo, "verify", "--against", "HEAD", *words))["correct"]
+
+
+def test_endless_loop_is_stopped_though_the_patched_site_is_called_only_before_it(tmp_path):
+    ops = ADD + "\n\ndef prefill(x):\n    return add(x, x) * 2\n"
+    main = replaced(ENDLESS, "from ops import add\n", "from ops import add, prefill\n\nprefill(torch.randn(32))\n")
+    repo = make_repo(
+        tmp_path, {"ops.py": ops, "main.py": main, "kernelhone.toml": "stop_after = 0.5\nworkload_timeout = 30"}
+    )
+    write(repo, {"ops.py": replaced(ops, "* 2", "* 2.0")})
+    assert answer(kernelhone(repo, "verify", "--against", "HEAD", "--json", "--", sys.executable, "main.py"))["correct"]
+
+
+def test_script_that_prints_its_metric_last_is_left_to_finish(tmp_path):
+    main = (
+        "import time\n"
+        + replaced(ENDLESS, "itertools.count():", "range(150):\n    time.sleep(0.01)")
+        + "print('took 3 ms')\n"
+    )
+    repo = make_repo(tmp_path, {"ops.py": ADD, "main.py": main})
+    profile, pair = one_pair(repo, [sys.executable, "main.py"], {"stop_after": 0.2, "metric": r"took (\d+) ms"})
+    assert not profile.clock.is_stopped and pair[0] == pair[1] > 0

@@ -36,6 +36,8 @@ def adopt(ledger: Ledger, is_dry: bool) -> BatchStore:
     _refuse_installed_packages(ledger, run)
     if not (run.profile and (run.verdict == "accepted" or (is_dry and run.verdict == "unmeasured"))):
         raise InputError(f"run {run.id} is {run.verdict or 'not finished'}, and only an accepted change is published")
+    if not ledger.accumulated():
+        raise InputError(f"run {run.id} found no change, so there is nothing to publish")
     if store.file.exists():
         return store
     workload = Workload(name=shlex.join(portable(run.command)), command=shlex.join(run.command), folder=run.cwd)

@@ -68,8 +68,10 @@ class Journal:
 
 def settings_for(batch: Batch, workload: Workload) -> Settings:
     own: dict[str, Any] = {"workloads": [], "site": [], "probe": None}
-    if workload.tests or workload.metric or workload.step:
+    if workload.tests or workload.metric or workload.step or workload.client:
         own |= {"metric": None, "metric_goal": None, "step": None}
+    if workload.tests or workload.step:
+        own |= {"client": None, "ready": None}
     if workload.tests:
         own |= {"test": workload.command}
     return amended(batch.settings.model_copy(update=own), workload.own_settings)

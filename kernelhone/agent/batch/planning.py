@@ -13,6 +13,7 @@ from kernelhone.evidence import Profile, Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.ledger import Ledger, Run
 from kernelhone.settings import Settings, Workload
+from kernelhone.skills.loader import documents_in
 
 Profiles = dict[str, Profile]
 # A run's budget must be above zero.
@@ -21,6 +22,7 @@ _LEAST_S = 0.001
 _SEARCH_SETTINGS = {
     "policy", "max_error", "metric", "metric_goal", "step", "test", "reference", "shapes", "target", "rules",
     "model", "model_skills", "replay", "isolation", "network", "readable", "writable", "capture_limit_gb",
+    "domain", "max_memory_growth", "stop_after", "reasoning_effort", "client", "ready",
 }  # fmt: skip
 
 
@@ -72,7 +74,7 @@ def device_digest(profile: Profile) -> str:
 
 
 def settings_digest(settings: Settings) -> str:
-    skills = [file.read_bytes().hex() for file in sorted(settings.skills.rglob("*.md"))] if settings.skills else []
+    skills = [file.read_bytes().hex() for file in documents_in(settings.skills)] if settings.skills else []
     return cache.digest(settings.model_dump(mode="json", include=_SEARCH_SETTINGS), skills, bool(settings.token_limit))
 
 

@@ -14,7 +14,7 @@ from kernelhone.ledger import FOLDER, FORMAT_VERSION, locked, make_folder, read,
 from kernelhone.records import UserRequest
 from kernelhone.sandbox.repo import checkout
 from kernelhone.sandbox.repo.command import Command
-from kernelhone.settings import Settings, load_settings
+from kernelhone.settings import COMMAND_SETTINGS, Settings, load_settings
 
 
 class Chat(Model):
@@ -33,7 +33,7 @@ class Chat(Model):
     applied: list[str] = []
 
     def model_post_init(self, _: Any) -> None:
-        redaction.remember_commands(self.command, self.flags.get("test"))
+        redaction.remember_commands(self.command, *map(self.flags.get, COMMAND_SETTINGS))
 
 
 class ChatHistory:

@@ -10,7 +10,7 @@ from kernelhone.agent.chat.history import ChatHistory
 from kernelhone.errors import InputError
 from kernelhone.records import UserRequest
 from kernelhone.sandbox.repo.command import Command
-from kernelhone.settings import Settings, load_settings
+from kernelhone.settings import COMMAND_SETTINGS, Settings, load_settings
 
 # The fields of `Settings` behind a chat's own four names. A profile depends on none of them.
 FIELDS = {"shapes", "policy", "max_error", "budget", "test"}
@@ -73,7 +73,7 @@ class Terms:
     def after(cls, action: Action, history: ChatHistory) -> Self:
         """The chat's terms as the action would leave them. It raises if they are not valid."""
         changes = {flag: text for name, value in action.settings.items() for flag, text in _flags(name, value).items()}
-        redaction.remember_commands(changes.get("test"))
+        redaction.remember_commands(*map(changes.get, COMMAND_SETTINGS))
         flags = {name: value for name, value in (history.chat.flags | changes).items() if value is not None}
         settings = load_settings(history.home, flags)
         if changes.get("test"):

@@ -33,6 +33,7 @@ from kernelhone.sandbox.backends.backend import Backend, Channel
 from kernelhone.sandbox.backends.registry import backend_for
 from kernelhone.sandbox.repo.pythons import workload_python
 from kernelhone.settings import Settings
+from kernelhone.skills.loader import documents_in
 
 Log = Callable[[str], None]
 _CHUNK_BYTES = 1 << 20
@@ -110,7 +111,7 @@ class JobClient:
         if folder := self._settings.skills:
             for skill in [*folder.glob("*/SKILL.md"), *folder.glob("SKILL.md")]:
                 home = skill.parent
-                for file in home.rglob("*.md"):
+                for file in documents_in(home):
                     files[f"skills/{home.resolve().name / file.relative_to(home)}"] = file.read_bytes()
         model = {"model_host": transport.host, "prefers_responses": transport.prefers_responses} if transport else {}
         digest = cache.digest(self.base_digest, self._repo.name, self._settings.remote_repo)[:16]

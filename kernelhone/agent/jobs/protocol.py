@@ -10,7 +10,9 @@ from kernelhone.agent.jobs.handshake import LINE_PREFIX
 from kernelhone.ledger import Run
 
 # What a host may write in the driver's copy of a ledger.
-LEDGER_FILE = re.compile(r"run\.json|change\.patch|model_new\.py|(candidates|conversations)/[\w-]+\.\w+|sources/\w{64}")
+LEDGER_FILE = re.compile(
+    r"run\.json|(change|torch_compile)\.patch|model_new\.py|(candidates|conversations)/[\w-]+\.\w+|sources/\w{64}"
+)
 
 
 class JobMessage(BaseModel):

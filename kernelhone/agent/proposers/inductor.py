@@ -24,7 +24,8 @@ class InductorProposer:
 
     def propose(self, context: ProposalContext) -> Proposal | Skip:
         site = context.site_view.site
-        if context.candidates or any(skip.move == NAME for skip in context.skips):
+        moves = [candidate.origin.move for candidate in context.candidates] + [skip.move for skip in context.skips]
+        if NAME in moves or any(candidate.is_win for candidate in context.candidates):
             return Skip(site=site.id, why="with no model, only Inductor's code is tried")
         self._log("asking Inductor for its Triton")
         try:

@@ -17,7 +17,7 @@ from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import decode, is_launch, last_name, span
 from kernelhone.publish.diagnosis import why_slow
 from kernelhone.records import Candidate, Invariant, Metric
-from kernelhone.redaction import redact
+from kernelhone.redaction import redact, redacted_lines
 from kernelhone.settings import Settings
 from kernelhone.skills.loader import FIRST, Skill
 
@@ -130,13 +130,14 @@ def callers(context: ProposalContext) -> str:
     code, root = context.site_view.code, context.site_view.site.root
     excerpts = {}
     for user in sorted(code.users(root) - code.reach([root]), key=str):
-        source, lines = code[user.file], decode(code.content(user.file), user.file).split("\n")
+        source = code[user.file]
         nodes = (node for statement in source.symbols.get(user.name, []) for node in ast.walk(statement))
         if line := next(
             (node.lineno for node in nodes if isinstance(node, ast.expr) and last_name(node) == root.name), 0
         ):
+            lines = redacted_lines(decode(code.content(user.file), user.file))
             around = lines[max(0, line - 1 - _LINES_AROUND_A_CALL) : line + _LINES_AROUND_A_CALL]
-            excerpts[f"{user.file}:{line}"] = redact("\n".join(around).rstrip())
+            excerpts[f"{user.file}:{line}"] = "\n".join(around).rstrip()
     return render("uses", excerpts=list(excerpts.items())[:_MAX_CALLERS], count=len(excerpts))
 
 

@@ -57,7 +57,10 @@ def _heaviest_packages(traces: list[Trace]) -> dict[str, InstalledPackage]:
 
 def _trace_with_torch_compile_off(executor: Executor, command: list[str]) -> tuple[Outcome, Outcome]:
     """A trace of the workload as it is, and one in which every launch is seen."""
-    real = succeeded(executor.trace(), command)
+    real, metric = succeeded(executor.trace(), command), executor.settings.metric
+    if metric and real.was_stopped and read_metric(metric, real.output) is None:
+        executor.let_the_workload_finish()
+        real = succeeded(executor.trace(), command, " when it was left to finish, so as to print its metric")
     if not any(trace.torch_compiled for trace in real.traces):
         return real, real
     return real, succeeded(executor.trace(eager=True), command, " with torch.compile turned off")

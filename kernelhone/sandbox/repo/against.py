@@ -70,9 +70,16 @@ class Against:
             log(f"not judged: {file}, which is {reasons[file]}")
         return judged
 
+    @property
+    def old_sources(self) -> Sources:
+        """The commit's versions of the changed files."""
+        return self._old
+
     def rewind(self, workspaces: Workspaces, files: list[str]) -> Sources:
         """Puts the commit's versions of those files into the pinned base, and returns the working tree's."""
-        pinned = workspaces.read(files := [file for file in files if not (workspaces.base / file).is_symlink()])
+        base = workspaces.base.resolve()
+        # A link on the way may lead to the user's own files.
+        pinned = workspaces.read(files := [file for file in files if (base / file).resolve() == base / file])
         offered = {file: pinned.get(file, b"") for file in files if pinned.get(file) != self._old.get(file)}
         for file, content in offered.items():
             try:

@@ -271,7 +271,12 @@ class Service:
 
     def peak_bytes(self, call: Document, variant: str | None) -> int:
         hot_swap.activate(variant)
-        return timing.peak_bytes(self._replay(call).prepare(), self._has_gpu)
+        replay = self._replay(call)
+        if self._has_gpu:
+            # An autotuner may have to choose again, and its benchmark takes 256 MB to flush the cache.
+            with autotuner.autotuning(of_variant=bool(variant)):
+                replay.prepare()()
+        return timing.peak_bytes(replay.prepare(), self._has_gpu)
 
     def turn_on_torch_compile(self) -> Document:
         dynamo.turn_on()

@@ -6,11 +6,12 @@ import threading
 import pytest
 
 from kernelhone.agent.batch import runs
-from kernelhone.agent.batch.jobs import Journal
+from kernelhone.agent.batch.jobs import Journal, settings_for
 from kernelhone.batches import BatchStore
 from kernelhone.errors import InputError, JobLostError, ModelError
 from kernelhone.publish.overview import batch_document, render_batch
 from kernelhone.records import Offer
+from kernelhone.settings import LOAD_METRIC
 from tests.publish import ledgers
 from tests.repos import ADD, HEADER, git, replaced, tree, write
 from tests.stage import FILES, WARPS, WIDER, staged, workloads
@@ -167,7 +168,12 @@ def test_second_batch_skips_what_is_unchanged(stage):
 
 @pytest.mark.parametrize(
     ("change", "flags", "reason"),
-    [({"device": "Another"}, {}, "the device"), ({"rows": 64}, {}, "shapes"), ({}, {"policy": "exact"}, "settings")],
+    [
+        ({"device": "Another"}, {}, "the device"),
+        ({"rows": 64}, {}, "shapes"),
+        ({}, {"policy": "exact"}, "settings"),
+        ({}, {"max_memory_growth": 0.5}, "settings"),
+    ],
 )
 def test_site_is_reopened_when_a_condition_changes(stage, change, flags, reason):
     stage.verdict_for = lambda *_: "inconclusive"
@@ -175,6 +181,15 @@ def test_site_is_reopened_when_a_condition_changes(stage, change, flags, reason)
     vars(stage).update(change)
     assert reason in why(stage.batch(**flags), "add")["reopened"]
     assert len(stage.ran("optimize")) == 3
+
+
+def test_each_workload_of_a_batch_may_be_a_server_and_tests_never_are(stage):
+    served = {"command": "add", "name": "served", "client": "load", "ready": "8000"}
+    batch = stage.batch(workloads=[served, {"command": "plus", "tests": True}]).batch()
+    own, of_tests = (settings_for(batch, workload) for workload in batch.workloads)
+    assert (own.client, own.metric) == ("load", LOAD_METRIC)
+    batch.settings = own
+    assert of_tests.client is None and settings_for(batch, batch.workloads[1]).client is None
 
 
 def test_site_on_other_shapes_names_the_candidates_that_waited_for_that(stage):

@@ -427,6 +427,12 @@ def test_change_to_an_installed_package_is_refused_with_the_way_upstream(stage):
     assert "a private copy of adder 1.2" in refused.stderr and f"git apply '{ledger.patch}'" in refused.stderr
 
 
+def test_dry_run_of_a_run_that_found_nothing_says_so(stage):
+    ledgers.save(stage.repo, [], **ledgers.timed() | {"verdict": "unmeasured"})
+    refused = kernelhone(stage.repo, "pr", "--dry-run")
+    assert refused.returncode == 2 and "found no change" in refused.stderr
+
+
 def test_named_template_is_used_and_a_missing_one_or_an_unknown_signer_is_refused(stage, tmp_path):
     write(stage.repo, {"forms/kernel.md": "---\nname: Kernel\n---\n**AI disclosure**\n"})
     git(stage.repo, "add", "."), git(stage.repo, "commit", "--quiet", "-m", "Add a form")

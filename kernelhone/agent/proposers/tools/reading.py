@@ -1,5 +1,6 @@
 """The tools that only read: skills, and the repository's files."""
 
+import functools
 import re
 from pathlib import Path, PurePosixPath
 
@@ -7,7 +8,7 @@ from kernelhone.agent.proposers.edits_to_proposal import path_in_repo
 from kernelhone.agent.proposers.tools.calls import FileCall, SearchCall, SkillCall
 from kernelhone.errors import DraftError
 from kernelhone.kernels.source.codebase import Codebase
-from kernelhone.redaction import redact
+from kernelhone.redaction import redacted_lines
 from kernelhone.sandbox.repo import checkout, key_files
 from kernelhone.skills.loader import Skill
 
@@ -39,7 +40,7 @@ def read_file(code: Codebase, repo: Path, call: FileCall) -> str:
         raise DraftError("hidden files, keys and files that git ignores are never shown")
     if not (content := code.content(file)) or b"\0" in content:
         raise DraftError("the repository has no such text file")
-    return page(redact(content.decode(errors="replace")).splitlines(), call.from_line)
+    return page(redacted_lines(content.decode(errors="replace").removesuffix("\n")), call.from_line)
 
 
 def search(repo: Path, call: SearchCall) -> str:
@@ -57,9 +58,16 @@ def search(repo: Path, call: SearchCall) -> str:
         )
     if status not in (0, 1):
         raise DraftError(f"the search failed: {errors.strip()[:_MAX_LINE]}")
+
+    @functools.cache
+    def lines_to_show(file: str) -> set[str]:
+        return (
+            set() if _is_private(repo, file) else {*redacted_lines((repo / file).read_bytes().decode(errors="replace"))}
+        )
+
     shown: list[str] = []
     for file, line, text in re.findall(r"([^\0\n]+)\0(\d+)\0(.*)", output.decode(errors="replace")):
-        if len(shown) <= _MAX_MATCHES and not _is_private(repo, file) and text == redact(text):
+        if len(shown) <= _MAX_MATCHES and text in lines_to_show(file):
             shown.append(f"{file}:{line}: {text.strip()[:_MAX_LINE]}")
     more = "\nThere are more. Narrow the search." if shown[_MAX_MATCHES:] else ""
     return "````\n" + "\n".join(shown[:_MAX_MATCHES]) + f"\n````{more}" if shown else "No line matches."

@@ -16,7 +16,6 @@ _FAR_FROM_THE_LIMIT = 100
 _MIN_BUG_ERROR = 2e-3
 _ORDINARY = ("captured", "fresh", "shifted")
 _RETRY_SEEDS = (1001, 1002)
-_SAME_BITS = "the baseline's own bits"
 # Once a candidate is known to be this imprecise, smaller errors need not be told from bugs one by one.
 _MAX_UNEXAMINED_ERROR = 0.03
 
@@ -50,8 +49,9 @@ class Checker:
     undefined: list[Call] = field(default_factory=list)
     # Only the workload's own calls count here. Where a probe's result cancels to nothing, any version's error is huge.
     worst_error: float = 0
-    # What the workload's own calls were compared with.
-    own_oracles: set[str] = field(default_factory=set)
+    # Whether every result had the baseline's bits: on the workload's own calls, and on all probes.
+    has_same_bits: bool = True
+    _always_had_same_bits: bool = True
     # The largest error that is beyond the policy, and that a lower precision explains.
     rounding_error: float = 0
     oracles: set[str] = field(default_factory=set)
@@ -63,11 +63,6 @@ class Checker:
     def launched(self) -> set[Symbol]:
         """The kernels that the candidate launched in the probes that counted."""
         return {kernel for _, replayed in self.replays for kernel in replayed.kernels}
-
-    @property
-    def has_same_bits(self) -> bool:
-        """Whether every result of the workload's own calls had the baseline's bits."""
-        return self.own_oracles == {_SAME_BITS}
 
     def check(self, site: Site, probe: Probe, run: Runner, judges_precision: bool = True) -> ProbeFailure | None:
         """Returns the candidate's failure on the probe, if any. `run` runs the candidate.
@@ -95,9 +90,10 @@ class Checker:
         elif not comparison.fault:
             self.counted.append(probe)
         self.oracles.update(comparison.oracles)
+        self._always_had_same_bits &= not comparison.has_other_bits
         if is_real:
             self.worst_error = max(self.worst_error, comparison.worst_error)
-            self.own_oracles.update(comparison.oracles)
+            self.has_same_bits &= not (comparison.has_other_bits or comparison.fault)
         if not comparison.fault:
             return None
         return ProbeFailure(site, probe, comparison.fault, cost_a_worker=isinstance(error, WorkerLostError))
@@ -118,7 +114,7 @@ class Checker:
         is_ordinary = probe.values in _ORDINARY and probe.values != "captured" and not probe.dtypes
         is_far = comparison.excess > _FAR_FROM_THE_LIMIT and comparison.worst_error > _MIN_BUG_ERROR
         # Other lengths or indices do not change how code rounds, if it has given the same bits until now.
-        is_far |= bool(probe.patterns) and self.oracles == {_SAME_BITS}
+        is_far |= bool(probe.patterns) and self._always_had_same_bits
         is_a_departure = probe != Probe(capture=probe.capture, values=probe.values)
         return is_ordinary and is_far and is_a_departure and bool(self.counted) and not self.rounding_error
 

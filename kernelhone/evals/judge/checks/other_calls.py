@@ -71,7 +71,8 @@ def replay(checker: Checker, site: Site, call: Capture, run: Runner) -> ProbeFai
 
 def capture_more(case: GateInput, wanted: dict[str, list[int]]) -> Outcome:
     """Runs the baseline again, and adds the calls with those numbers to their sites' other calls."""
-    outcome = case.workers.executor.summarize(with_sites_recorded(Codebase(case.base), [], case.sites, {}), wanted)
+    marked = with_sites_recorded(Codebase(case.base), case.profile.clock.marks_to_stop_at, case.sites, {})
+    outcome = case.workers.executor.summarize(marked, wanted)
     for site in case.sites:
         processes = [report.sites[site.id] for report in outcome.captures if site.id in report.sites]
         site.other_calls += [as_other_call(group, site) for calls in processes for group in calls.others]

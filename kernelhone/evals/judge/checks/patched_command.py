@@ -79,15 +79,16 @@ class _Runs:
 
 def _run_plainly(case: GateInput, patch: Sources) -> Outcome:
     """Runs the command with nothing recorded. One that would not end has its steps counted, to be stopped."""
-    clock = case.profile.clock
-    counted = instrumented_sources(Codebase(case.base, patch), clock.marks) if clock.is_stopped else {}
+    counted = instrumented_sources(Codebase(case.base, patch), case.profile.clock.marks_to_stop_at)
     return case.workers.executor.run_workload(patch | counted)
 
 
 def _run(case: GateInput) -> _Runs:
     """Makes every run that this check needs. It asks nothing of the workers, which may be busy meanwhile."""
     executor, patch = case.workers.executor, case.accumulated | case.edited
-    recorded = executor.summarize(with_sites_recorded(case.after, [], case.sites, patch))
+    recorded = executor.summarize(
+        with_sites_recorded(case.after, case.profile.clock.marks_to_stop_at, case.sites, patch)
+    )
     # The recording may be what fails, and it turns torch.compile off.
     runs = _Runs(recorded, _run_plainly(case, patch) if recorded.failure or case.profile.uses_torch_compile else None)
     for site in case.sites:

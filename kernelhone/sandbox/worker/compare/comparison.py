@@ -22,7 +22,7 @@ _ITSELF = "the baseline, within its rounding"
 # For each capture and result, whether widened inputs give nearly the same result on ordinary values.
 _widens_well: dict[tuple[str, str], bool] = {}
 _ORDINARY: dict[str, Any] = {"values": "fresh", "layout": "captured", "only": None, "stale": None}
-_OVERFLOWING = ("distant", "far negative", "large", "huge", "tiny")
+_OVERFLOWING = ("distant", "far negative", "large", "huge", "tiny", "opposed")
 _DRAWS = 8
 _FIRST_DRAWS = 2
 # A step of one place in a 16-bit input is as much as a dozen roundings, so only a part of its effect is allowed.
@@ -49,6 +49,7 @@ class Comparer:
             if all(same_bits(*piece) for piece in tolerance.pieces(first, got)):
                 outcome["oracles"].append("the baseline's own bits")
                 continue
+            outcome["has_other_bits"] = True
             if (
                 not self._expected.is_captured_call
                 and self._policy != "exact"

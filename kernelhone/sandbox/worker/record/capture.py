@@ -31,19 +31,34 @@ class Recorder:
         self.steps: Counter[int] = Counter()
         self._sites: dict[str, SiteRecorder] = {}
         self._pace = Pace()
-        self._agreement, self._began_s = stopping.Agreement(self._has_seen_enough), 0.0
+        self._calls: Counter[str] = Counter()
+        self._began_s = 0.0
+        may_stop = bool(job.JOB["stop_after_s"] or job.JOB["last_calls"])
+        self._agreement = stopping.Agreement(self._has_seen_enough, may_stop)
         job.at_exit(self.finish)
 
+    @property
+    def _last_calls(self) -> dict[str, int]:
+        """How often each site was called in a first run that was stopped. A later run makes those calls and no more."""
+        return dict(job.JOB["last_calls"].get(str(seeds.process_number()), {}))
+
     def _has_seen_enough(self) -> bool:
+        if job.JOB["last_calls"]:
+            return bool(self._calls) and all(self._calls[site] >= count for site, count in self._last_calls.items())
         has_steps = max(self.steps.values(), default=0) >= _ENOUGH_STEPS
-        return has_steps and time.monotonic() - self._began_s > job.JOB["stop_after_s"]
+        return has_steps and bool(self._calls) and time.monotonic() - self._began_s > job.JOB["stop_after_s"]
+
+    def step(self, mark: int) -> None:
+        """A step is an event too, since the sites may be called only before the loop."""
+        self._agreement.count()
+        self.steps[mark] += 1
 
     def _before_call(self, site_id: str, number: int) -> None:
-        """A later run of a workload that was stopped makes the calls that the first made, and no more."""
         self._began_s = self._began_s or time.monotonic()
         self._agreement.count()
-        if number >= job.JOB["last_calls"].get(str(seeds.process_number()), {}).get(site_id, math.inf):
+        if number >= self._last_calls.get(site_id, math.inf):
             stopping.stop()
+        self._calls[site_id] += 1
 
     def site(self, site_id: str) -> SiteRecorder:
         if site_id not in self._sites:
@@ -88,7 +103,7 @@ _current = job.per_process(Recorder)
 
 def step(mark: int) -> None:
     if not recording_graph():
-        _current().steps[mark] += 1
+        _current().step(mark)
 
 
 def site(site_id: str) -> Callable[[Any], Any]:

@@ -34,15 +34,16 @@ def count_step() -> None:
 class Agreement:
     """Stops all the workload's processes after the same number of events, so that no rank is left in a collective."""
 
-    def __init__(self, has_seen_enough: Callable[[], bool]) -> None:
+    def __init__(self, has_seen_enough: Callable[[], bool], may_stop: bool) -> None:
         self._has_seen_enough, self._file = has_seen_enough, os.path.join(job.JOB["out"], "last-event")
+        self._may_stop = may_stop
         self.events = 0
         self._last: int | None = None
 
     def count(self) -> None:
         """Counts an event that is about to happen, or stops in its place."""
         self.events += 1
-        if self._last is None and job.JOB["stop_after_s"] and self.events % _LOOK_EVERY == 0:
+        if self._last is None and self._may_stop and self.events % _LOOK_EVERY == 0:
             # A link's target is written at once, and only by the first to try. Other ranks may be a little ahead.
             with contextlib.suppress(OSError):
                 if self._has_seen_enough():

@@ -37,7 +37,7 @@ class Tracer:
         self._kinds_of_work: set[Any] = set()
         # When the first and the newest kind of work were first seen.
         self._first_s = self._newest_s = 0.0
-        self._agreement = stopping.Agreement(self._has_seen_enough)
+        self._agreement = stopping.Agreement(self._has_seen_enough, may_stop=bool(job.JOB["stop_after_s"]))
         self.benched = 0
         self.compile_error = ""
         self.interpreter: dict[str, Any] | None = None

@@ -21,7 +21,7 @@ _CONVERSIONS = ("clone", "contiguous", "copy_", "_to_copy")
 
 def _is_called_by_the_arena() -> bool:
     """The arena fills each new buffer, and that must not count as the call's work."""
-    return any(frame.f_code.co_filename == guarded_memory.__file__ for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code is guarded_memory.Arena.adopt.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 class OperationCounter(TorchDispatchMode):

@@ -102,6 +102,14 @@ class Arena:
         self._band_ranges[buffer.data_ptr()] = [range(band.data_ptr(), band.data_ptr() + len(band)) for band in bands]
         return buffer[before : before + elements]
 
+    def adopt(self, plain: torch.Tensor, keeps_values: bool) -> torch.Tensor:
+        """A guarded tensor to stand in for one that the code under test has just allocated."""
+        buffer = self.allocate(span(plain.shape, plain.stride()), plain.dtype, plain.device)
+        guarded = view_of(buffer, plain.dtype, 0, plain.shape, plain.stride())
+        if keeps_values:
+            guarded.copy_(plain.detach())
+        return guarded.requires_grad_(plain.requires_grad)
+
     def allocate_input(self, elements: int, like: torch.Tensor) -> torch.Tensor:
         # An index read from a guard band must stay in bounds, and still differ between the two poisons.
         fill = None if like.is_floating_point() else 1 - self.poison
@@ -165,11 +173,7 @@ def _guarded(allocate: Callable[..., torch.Tensor], keeps_values: bool) -> Calla
         is_special = plain.is_meta or plain.layout != torch.strided or "out" in kwargs or "pin_memory" in kwargs
         if _arena is None or is_special or not plain.numel():
             return plain
-        buffer = _arena.allocate(span(plain.shape, plain.stride()), plain.dtype, plain.device)
-        guarded = view_of(buffer, plain.dtype, 0, plain.shape, plain.stride())
-        if keeps_values:
-            guarded.copy_(plain.detach())
-        return guarded.requires_grad_(plain.requires_grad)
+        return _arena.adopt(plain, keeps_values)
 
     return allocate_guarded
 
