@@ -364,6 +364,8 @@ class Site(Model):
     fusible_bytes: int = 0
     # For such a site, torch.compile's speed-up in a microbenchmark, if its results agreed.
     compiled_speedup: float | None = None
+    # How many of its launches and autotuners start anew for each value of a size that the workload varies.
+    recompiles: int = 0
     # Stored runs that have no `cost` give the bytes that PyTorch's own operations move in the site's calls.
     bytes_beside: int = 0
     # Its input domain in words, by argument. It is filled in when a candidate is first checked.

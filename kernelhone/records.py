@@ -55,6 +55,7 @@ Metric = Literal[
     "bank_conflicts",
     "peak_bytes",
     "tensor_operations",
+    "recompiles",
 ]
 
 
@@ -272,6 +273,8 @@ class Candidate(Model):
     alone: Interval | None = None
     # The memory that a call takes at its peak, in the baseline and with the candidate, for the call that grows most.
     peak_bytes: tuple[int, int] | None = None
+    # It stops a kernel from being compiled or tuned for each value of a size that the workload varies.
+    removes_recompiles: bool = False
     observed: list[str] = []
     refuted_predictions: list[str] = []
     warnings: list[str] = []

@@ -66,6 +66,7 @@ def _time_command(context: Context, candidates: list[Candidate], sources: Source
     context.log(f"timing end to end: {context.profile.clock.description}")
     base, waits_for_host = context.workspaces.base, host_is_slower(context.profile, candidates)
     confirmation = Confirmation(context.executor, base, run, context.profile, sources, waits_for_host)
+    confirmation.counts_compilation = any(candidate.removes_recompiles for candidate in candidates)
     try:
         result = confirmation.rule(context.left_s, context.save, context.log)
     except cancel.OutOfTime:

@@ -45,7 +45,7 @@ def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
     """Why the site is not worth a search, or an empty string. A site that the user named is tried if it can be."""
     if not site.captures:
         return site.caveat or "it was not named"
-    if site.share is None or is_named:
+    if site.share is None or is_named or site.recompiles:
         return ""
     has_many_launches = not site.kernels or any(len(capture.launches) >= _MANY_LAUNCHES for capture in site.captures)
     device_is_idle = profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE

@@ -56,6 +56,7 @@ def read_signals(site_view: SiteView, profile: Profile, policy: str, candidates:
             tensor.is_float and tensor.item_bytes < 4 for capture in site.captures for tensor in capture.tensors
         ),
         autotuned=any(kernel.autotune for kernel in kernels.values()),
+        recompiles=bool(site_view.site.recompiles),
         host_bound=profile.host_bound,
         uses_graphs=profile.uses_graphs,
         uses_torch_compile=profile.uses_torch_compile,

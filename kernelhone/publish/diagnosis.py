@@ -6,6 +6,7 @@ from kernelhone.publish.layout import quantity
 # A part of a site's time below this is not named.
 _MIN_PART = 0.05
 _LOW_OCCUPANCY = 0.2
+_RECOMPILES = "it compiles or tunes a kernel again for each value of a size that the workload varies"
 
 
 def time_split(site: Site) -> str:
@@ -31,13 +32,13 @@ def _launch_findings(launch: Launch, sm_count: int) -> list[str]:
 
 
 def why_slow(site: Site, profile: Profile) -> str:
-    """What holds the site back, from its cost and its slowest kernel. It is empty if the site was not timed."""
+    """What holds the site back, from its cost and its slowest kernel. It may be empty if the site was not timed."""
     if not site.kernels:
         traffic = f"fusing its operations could save up to {quantity(site.fusible_bytes, 'B')} of memory traffic"
         split = f"its time is {time_split(site)}" if site.cost else ""
         return "; ".join(filter(None, ["it is eager PyTorch", traffic if site.fusible_bytes else "", split]))
     if not (cost := site.cost):
-        return ""
+        return _RECOMPILES if site.recompiles else ""
     slowest = max(cost.kernels_us, key=cost.kernels_us.__getitem__)
     use = next(use for use in profile.kernels if use.name == slowest)
     if use.limit == "unknown":
@@ -51,4 +52,6 @@ def why_slow(site: Site, profile: Profile) -> str:
         found.append(f"the site's time is {split}")
     if profile.host_bound and cost.host_us > cost.device_us:
         found.append(f"its host code takes {cost.host_us / cost.device_us:.1f} times as long as its kernels")
+    if site.recompiles:
+        found.append(_RECOMPILES)
     return "; ".join(found)

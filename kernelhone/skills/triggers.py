@@ -44,6 +44,7 @@ class Signals(BaseModel):
     is_eager: bool = False
     low_precision: bool = False
     autotuned: bool = False
+    recompiles: bool = False
     host_bound: bool = False
     uses_graphs: bool = False
     uses_torch_compile: bool = False

@@ -85,6 +85,11 @@ class Flow(Expressions):
         """The size of one element of the accessed tensor, or 0 if the tensor is not known."""
         return self.launch.tensors[access.base].item_bytes if access.base else 0
 
+    def narrow_load(self, formula: sympy.Expr) -> Access | None:
+        """The load of 16-bit floats whose values have that formula, if there is one."""
+        load = next((access for access in self.accesses if self[access.call].formula == formula), None)
+        return load if load and self.item_bytes(load) == 2 and self.launch.tensors[load.base].is_float else None
+
     def loop(self, node: ast.stmt) -> Loop | None:
         return self._loops.get(node) if isinstance(node, ast.For) else None
 

@@ -9,6 +9,7 @@ from kernelhone import storage
 from kernelhone.errors import CompileError, InputError, SandboxError
 from kernelhone.evidence import Capture, Clock, Device, Probe, Site
 from kernelhone.kernels.domain.tensors import observe
+from kernelhone.kernels.measure.recompilation import recompiles
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.kernels.profiling import references
 from kernelhone.kernels.profiling.instrumentation import with_sites_recorded
@@ -147,6 +148,7 @@ class Capturing:
         try:
             launches = workers.baseline.launches(site, device)
             observe(site, workers)
+            site.recompiles = recompiles(workers.baseline, site) if usable else 0
         except CompileError as error:
             raise InputError(f"the baseline's `{site.root.name}` does not compile: {error}") from None
         except SandboxError as error:

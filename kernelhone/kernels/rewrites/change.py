@@ -98,6 +98,8 @@ class Change(Tunable):
     keeps_bits = True
     # If no variant can be timed, the judge still gets one, so that the ledger says why the obvious change was not made.
     is_judged_if_it_spills = False
+    # Whether its gain is in time that the tuner cannot see, so that it goes straight to the judge.
+    skips_the_tuner = False
 
     def __init__(self, site_view: SiteView, launch: Launch, kernel: Kernel, function: str) -> None:
         super().__init__(site_view)

@@ -21,6 +21,7 @@ from kernelhone.kernels.source.module import SourceFile
 _Position = tuple[int, int]
 _Nodes = dict[int, list[cst.CSTNode]]
 _TWO_BLANK_LINES = [cst.EmptyLine(indent=False)] * 2
+_TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 @functools.lru_cache(maxsize=8)
@@ -161,6 +162,17 @@ class Edits:
             return node.with_changes(params=node.params.with_changes(params=longer))
 
         self._changes[self._statement(function)].append(add)
+
+    def remove_annotation(self, function: ast.FunctionDef, name: str) -> None:
+        def bare(parameter: cst.Param) -> cst.Param:
+            if parameter.name.value != name:
+                return parameter
+            return parameter.with_changes(annotation=None, equal=_TIGHT_EQUAL if parameter.default else parameter.equal)
+
+        def remove(node: cst.FunctionDef) -> cst.FunctionDef:
+            return node.with_changes(params=node.params.with_changes(params=list(map(bare, node.params.params))))
+
+        self._changes[self._statement(function)].append(remove)
 
     def add_element(self, sequence: ast.List | ast.Tuple, code: str) -> None:
         def add(node: cst.List | cst.Tuple) -> Any:

@@ -79,9 +79,14 @@ APPLIED = {
     ("padded_projection", "idle-programs"): {},
     ("decode", "split-reduction"): {},
     ("short_and_wide", "swapped-dots"): {},
+    ("shared_decode", "packed-heads"): {},
+    ("negated", "fewer-recompiles"): {},
 }
 # The values are the reason that the rewrite must give, or a part of it.
 DECLINED = {
+    ("decode", "packed-heads"): "no program divides a head's number",
+    ("unrolled_total", "fewer-recompiles"): "the varying size shapes a tile",
+    ("softmax", "fewer-recompiles"): "no kernel is compiled or tuned again",
     ("logsumexp", "alignment"): "a size is odd",
     ("running_sum", "covered-width"): "depends on the order of the elements",
     ("entropy", "covered-width"): "the block already fits the row",

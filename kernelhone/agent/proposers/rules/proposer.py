@@ -36,6 +36,11 @@ class BuiltinProposer:
         history = History(site.id, context.candidates, context.skips)
         fitting = [] if history.was_skipped(None) else self._fitting_rewrites(context)
         rewrites = list(filter(history.is_open, fitting))
+        if proposal := _first_seed(
+            history, ((rewrite, rewrite.seeds) for rewrite in rewrites if rewrite.skips_the_tuner)
+        ):
+            return proposal
+        rewrites = [rewrite for rewrite in rewrites if not rewrite.skips_the_tuner]
         if rewrites and can_time:
             self._log(f"tuning {site.root.name}: {', '.join(dict.fromkeys(rewrite.name for rewrite in rewrites))}")
             return self._search(context.tester, history, rewrites)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kernelhone import cancel
 from kernelhone.evals.judge.case import GateInput
-from kernelhone.evals.judge.checks import ncu
+from kernelhone.evals.judge.checks import ncu, recompiles
 from kernelhone.evidence import Device, Launch, Probe
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.ledger import CUT_SHORT
@@ -104,6 +104,8 @@ class Contrast:
         """The metric before and after the candidate, on the heaviest call that changed."""
         if metric == "peak_bytes":
             return self.peak_bytes
+        if metric == "recompiles":
+            return recompiles.before_and_after(self._case)
         if metric == "tensor_operations":
             versions = self._case.current_best, self._case.candidate_version
             uses = [version.compiler.library_use(self._heaviest) for version in versions]

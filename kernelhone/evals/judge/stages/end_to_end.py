@@ -94,11 +94,19 @@ def _less_compilation(old_turns: list[Turn], new_turns: list[Turn]) -> tuple[flo
     """
     compile_s = sum(turn.compile_s for turn in old_turns)
     excused_s = min(compile_s, sum(turn.compile_s for turn in new_turns))
-    return sum(turn.elapsed_s for turn in old_turns) - compile_s, sum(turn.elapsed_s for turn in new_turns) - excused_s
+    old_s, new_s = _elapsed(old_turns, new_turns)
+    return old_s - compile_s, new_s - excused_s
 
 
-def read_pair(mode: str, baseline: TimedRun, candidate: TimedRun) -> tuple[float, float] | None:
+def _elapsed(old_turns: list[Turn], new_turns: list[Turn]) -> tuple[float, float]:
+    return sum(turn.elapsed_s for turn in old_turns), sum(turn.elapsed_s for turn in new_turns)
+
+
+def read_pair(
+    mode: str, baseline: TimedRun, candidate: TimedRun, counts_compilation: bool = False
+) -> tuple[float, float] | None:
     """The seconds that each side took, or None if the baseline never reached what the mode times."""
+    seconds = _elapsed if counts_compilation else _less_compilation
     if mode == "calls":
         old_calls, new_calls = (
             [turn.call_s for turn in run.turns if turn.kind == "calls"] for run in (baseline, candidate)
@@ -110,7 +118,7 @@ def read_pair(mode: str, baseline: TimedRun, candidate: TimedRun) -> tuple[float
         return (sum(old_calls), sum(new_calls)) if old_calls else None
     if mode == "command":
         turns = [[turn for turn in run.turns if turn.kind != "arrived"] for run in (baseline, candidate)]
-        return _less_compilation(*turns) if all(turns) else None
+        return seconds(*turns) if all(turns) else None
     old, new = _step_turns(baseline), _step_turns(candidate)
     if not old:
         return None
@@ -119,7 +127,7 @@ def read_pair(mode: str, baseline: TimedRun, candidate: TimedRun) -> tuple[float
     # A loop that runs for a fixed time takes more steps on the faster side; only those that both took count.
     shared = min(len(old), len(new))
     steps = sum(count for count, _ in old[:shared])
-    old_s, new_s = _less_compilation([turn for _, turn in old[:shared]], [turn for _, turn in new[:shared]])
+    old_s, new_s = seconds([turn for _, turn in old[:shared]], [turn for _, turn in new[:shared]])
     return old_s / steps, new_s / steps
 
 
@@ -135,6 +143,8 @@ class Confirmation:
     waits_for_host: bool = False
     # The files that the baseline's side has in place of the base's own.
     baseline_sources: Sources = field(default_factory=dict)
+    # Whether time spent on compiling and autotuning counts, as it must for a change that is meant to save it.
+    counts_compilation: bool = False
 
     def __post_init__(self) -> None:
         profile = self.profile
@@ -181,25 +191,27 @@ class Confirmation:
     def _conclude(self, pair_s: float) -> GateResult:
         speedup, clock = sequential_interval(self.run.pairs), self._clock
         assert speedup
-        self.run.end_to_end = EndToEnd(
-            mode=clock.mode, description=clock.description, pairs=self.run.pairs, speedup=speedup
-        )
+        description = clock.description
+        if self.counts_compilation and clock.mode in ("steps", "command"):
+            description += ", with compilation and autotuning"
+        self.run.end_to_end = EndToEnd(mode=clock.mode, description=description, pairs=self.run.pairs, speedup=speedup)
         if speedup.low > 1:
             return GateResult(
                 verdict="accepted", gate="end_to_end", reason=f"correct, and faster end to end: {speedup}"
             )
+        gain = "it compiles less" if self.counts_compilation else "faster in the microbenchmark"
         if speedup.high < 1:
             return GateResult(
                 verdict="rejected",
                 gate="end_to_end",
-                reason=f"faster in the microbenchmark, but slower end to end: {speedup}",
+                reason=f"{gain}, but slower end to end: {speedup}",
             )
         why = "; the host is the limit" if self.profile.host_bound or self.waits_for_host else ""
         needed = pairs_to_settle(self.run.pairs)
         outlook = f"even {max(LOOKS)} pairs are unlikely to settle it"
         if needed:
             outlook = f"{needed} pairs, about {(needed - speedup.samples) * pair_s:.0f} s more of budget, may settle it"
-        reason = f"faster in the microbenchmark, but within the noise end to end: {speedup}{why}; {outlook}"
+        reason = f"{gain}, but within the noise end to end: {speedup}{why}; {outlook}"
         return GateResult(verdict="inconclusive", gate="end_to_end", reason=reason)
 
     def _sample(self, count: int) -> list[tuple[float, float]]:
@@ -226,10 +238,13 @@ class Confirmation:
             )
         if self._clock.mode == "metric":
             return self._read_metric(baseline, candidate)
-        if not (sample := read_pair(self._clock.mode, baseline, candidate)) and not self.run.pairs:
+        if (
+            not (sample := read_pair(self._clock.mode, baseline, candidate, self.counts_compilation))
+            and not self.run.pairs
+        ):
             # The loop was counted with torch.compile off, and may lie inside what it compiles.
             self._clock = self.profile.clock = COMMAND
-            sample = read_pair("command", baseline, candidate)
+            sample = read_pair("command", baseline, candidate, self.counts_compilation)
         if not sample or min(sample) <= 0:
             raise NoSampleError(
                 "inconclusive", "the workload reached nothing that can be timed; name it with --step or --metric"

@@ -69,6 +69,8 @@ def rule(case: GateInput) -> GateResult | None:
     contrast = _contrast(case, predicted)
     observed = [line for _, before, after in contrast.changed for line in _launch_changes(contrast, before, after)]
     candidate.observed = list(dict.fromkeys(observed or (_operation_changes(case) if can_time else [])))
+    if candidate.removes_recompiles:
+        candidate.observed.append("a kernel is no longer compiled or tuned for each value of a size")
     if can_time and not candidate.observed:
         candidate.reopen_when = "something in its code or launches explains the gain"
         reason = "it times faster, but its launches, generated code and tensor operations are the same"

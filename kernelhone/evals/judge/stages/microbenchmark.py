@@ -130,7 +130,8 @@ def rule(case: GateInput) -> GateResult | None:
     candidate.alone = speedup
     if speedup.high < 1 / MIN_GAIN:
         return _result("rejected", f"it is slower in the microbenchmark: {speedup}")
-    if not (_wins(speedup) or wins_where_it_differs(case, timed)):
+    # What it saves in compiling shows only end to end.
+    if not (_wins(speedup) or candidate.removes_recompiles or wins_where_it_differs(case, timed)):
         candidate.reopen_when = "the workload's shapes or the device change"
         return _result("inconclusive", f"in the microbenchmark, it is within the noise: {speedup}")
     case.left_to_check[:] = [_OTHER_SHAPES]

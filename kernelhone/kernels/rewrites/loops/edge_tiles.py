@@ -14,7 +14,7 @@ from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.rewrites.mask_rewrite import MIN_SHARE, MaskRewrite
-from kernelhone.kernels.source.ast_builders import walk
+from kernelhone.kernels.source.ast_builders import replaced, walk
 from kernelhone.kernels.source.module import calls, last_name, loads
 
 NAME = "edge-tiles"
@@ -115,12 +115,24 @@ class EdgeTiles(MaskRewrite):
         return self.inequalities.floors(margin)
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
-        switch = "".join(f"not {flag} or " for flag in self.switch(patch))
+        switch = self.switch(patch)
         for masking, test in self._tests:
-            if ast.unparse(masking.plain) != masking.target:
-                patch.kernel.insert_before(masking.statement, f"{masking.target} = {patch.kernel.text(masking.plain)}")
-                patch.kernel.replace(masking.plain, masking.target)
-            patch.kernel.nest(masking.statement, f"if {switch}{test}")
+            statement, target = masking.statement, masking.target
+            if ast.unparse(masking.plain) == target:
+                patch.kernel.nest(statement, "if " + " or ".join([*(f"not {flag}" for flag in switch), test]))
+                continue
+            computed = f"{target} = {patch.kernel.text(masking.plain)}"
+            if switch:
+                # Other callers keep the statement whole, since computing the value first reorders their instructions.
+                masked = ast.unparse(replaced(statement, {masking.plain: target}))
+                patch.kernel.insert_before(
+                    statement, f"if {switch[0]}:\n    {computed}\n    if {test}:\n        {masked}"
+                )
+                patch.kernel.nest(statement, f"if not {switch[0]}")
+            else:
+                patch.kernel.insert_before(statement, computed)
+                patch.kernel.replace(masking.plain, target)
+                patch.kernel.nest(statement, f"if {test}")
 
     def title(self, config: Config) -> str:
         return "mask only the tiles on an edge"

@@ -46,9 +46,7 @@ class NarrowDots(Rewrite):
         formula = self.flow[node].formula
         while (term := self.flow.terms.get(formula)) and term[0] in ("trans", "T"):
             formula = term[1][0].formula
-        load = next((access for access in self.flow.accesses if self.flow[access.call].formula == formula), None)
-        is_narrow = load and self.flow.item_bytes(load) == 2 and self.launch.tensors[load.base].is_float
-        return load if is_narrow and formula in self._widened else None
+        return self.flow.narrow_load(formula) if formula in self._widened else None
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
         narrow = patch.tunable_constant("NARROW", "True", "False")

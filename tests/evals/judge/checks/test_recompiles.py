@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import harness_for
-from tests.repos import ADD
+from tests.repos import ADD, replaced
 
 MAIN = """\
 import torch
@@ -33,3 +33,11 @@ def test_length_made_constexpr_is_only_a_warning_where_it_never_varies(harness):
     candidate = harness.judge(harness.edited("fixed.py", *CONSTEXPR_LENGTH))
     assert candidate.correct is True
     assert "compiles or tunes anew" in candidate.warnings[0]
+
+
+def test_patch_that_frees_a_varying_length_is_noted_to_remove_recompiles(tmp_path):
+    files = {"fixed.py": ADD, "varying.py": replaced(ADD, *CONSTEXPR_LENGTH), "main.py": MAIN}
+    with harness_for(tmp_path, files) as harness:
+        assert {site.root.file: site.recompiles for site in harness.profile.sites} == {"fixed.py": 0, "varying.py": 1}
+        assert harness.judge({"varying.py": ADD.encode()}).removes_recompiles
+        assert not harness.judge(harness.edited("varying.py", "x + y", "y + x")).removes_recompiles

@@ -75,6 +75,7 @@ def test_start_up_and_warm_up_are_left_out():
     baseline = timed(("arrived", 0, 50, 0), ("step", 2, 9, 5), ("step", 12, 3, 1), ("left", 12, 7, 0))
     candidate = timed(("arrived", 0, 5, 0), ("step", 2, 1, 0), ("step", 12, 2, 1), ("left", 12, 1, 0))
     assert read_pair("steps", baseline, candidate) == (0.2, 0.1)
+    assert read_pair("steps", baseline, candidate, counts_compilation=True) == (0.3, 0.2)
 
 
 def test_recompiling_counts_against_the_candidate():

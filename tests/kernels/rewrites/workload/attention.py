@@ -97,3 +97,31 @@ def decode(q, k, v, lengths):
     o = torch.empty_like(q)
     decode_kernel[(q.shape[0],)](q, k, v, lengths, o, k.shape[1], 0.5, D=q.shape[1], BLOCK=16)
     return o
+
+
+@triton.jit
+def shared_decode_kernel(q_ptr, k_ptr, v_ptr, y_ptr, n, group, scale, D: tl.constexpr, BLOCK: tl.constexpr):
+    head = tl.program_id(0)
+    shared = head // group
+    dims = tl.arange(0, D)
+    q = tl.load(q_ptr + head * D + dims).to(tl.float32)
+    peak, total, y = float("-inf"), 0.0, tl.zeros((D,), tl.float32)
+    for start in range(0, n, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        at = (shared * n + keys)[:, None] * D + dims[None, :]
+        k = tl.load(k_ptr + at, mask=keys[:, None] < n, other=0).to(tl.float32)
+        v = tl.load(v_ptr + at, mask=keys[:, None] < n, other=0).to(tl.float32)
+        scores = tl.where(keys < n, tl.sum(q[None, :] * k * scale, 1), float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 0))
+        weights, decay = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+        total = total * decay + tl.sum(weights, 0)
+        y = y * decay + tl.sum(weights[:, None] * v, 0)
+        peak = new_peak
+    tl.store(y_ptr + head * D + dims, y / total)
+
+
+def shared_decode(q, k, v):
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    y, group = torch.empty_like(q), q.shape[0] // k.shape[0]
+    shared_decode_kernel[(q.shape[0],)](q, k, v, y, k.shape[1], group, 0.25, D=16, BLOCK=32)
+    return y

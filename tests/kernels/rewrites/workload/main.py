@@ -12,6 +12,7 @@ import rereads
 import rows
 import signs
 import torch
+import varying
 import wide
 import wrappers
 
@@ -136,3 +137,7 @@ attention.window_gradient(half(75, 16), half(75, 16), half(75, 16), 20)
 attention.padded_projection(half(2, 44, 16), half(16, 16), torch.tensor([44, 9], dtype=torch.int32))
 products.short_and_wide(half(5, 240), half(240, 72))
 attention.decode(torch.randn(2, 8), *(torch.randn(2, 140, 8) for _ in "kv"), torch.tensor([140, 9], dtype=torch.int32))
+attention.shared_decode(half(6, 16), half(2, 70, 16), half(2, 70, 16))
+for length in (5, 11, 23):
+    varying.negated(torch.randn(9 * length))
+    varying.unrolled_total(torch.randn(length))
