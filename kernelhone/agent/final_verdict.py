@@ -10,15 +10,27 @@ from kernelhone.records import Candidate, GateResult
 
 
 def judge_wins(context: Context) -> None:
-    """Gives all the wins one verdict."""
+    """Gives all the wins one verdict. While they fail a final check together, the latest is rejected by itself."""
     if not (wins := [candidate for candidate in context.ledger.candidates() if candidate.is_win]):
         return
     # A run that was stopped in the loop below has stored the result with some of its wins.
     result = next((win.ruling for win in wins if win.ruling), None)
     result = result or _result(context, wins, context.ledger.accumulated(), context.run)
+    if result and (result.gate, result.verdict) == ("correctness", "rejected") and wins[1:] and not wins[0].ruling:
+        _withdraw(context, wins[-1], result)
+        judge_wins(context)
+        return
     for win in wins:
         gates.settle(win, result or (gates.UNMEASURED if context.run.timed else gates.UNTIMED))
         context.ledger.save(win)
+
+
+def _withdraw(context: Context, win: Candidate, result: GateResult) -> None:
+    """Takes the latest win out of the accumulated patch. No other is built on it."""
+    win.passed = win.passed[: win.passed.index("correctness")]
+    gates.settle(win, result.model_copy(update={"reason": f"together with the earlier changes, {result.reason}"}))
+    context.ledger.save(win)
+    context.log(f"candidate {win.number} is withdrawn: {result.reason}")
 
 
 def judge_best_offer(context: Context) -> None:

@@ -43,6 +43,14 @@ def test_wins_build_on_each_other_and_failures_come_back(add_repo):
     assert (add_repo / "ops.py").read_text() == replaced(ADD, "x + y", "y + x", "BLOCK=128", "BLOCK=128, num_warps=2")
 
 
+def test_win_that_fails_the_users_tests_costs_only_itself(add_repo):
+    proposer = Scripted(("x + y", "y + x"), ("BLOCK=128", "BLOCK=128, num_warps=2"))
+    ledger = optimize(add_repo, proposer, isolation=False, test="sh -c '! grep num_warps ops.py'")
+    assert [candidate.ruling.verdict for candidate in ledger.candidates()] == ["unmeasured", "rejected"]
+    assert ledger.run().verdict == "unmeasured" and b"y + x" in ledger.patch.read_bytes()
+    assert b"num_warps" not in ledger.patch.read_bytes()
+
+
 def test_block_that_was_not_tunable_after_all_is_left_alone_next_time(add_repo):
     write(
         add_repo,

@@ -12,6 +12,7 @@ from kernelhone.errors import DeclinedError, require
 from kernelhone.evidence import Launch, Probe
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.analysis.printing import printed
+from kernelhone.kernels.analysis.switches import is_unchanged_by_default
 from kernelhone.kernels.launch.gpu_test import gpu_test
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.overrides import anchor
@@ -19,6 +20,7 @@ from kernelhone.kernels.launch.patch_builder import NOT_COMPILING, PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.rewrites.change import Change, Config, Findings, nearest, viable
 from kernelhone.kernels.source.ast_builders import expression
+from kernelhone.kernels.source.module import parse
 from kernelhone.ledger import Sources
 from kernelhone.records import Condition
 
@@ -108,16 +110,27 @@ class Rewrite(Change):
 
     def edit(self, config: Config, guard: Guard) -> Sources:
         guard = self.full_guard(guard)
-        patch = PatchBuilder(
-            self.call_site, guard, self.suffix if self.needs_a_copy(guard) else "", self.has_own_launch
-        )
+        return self._edit(config, guard, self.suffix if self.needs_a_copy(guard) else "")
+
+    def _edit(self, config: Config, guard: Guard, suffix: str) -> Sources:
+        patch = PatchBuilder(self.call_site, guard, suffix, self.has_own_launch)
         self.apply(config, patch)
         self.set_warps(config, patch)
         return patch.finish(self.site_view.device)
 
     def needs_a_copy(self, guard: Guard) -> bool:
         """Whether the edits must go into a copy of the kernel. The judge cannot check a caller outside the site."""
-        return bool(self.call_site.other_users - self.site_view.reach)
+        return bool(self.call_site.other_users - self.site_view.reach) and not self._spares_other_callers
+
+    @functools.cached_property
+    def _spares_other_callers(self) -> bool:
+        """Whether an edit in place lies wholly behind new constants, whose defaults give the old kernel."""
+        kernel = self.call_site.kernel
+        try:
+            edited = self._edit(self.seeds[0], self.full_guard(Guard()), "").get(kernel.symbol.file)
+        except DeclinedError:
+            return False
+        return bool(edited and is_unchanged_by_default(kernel.node, parse(edited).definition(kernel.symbol.name)))
 
     def set_warps(self, config: Config, patch: PatchBuilder) -> None:
         if self.new_warps(config):

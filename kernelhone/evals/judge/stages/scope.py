@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from kernelhone import limits
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Site, Symbol
+from kernelhone.kernels.analysis.switches import is_unchanged_by_default
 from kernelhone.kernels.profiling import tables
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import MODULE, Function, is_kernel, is_launch, parse
@@ -184,6 +185,9 @@ def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
     found = []
     for symbol in sorted(edited & reached - roots, key=str):
         users = case.before.users(symbol) | case.after.users(symbol)
+        definitions = (code[symbol.file].definition(symbol.name) for code in (case.before, case.after))
+        if _is_kernel(case, symbol) and is_unchanged_by_default(*definitions):
+            users &= edited
         launcher = any(is_launch(child) for node in _nodes(case, symbol) for child in ast.walk(node))
         # The callers of a launcher are safe too, unless one of them was edited along with it.
         if not launcher or users & edited:
