@@ -38,6 +38,9 @@ _DEEP_TOML_KEY = re.compile(
     rf"""(?:^|[{{,])[ \t\[]*+(?:(?:[\w-]++|"(?:\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_DOCUMENT_DEPTH}}}""",
     re.MULTILINE,
 )
+_LITERALS = (ast.Constant, ast.JoinedStr)
+# Most nodes are these, so not looking inside them saves much time.
+_LEAVES = (ast.Constant, ast.Name)
 
 
 class LimitError(ValueError):
@@ -117,14 +120,17 @@ def parse_front_matter(text: str) -> Any:
         return yaml.safe_load(text)
 
 
-def parse_python(content: bytes) -> ast.Module:
+def parse_statements(content: bytes) -> ast.Module:
+    """Parses a file in a third of the time, for a reader that looks into no expression, however deep."""
     check_size(len(content), MAX_SOURCE_BYTES)
     if len(content) > MAX_SOURCE_TOKENS and any(itertools.islice(_TOKEN.finditer(content), MAX_SOURCE_TOKENS, None)):
         raise LimitError(f"it holds more than {MAX_SOURCE_TOKENS:,} words and signs")
     with parsing(MAX_SOURCE_DEPTH), warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(content)
-    check_syntax_tree(tree)
-    if any(map(_is_long_string, ast.walk(tree))):
+        return ast.parse(content)
+
+
+def parse_python(content: bytes) -> ast.Module:
+    if any(map(_is_long_string, check_syntax_tree(tree := parse_statements(content)))):
         # LibCST never gets to see a file that cannot be decoded.
         with contextlib.suppress(UnicodeError, SyntaxError, tokenize.TokenError):
             _check_adjacent_strings(content)
@@ -143,24 +149,26 @@ def check_source(file: str, content: bytes) -> None:
         return
 
 
-def check_syntax_tree(tree: ast.AST) -> None:
-    """Checks a syntax tree's depth. Each `elif`, and each operator of a chain, is a level.
+def check_syntax_tree(tree: ast.AST) -> list[ast.Constant | ast.JoinedStr]:
+    """Checks a syntax tree's depth, and returns its literals. Each `elif`, and each operator of a chain, is a level.
 
     That includes `and` and `or`, which LibCST nests although `ast` does not.
     """
-    pending = [(tree, 0, 1)]
+    pending, literals = [(tree, 0, 1)], []
     while pending:
         node, depth, line = pending.pop()
         line = getattr(node, "lineno", line)
         if depth > MAX_SOURCE_DEPTH:
             raise LimitError(f"{_too_deep(MAX_SOURCE_DEPTH)} at line {line}, counting each `elif` and each operator")
-        step = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
-        pending += [(child, depth + step, line) for child in ast.iter_child_nodes(node)]
+        if isinstance(node, _LITERALS):
+            literals.append(node)
+        if not isinstance(node, _LEAVES):
+            step = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
+            pending += [(child, depth + step, line) for child in ast.iter_child_nodes(node)]
+    return literals
 
 
-def _is_long_string(node: Any) -> bool:
-    if not isinstance(node, ast.Constant | ast.JoinedStr):
-        return False
+def _is_long_string(node: ast.Constant | ast.JoinedStr) -> bool:
     return max((node.end_lineno or 0) - node.lineno, (node.end_col_offset or 0) - node.col_offset) >= MAX_SOURCE_DEPTH
 
 

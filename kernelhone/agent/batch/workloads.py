@@ -25,6 +25,7 @@ from kernelhone.settings import MAX_WORKLOADS, Workload
 _BENCHMARK = re.compile(r"bench|(^|[/_])perf(ormance)?[/_.]", re.IGNORECASE)
 _TRAINING = re.compile(r"(^|[/_-])((pre)?train(ing|er)?|fine_?tun(e|ing)|sft)[/_.-]", re.IGNORECASE)
 _EXAMPLE = re.compile(r"(^|[/_-])(example|demo|tutorial|sample|recipe)s?[/_.-]", re.IGNORECASE)
+_MAIN_BLOCK = re.compile(rb"if\b.*\b__name__\b|__main__")
 
 Kind = Literal["training", "example", "benchmark", "test"]
 HEADINGS: dict[Kind, str] = {
@@ -66,9 +67,13 @@ def _leading_to(targets: set[str], importers: dict[str, set[str]]) -> set[str]:
     return found
 
 
-def _kind(file: str, source: SourceFile, is_imported: bool) -> Kind | None:
+def _kind(code: Codebase, file: str, is_imported: bool) -> Kind | None:
     if is_test_file(file):
         return None if file.endswith("conftest.py") else "test"
+    # Most files of a large repository are a library's, and analysing them all takes minutes.
+    if is_imported and not (_BENCHMARK.search(file) or _MAIN_BLOCK.search(code.content(file))):
+        return None
+    source = code[file]
     statements = source.symbols.get(MODULE, [])
     if not any(isinstance(statement, ast.If | ast.Expr | ast.For | ast.While | ast.With) for statement in statements):
         return None
@@ -119,7 +124,7 @@ def find(repo: Path, kernels: list[ListedKernel]) -> list[Found]:
     found = [
         _found(file, code[file], kind)
         for file in sorted(_leading_to({kernel.file for kernel in kernels}, importers))
-        if (kind := _kind(file, code[file], bool(importers[file])))
+        if (kind := _kind(code, file, bool(importers[file])))
     ]
     if len(found) > MAX_WORKLOADS:
         raise InputError(

@@ -12,7 +12,7 @@ from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
 from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
 from kernelhone.kernels.domain.source import SourceEvidence
-from kernelhone.kernels.domain.tensors import widen
+from kernelhone.kernels.domain.tensors import changed_together, widen
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.sandbox.protocol import Expectation
 
@@ -172,8 +172,9 @@ class Inference:
                 domain.takes_nan.append(index)
         # Padding, and the slots of a cache that nothing has written yet, may hold anything.
         patterns = [
-            {index: pattern}
+            dict.fromkeys(alike, pattern)
             for index, tensor in enumerate(self._capture.domains)
+            if index == (alike := changed_together(self._capture, index))[0]
             for pattern in [*tensor.special[:1], *_LEAVING_GAPS.get(tensor.kind, [])]
         ]
         for probe in [base, *(base.changed(patterns=pattern) for pattern in patterns[:_MAX_MAIN_TENSORS])]:

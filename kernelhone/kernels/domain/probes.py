@@ -8,6 +8,7 @@ from kernelhone.domain import SEGMENTS, Pattern, TensorDomain
 from kernelhone.evidence import INCOMING_GRADIENTS, Capture, Probe
 from kernelhone.kernels.domain.dimensions import Dimension
 from kernelhone.kernels.domain.inference import Domain, float_tensors
+from kernelhone.kernels.domain.tensors import changed_together
 from kernelhone.kernels.measure.input_generation import MAX_WIDTH
 
 _MAX_TENSORS = 3
@@ -104,20 +105,10 @@ def _patterns_of(tensor: TensorDomain) -> list[Pattern]:
     return patterns
 
 
-def _changed_together(capture: Capture, index: int) -> list[int]:
-    """Lengths of one shape may have an order, as a prompt's and a whole sequence's do. A change to all keeps it."""
-    shapes = {
-        number: tensor.shape
-        for number, (tensor, domain) in enumerate(zip(capture.tensors, capture.domains, strict=True))
-        if domain.kind == "lengths"
-    }
-    return [number for number, shape in shapes.items() if shape == shapes.get(index)] or [index]
-
-
 def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
     domains = dict(enumerate(capture.domains))
     for index, tensor in domains.items():
-        alike = _changed_together(capture, index)
+        alike = changed_together(capture, index)
         if index == alike[0]:
             yield from (base.changed(patterns=dict.fromkeys(alike, pattern)) for pattern in _patterns_of(tensor))
     # Tensors that divide a size into segments must agree with each other.
@@ -129,7 +120,7 @@ def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Pr
     for name in names if segments else []:
         yield base.changed(patterns=dict.fromkeys(segments, name))
     # A caller may refill the same buffer for the next batch, which outdates anything remembered about it.
-    others = [_changed_together(capture, index) for index in domains if index not in segments]
+    others = [changed_together(capture, index) for index in domains if index not in segments]
     for indices in filter(None, [segments, *others]):
         if pattern := _REFILLS.get("segments" if indices is segments else domains[indices[0]].kind):
             yield base.changed(patterns=dict.fromkeys(indices, pattern), stale=indices[0])
@@ -139,7 +130,7 @@ def other_integers(capture: Capture, domain: Domain, base: Probe) -> Iterator[Pr
     stated = [value for value in capture.options.values() if type(value) is int and value not in axes]
     for index in (index for index, tensor in domains.items() if tensor.kind == "lengths" and has_table):
         if not any(value > (domains[index].longest or 0) for value in stated):
-            yield base.changed(patterns=dict.fromkeys(_changed_together(capture, index), "longer"))
+            yield base.changed(patterns=dict.fromkeys(changed_together(capture, index), "longer"))
 
 
 def fewer_segments(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:

@@ -95,6 +95,16 @@ def widen(
                 domain.kind = kind
 
 
+def changed_together(capture: Capture, index: int) -> list[int]:
+    """Lengths of one shape may have an order, as a prompt's and a whole sequence's do. A change to all keeps it."""
+    shapes = {
+        number: tensor.shape
+        for number, (tensor, domain) in enumerate(zip(capture.tensors, capture.domains, strict=True))
+        if domain.kind == "lengths"
+    }
+    return [number for number, shape in shapes.items() if shape == shapes.get(index)] or [index]
+
+
 def _may_take_either_sign(domain: TensorDomain) -> bool:
     if domain.kind == "positive":
         return not _NAMED_POSITIVE.search(domain.name)

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from kernelhone import limits
 from kernelhone.evidence import Symbol
-from kernelhone.kernels.source.module import Function, OversizedFile, SourceFile, is_kernel, parse, stores
+from kernelhone.kernels.source.module import (
+    Function,
+    OversizedFile,
+    SourceFile,
+    all_statements,
+    is_kernel,
+    parse,
+    stores,
+)
 from kernelhone.ledger import Sources, digests_of
 
 
@@ -101,7 +109,11 @@ class Codebase:
     def imported(self, file: str) -> set[str]:
         """The repository's files that this file imports, at its top or anywhere else."""
         modules: list[tuple[int, str]] = []
-        for node in ast.walk(self[file].tree):
+        try:
+            tree = limits.parse_statements(self.content(file))
+        except (SyntaxError, ValueError):
+            return set()
+        for node in all_statements(tree):
             if isinstance(node, ast.Import):
                 modules += [(0, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):

@@ -2,14 +2,16 @@
 
 import ast
 import os
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
 from kernelhone import limits
 from kernelhone.batches import ListedKernel, LostItem
-from kernelhone.kernels.source.module import adopt_wrappers
+from kernelhone.kernels.source.module import adopt_wrappers, all_statements
 from kernelhone.sandbox.repo.key_files import is_environment
 from kernelhone.sandbox.repo.snapshot import LEFT_OUT, ignored_paths
+
+_JIT = re.compile(rb"\bjit\b")
 
 
 def python_files(repo: Path) -> list[str]:
@@ -31,20 +33,16 @@ def take_inventory(repo: Path) -> tuple[list[ListedKernel], list[LostItem]]:
         try:
             if not (repo / file).is_file():
                 raise ValueError("it is not a file")
-            tree = limits.parse_python(limits.read_bytes(repo / file, limits.MAX_SOURCE_BYTES))
+            if not _JIT.search(content := limits.read_bytes(repo / file, limits.MAX_SOURCE_BYTES)):
+                limits.parse_statements(content)
+                continue
+            tree = limits.parse_python(content)
             kernels += [ListedKernel(name=kernel.name, file=file, line=kernel.lineno) for kernel in _kernels(tree)]
         except SyntaxError as error:
             faults.append(LostItem(item=file, why=f"it does not parse: {error.msg}, at line {error.lineno or 1}"))
         except (OSError, ValueError) as error:
             faults.append(LostItem(item=file, why=f"it cannot be read: {getattr(error, 'strerror', error)}"))
     return kernels, faults
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    for field in ("body", "handlers", "cases", "orelse", "finalbody"):
-        for child in getattr(node, field, ()):
-            yield child
-            yield from _statements(child)
 
 
 def _kernels(tree: ast.Module) -> list[ast.FunctionDef]:
@@ -54,7 +52,7 @@ def _kernels(tree: ast.Module) -> list[ast.FunctionDef]:
     for its `program_id`.
     """
     adopt_wrappers(tree)
-    statements = list(_statements(tree))
+    statements = list(all_statements(tree))
     origins: dict[str, str] = {}
     for node in statements:
         if isinstance(node, ast.Import):

@@ -73,6 +73,15 @@ def is_text(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
+def all_statements(tree: ast.Module) -> Iterator[ast.AST]:
+    """The statements at every depth, in the order in which they are written."""
+    pending: list[ast.AST] = [tree]
+    while pending:
+        yield (node := pending.pop())
+        blocks = (getattr(node, field, ()) for field in ("body", "handlers", "cases", "orelse", "finalbody"))
+        pending += reversed([child for block in blocks for child in block])
+
+
 def adopt_wrappers(tree: ast.Module) -> dict[ast.FunctionDef, list[ast.Assign]]:
     """Makes `kernel = wrap(kernel)` at the top of a file one of the kernel's decorators. Returns those statements."""
     functions, found = dict[str, ast.FunctionDef](), defaultdict(list)
