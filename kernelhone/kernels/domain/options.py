@@ -56,10 +56,10 @@ def other_values(capture: Capture, name: str, source: SourceEvidence) -> list[Op
 
 
 def _other_floats(value: float) -> list[float]:
-    """A probability stays one, an exponent stays above one, and an epsilon grows large enough to show."""
+    """A probability stays one, and an exponent stays above one. An epsilon grows, and a cap shrinks, enough to show."""
     if value <= 1:
         return [value / 2 + 0.125, value / 2 if value >= 0.25 else 0.5]
-    return [(value + 1) / 2, value * 4] if value >= _LEAST_CAP else [(value + 1) / 2]
+    return [2.0, (value + 1) / 2, value * 4] if value >= _LEAST_CAP else [(value + 1) / 2]
 
 
 def _other_integers(value: int, sizes: set[int]) -> list[int]:

@@ -138,9 +138,12 @@ class Plan:
             return
         repeats = {index: "repeated" for index, tensor in enumerate(capture.domains) if tensor.may_repeat}
         base = self.base.changed(values="shifted", patterns=repeats, dtypes=half.dtypes if half else {})
+        # With fewer places to name, indices that must differ within a row would no longer fit.
+        counted = {size for index in repeats for size in capture.domains[index].bound}
+        may_be_cut = [dimension for dimension in dimensions if dimension.size not in counted]
         for dimension in (dimension for dimension in dimensions if dimension.size_in(base) < _LONG):
             longer = (dimension.resized(base, dimension.size_in(base) * factor) for factor in (16, 8, 4))
-            cuts = (cut for probe in longer for cut in with_others_cut(probe, dimension, dimensions))
+            cuts = (cut for probe in longer for cut in with_others_cut(probe, dimension, may_be_cut))
             if probe := next((cut for cut in cuts if self._is_affordable(cut, 2)), None):
                 yield from (probe, probe.changed(values="lopsided"))
 

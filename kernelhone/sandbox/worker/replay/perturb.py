@@ -68,9 +68,8 @@ def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> t
         flat, width = drawn.div_(spread).round_().mul_(spread).view(-1), _width(tensor)
         flat[:width], flat[width : 2 * width if len(flat) > 2 * width else 0] = 0, spread
     if values == "lopsided":
-        # Beside the first row or column, each other value is less than half of fp16's last place.
-        rows = drawn.view(-1, _width(tensor))
-        rows[1:, min(1, rows.shape[1] - 1) :] /= _LOPSIDED_RATIO
+        # Beside the first row, each other value is less than half of fp16's last place.
+        drawn.view(-1, _width(tensor))[1:] /= _LOPSIDED_RATIO
     drawn = _constrained(drawn, kind, 0 if values == "sparse" else scale * spread / 16)
     drawn.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
     if dtype == tensor.dtype:

@@ -143,6 +143,36 @@ def test_length_in_too_narrow_a_dtype_is_found_though_the_first_calls_lengths_ar
         assert harness.judge(harness.edited("main.py", load, f"{load}.to(tl.bfloat16).to(tl.int32)")).correct is False
 
 
+SCATTER = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def scatter_kernel(x_ptr, ids_ptr, table_ptr, WIDTH: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, WIDTH)
+    tl.atomic_add(table_ptr + tl.load(ids_ptr + row) * WIDTH + at, tl.load(x_ptr + row * WIDTH + at))
+
+
+def scatter(x, ids, num_rows):
+    table = x.new_zeros(num_rows, 16, dtype=torch.float32)
+    scatter_kernel[(len(x),)](x, ids, table, 16)
+    return table.to(x.dtype)
+
+
+scatter(torch.randn(14, 16).half(), torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 8, 3, 1, 4, 5, 2]), 9)
+"""
+
+
+@pytest.mark.no_gpu
+def test_half_precision_sum_that_loses_its_small_terms_is_not_called_correct(tmp_path, keep_probes):
+    keep_probes(lambda probe: probe.values == "lopsided")
+    with harness_for(tmp_path, {"main.py": SCATTER}) as harness:
+        judged = harness.judge(harness.edited("main.py", ", dtype=torch.float32", ""))
+        assert judged.correct is not True and (judged.needed_max_error or judged.counterexample)
+
+
 @pytest.mark.slow
 def test_reports_show_the_domain(tmp_path):
     repo = make_repo(tmp_path / "repo", FILES)
