@@ -118,8 +118,12 @@ class Deserialized:
         if not (is_table and "longer" in self._probe["patterns"].values()):
             return shape
         longest = max((domain["longest"] or 1 for domain in self._domains if domain["kind"] == "lengths"), default=1)
+        # Where the probe makes the pages smaller, the same length takes more of them.
+        inner = {size for spec in self._specs for size in spec["shape"][1:-1]}
+        cut = max((math.ceil(size / max(1, self._probe["sizes"].get(str(size), size))) for size in inner), default=1)
         # A page holds at least one element, so no row needs more pages than its length.
-        return [shape[0], max(shape[1], min(shape[1], longest) * integers.length_factor(longest))]
+        pages = min(max(shape[1], self._specs[index]["shape"][1]) * cut, longest)
+        return [shape[0], max(shape[1], pages * integers.length_factor(longest))]
 
     def _own(self, field: str, index: int) -> Any:
         """The probe's entry for one of the call's tensors."""

@@ -143,6 +143,21 @@ def test_length_in_too_narrow_a_dtype_is_found_though_the_first_calls_lengths_ar
         assert harness.judge(harness.edited("main.py", load, f"{load}.to(tl.bfloat16).to(tl.int32)")).correct is False
 
 
+@pytest.mark.no_gpu
+def test_long_lengths_get_a_table_wide_enough_for_pages_that_the_probe_has_cut(tmp_path, keep_probes):
+    keep_probes(lambda probe: "longer" in probe.patterns.values())
+    main = """
+import torch
+from paged import Pages, attend
+
+pages = Pages(torch.randperm(9, dtype=torch.int32).view(3, 3), torch.tensor([25, 30, 27], dtype=torch.int32), 16)
+attend(torch.randn(3, 2, 32), torch.randn(9, 16, 2, 32), torch.randn(9, 16, 2, 32), pages)
+"""
+    with harness_for(tmp_path, {"paged.py": find_sample("paged_decode").read_text(), "main.py": main}) as harness:
+        load = "tl.load(lengths_ptr + sequence)"
+        assert harness.judge(harness.edited("paged.py", load, f"{load}.to(tl.bfloat16).to(tl.int32)")).correct is False
+
+
 SCATTER = """
 import torch
 import triton
