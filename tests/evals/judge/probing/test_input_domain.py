@@ -136,6 +136,7 @@ def test_setting_that_names_no_argument_is_bad_input(harness):
         harness.judge(harness.edited("ops.py", "slot >= 0", "slot > -1"), domain={"write": {"slot": [-1]}})
 
 
+@pytest.mark.slow
 def test_length_in_too_narrow_a_dtype_is_found_though_the_first_calls_lengths_are_ones(tmp_path, keep_probes):
     keep_probes(lambda probe: "longer" in probe.patterns.values())
     with harness_for(tmp_path, {"main.py": find_sample("paged_decode").read_text()}) as harness:
@@ -143,6 +144,7 @@ def test_length_in_too_narrow_a_dtype_is_found_though_the_first_calls_lengths_ar
         assert harness.judge(harness.edited("main.py", load, f"{load}.to(tl.bfloat16).to(tl.int32)")).correct is False
 
 
+@pytest.mark.slow
 @pytest.mark.no_gpu
 def test_long_lengths_get_a_table_wide_enough_for_pages_that_the_probe_has_cut(tmp_path, keep_probes):
     keep_probes(lambda probe: "longer" in probe.patterns.values())
