@@ -39,8 +39,6 @@ _DEEP_TOML_KEY = re.compile(
     re.MULTILINE,
 )
 _LITERALS = (ast.Constant, ast.JoinedStr)
-# Most nodes are these, so not looking inside them saves much time.
-_LEAVES = (ast.Constant, ast.Name)
 
 
 class LimitError(ValueError):
@@ -121,7 +119,7 @@ def parse_front_matter(text: str) -> Any:
 
 
 def parse_statements(content: bytes) -> ast.Module:
-    """Parses a file in a third of the time, for a reader that looks into no expression, however deep."""
+    """Parses a file without the slow check of its depth, for a reader that looks into no expression."""
     check_size(len(content), MAX_SOURCE_BYTES)
     if len(content) > MAX_SOURCE_TOKENS and any(itertools.islice(_TOKEN.finditer(content), MAX_SOURCE_TOKENS, None)):
         raise LimitError(f"it holds more than {MAX_SOURCE_TOKENS:,} words and signs")
@@ -162,9 +160,8 @@ def check_syntax_tree(tree: ast.AST) -> list[ast.Constant | ast.JoinedStr]:
             raise LimitError(f"{_too_deep(MAX_SOURCE_DEPTH)} at line {line}, counting each `elif` and each operator")
         if isinstance(node, _LITERALS):
             literals.append(node)
-        if not isinstance(node, _LEAVES):
-            step = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
-            pending += [(child, depth + step, line) for child in ast.iter_child_nodes(node)]
+        step = len(node.values) - 1 if isinstance(node, ast.BoolOp) else 1
+        pending += [(child, depth + step, line) for child in ast.iter_child_nodes(node)]
     return literals
 
 

@@ -40,7 +40,7 @@ def read_file(code: Codebase, repo: Path, call: FileCall) -> str:
         raise DraftError("hidden files, keys and files that git ignores are never shown")
     if not (content := code.content(file)) or b"\0" in content:
         raise DraftError("the repository has no such text file")
-    return page(redacted_lines(content.decode(errors="replace").removesuffix("\n")), call.from_line)
+    return page(redacted_lines("\n".join(content.decode(errors="replace").splitlines())), call.from_line)
 
 
 def search(repo: Path, call: SearchCall) -> str:
