@@ -1,19 +1,11 @@
 """Chooses the files of a working tree that `verify --against` judges."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelhone.evidence import Profile
-from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.codebase import Codebase, reachable
 from kernelhone.ledger import Sources
-
-
-def _reached(files: Iterable[str], imports_of: Callable[[str], set[str]]) -> set[str]:
-    found, pending = set[str](), set(files)
-    while pending:
-        found |= pending
-        pending = {file for importer in pending for file in imports_of(importer)} - found
-    return found
 
 
 def without_bystanders(files: list[str], old: Sources, base: Path, log: Callable[[str], None]) -> list[str]:
@@ -22,8 +14,8 @@ def without_bystanders(files: list[str], old: Sources, base: Path, log: Callable
         return files
     edited = [file for file in files if file in old and file.endswith(".py")]
     now, before = Codebase(base), Codebase(base, old)
-    brought_in = _reached(edited, lambda file: now.imported(file) & new)
-    brought_in -= _reached(edited, lambda file: before.imported(file) & new)
+    brought_in = reachable(edited, lambda file: now.imported(file) & new)
+    brought_in -= reachable(edited, lambda file: before.imported(file) & new)
     for file in sorted(new - brought_in):
         log(f"not judged: {file}, which is new, and which no edit brings in")
     return [file for file in files if file in old or file in brought_in]
@@ -39,7 +31,7 @@ def loaded(changed: Sources, base: Path, profile: Profile, log: Callable[[str], 
             return after.imported(file) if file in changed or changed.keys() - modules.keys() else set()
         return after.imported(file) - (before.imported(file) - changed.keys()) if file in changed else set()
 
-    found = _reached(modules, imports_of)
+    found = reachable(modules, imports_of)
     for file in sorted(changed.keys() - found) if changed.keys() & found else ():
         log(f"not judged: {file}, which the workload never loads")
     return {file: content for file, content in changed.items() if file in found} or changed

@@ -13,7 +13,7 @@ from typing import Literal
 
 from kernelhone.batches import ListedKernel
 from kernelhone.errors import InputError
-from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.codebase import Codebase, reachable
 from kernelhone.kernels.source.inventory import python_files
 from kernelhone.kernels.source.module import MODULE, SourceFile, calls, loads
 from kernelhone.limits import MAX_SOURCE_BYTES
@@ -56,15 +56,6 @@ def _importers(code: Codebase, files: list[str]) -> dict[str, set[str]]:
         for imported in code.imported(file) - {file}:
             importers[imported].add(file)
     return importers
-
-
-def _leading_to(targets: set[str], importers: dict[str, set[str]]) -> set[str]:
-    """The files that are among the targets, or import one directly or indirectly."""
-    found, pending = set(targets), list(targets)
-    while pending:
-        pending += (fresh := importers[pending.pop()] - found)
-        found |= fresh
-    return found
 
 
 def _kind(code: Codebase, file: str, is_imported: bool) -> Kind | None:
@@ -123,7 +114,7 @@ def find(repo: Path, kernels: list[ListedKernel]) -> list[Found]:
     importers = _importers(code, files)
     found = [
         _found(file, code[file], kind)
-        for file in sorted(_leading_to({kernel.file for kernel in kernels}, importers))
+        for file in sorted(reachable({kernel.file for kernel in kernels}, importers.__getitem__))
         if (kind := _kind(code, file, bool(importers[file])))
     ]
     if len(found) > MAX_WORKLOADS:

@@ -8,7 +8,8 @@ from kernelhone.kernels.measure.worker_pool import Version, call_of
 
 _LENGTHS = range(33, 49, 2)
 _MAX_BYTES = 16 << 20
-_MIN_VALUES = 3
+# A size varies if the workload gives it this many values.
+MIN_VALUES = 3
 
 
 def sizes_of(site: Site) -> list[int]:
@@ -25,7 +26,7 @@ def varies(site: Site, size: int) -> bool:
     )
     ranks = [len(tensor.shape) for tensor in tensors]
     alike = [other for other in site.captures if [len(tensor.shape) for tensor in other.tensors] == ranks]
-    return len({other.tensors[number].shape[axis] for other in alike}) >= _MIN_VALUES
+    return len({other.tensors[number].shape[axis] for other in alike}) >= MIN_VALUES
 
 
 def variant_counts(version: Version, site: Site, size: int) -> list[int]:

@@ -53,6 +53,11 @@ class Rewrite(Change):
     def launches(self) -> list[Launch]:
         return [instance.launch for instance in self.instances]
 
+    @property
+    def captured_launches(self) -> list[Launch]:
+        """Every launch that its launch statement made, in all the captures."""
+        return [launch for own in self.site_view.launches.values() for launch in own if self.call_site.covers(launch)]
+
     def evident_seeds(self) -> list[Config]:
         return self.seeds if self.is_evident else []
 

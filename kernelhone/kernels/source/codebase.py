@@ -4,9 +4,9 @@ import ast
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelhone import limits
 from kernelhone.evidence import Symbol
@@ -20,6 +20,17 @@ from kernelhone.kernels.source.module import (
     stores,
 )
 from kernelhone.ledger import Sources, digests_of
+
+_Item = TypeVar("_Item")
+
+
+def reachable(roots: Iterable[_Item], next_to: Callable[[_Item], set[_Item]]) -> set[_Item]:
+    """The roots, and all that any number of steps by `next_to` lead to."""
+    reached = set(pending := list(roots))
+    while pending:
+        pending += (fresh := next_to(pending.pop()) - reached)
+        reached |= fresh
+    return reached
 
 
 class _Mentions(NamedTuple):
@@ -189,17 +200,12 @@ class Codebase:
 
     def reach(self, roots: Iterable[Symbol]) -> set[Symbol]:
         """The roots, their methods, and all that they use."""
-        pending = [
+        members = (
             Symbol(file=root.file, name=name)
             for root in roots
             for name in [root.name, *self[root.file].members(root.name)]
-        ]
-        reached = set(pending)
-        while pending:
-            fresh = self.uses(pending.pop()) - reached
-            reached |= fresh
-            pending += fresh
-        return reached
+        )
+        return reachable(members, self.uses)
 
     def compiled_into(self, launched: Iterable[Symbol]) -> set[Symbol]:
         """The symbols that hold the launched kernels, and all that those use."""

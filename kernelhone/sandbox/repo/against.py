@@ -54,38 +54,34 @@ class Against:
             self._files = sorted({*changed.split("\0"), *untracked.split("\0")} - {""})
             options = {"stdout_as_string": False, "strip_newline_in_stdout": False}
             wanted = [file for file in self._files if file in stored and file.endswith((".py", ".json"))]
-            self._old: Sources = {
+            # The commit's versions of the changed files.
+            self.old_sources: Sources = {
                 file: found.git.cat_file("--filters", f"{self.commit}:{file}", **options) for file in wanted
             }
 
     def judged(self, command: list[str], cwd: Path, log: Callable[[str], None]) -> list[str]:
         """The changed files that make the candidate. Both sides run the others as they are now."""
         scripts = scripts_of(command, cwd, self._repo)
-        reasons = {file: why_left_out(file, file in scripts, self._old.get(file, b"")) for file in self._files}
+        reasons = {file: why_left_out(file, file in scripts, self.old_sources.get(file, b"")) for file in self._files}
         # A table of configurations can be the whole change. Beside code, a JSON file is as likely to be anything else.
         judged = [file for file, why in reasons.items() if not why] or [
-            file for file in self._old if file.endswith(".json")
+            file for file in self.old_sources if file.endswith(".json")
         ]
         for file in [file for file in self._files if file not in judged][:_MAX_LISTED]:
             log(f"not judged: {file}, which is {reasons[file]}")
         return judged
-
-    @property
-    def old_sources(self) -> Sources:
-        """The commit's versions of the changed files."""
-        return self._old
 
     def rewind(self, workspaces: Workspaces, files: list[str]) -> Sources:
         """Puts the commit's versions of those files into the pinned base, and returns the working tree's."""
         base = workspaces.base.resolve()
         # A link on the way may lead to the user's own files.
         pinned = workspaces.read(files := [file for file in files if (base / file).resolve() == base / file])
-        offered = {file: pinned.get(file, b"") for file in files if pinned.get(file) != self._old.get(file)}
+        offered = {file: pinned.get(file, b"") for file in files if pinned.get(file) != self.old_sources.get(file)}
         for file, content in offered.items():
             try:
                 limits.check_source(file, content)
             except limits.LimitError as error:
                 raise InputError(f"{file} cannot be judged: {error}") from None
             (workspaces.base / file).unlink(missing_ok=True)
-        write(workspaces.base, {file: self._old[file] for file in offered if file in self._old})
+        write(workspaces.base, {file: self.old_sources[file] for file in offered if file in self.old_sources})
         return offered

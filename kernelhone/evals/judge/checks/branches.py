@@ -198,7 +198,7 @@ class Additions:
                     test for test in ast.walk(node) if isinstance(test, ast.Compare) and ast.dump(test) not in known
                 ]
                 self.has_finite_mask |= any(
-                    _may_be_a_mask(part) for part in ast.walk(node) if ast.dump(part) not in known
+                    ast.dump(part) not in known for part in filter(_may_be_a_mask, ast.walk(node))
                 )
                 self._calls += [call for call in calls(node) if ast.dump(call) not in known]
         self.thresholds = list(dict.fromkeys(self.thresholds))[:_MAX_THRESHOLDS]

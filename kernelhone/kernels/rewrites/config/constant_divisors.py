@@ -38,9 +38,7 @@ class ConstantDivisors(Rewrite):
             self.conditions += [f"{given} % {_UNIT} == 0", f"{given} <= {_MOST}"]
 
     def _is_small_and_constant(self, name: str) -> bool:
-        launches = [
-            launch for listed in self.site_view.launches.values() for launch in listed if self.call_site.covers(launch)
-        ]
+        launches = self.captured_launches
         size = self.launch.scalars[name]
         return 0 < size <= _MOST and size % _UNIT == 0 and all(launch.scalars.get(name) == size for launch in launches)
 

@@ -7,6 +7,7 @@ from kernelhone.kernels.analysis.kernel import Kernel
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
+from kernelhone.kernels.measure.recompilation import MIN_VALUES
 from kernelhone.kernels.rewrites.base import Rewrite, at_each_instance
 from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
 from kernelhone.kernels.source.ast_builders import argument
@@ -14,7 +15,6 @@ from kernelhone.kernels.source.module import calls, loads
 from kernelhone.records import Condition
 
 NAME = "fewer-recompiles"
-_MIN_VALUES = 3
 _NEED_CONSTANTS = ("arange", "static_range", "static_assert", "zeros", "full", "reshape", "next_power_of_2")
 
 
@@ -50,22 +50,17 @@ class FewerRecompiles(Rewrite):
         require(not (self.call_site.other_users - site_view.reach), "the kernel has callers outside the site")
 
     def _varying_lengths(self) -> set[str]:
-        launches = [
-            launch for own in self.site_view.launches.values() for launch in own if self.call_site.covers(launch)
-        ]
+        launches = self.captured_launches
         values = {name: {launch.scalars.get(name, 0) for launch in launches} for name in self.launch.scalars}
         # Powers of two are block sizes, or lengths that have been rounded already.
         return {
             name
             for name, seen in values.items()
-            if len(seen) >= _MIN_VALUES and any(value.bit_count() > 1 for value in seen)
+            if len(seen) >= MIN_VALUES and any(value.bit_count() > 1 for value in seen)
         }
 
     def full_guard(self, guard: Guard) -> Guard:
         return Guard()
-
-    def needs_a_guard(self, config: Config) -> bool:
-        return False
 
     def apply(self, config: Config, patch: PatchBuilder) -> None:
         for name in self._constants:
