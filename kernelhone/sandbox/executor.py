@@ -25,7 +25,7 @@ from kernelhone.evidence import Interpreter, Symbol
 from kernelhone.ledger import Ledger, Run, Sources
 from kernelhone.manifest import Manifest
 from kernelhone.sandbox.paired_runs import Side, take_turns
-from kernelhone.sandbox.process import gpu_lock
+from kernelhone.sandbox.process import gpu_leases, gpu_lock
 from kernelhone.sandbox.process.copy_on_write import DESCRIPTIONS, Refusal, read_refusals
 from kernelhone.sandbox.process.forkserver import ForkServer
 from kernelhone.sandbox.process.policy import WORKER
@@ -246,6 +246,7 @@ class LocalExecutor:
                 listener.bind(f"/proc/self/fd/{folder}/clock")
                 listener.listen()
                 job = {"mode": "timed_run", "clock": pairing.mode, "stops": pairing.stops, "last_step": self._last_step}
+                job["counts_compilation"] = pairing.counts_compilation
                 scratches.append(env.scratch)
                 processes.append(stack.enter_context(self._running(env, self._command, job, {})))
                 sides.append(Side(listener, processes[-1], self._workload_limits, pairing))
@@ -282,7 +283,7 @@ class LocalExecutor:
             files = env.scratch.glob(f"{kind}-*.json") if is_baseline else []
             return [file.read_bytes() for file in sorted(files)]
 
-        with self._running(env, command, job, variables) as process, gpu_lock.held_on_request(env.scratch):
+        with self._running(env, command, job, variables) as process, gpu_leases.served(env.scratch):
             try:
                 process.wait(limits or self._workload_limits, has_outstayed_its_stop)
                 failure = (

@@ -26,6 +26,7 @@ class Pairing:
     # The candidate's files without the hooks that time it.
     patch: Sources | None = None
     ranks: int = 1
+    counts_compilation: bool = False
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,9 @@ def test_one_side_steps_at_a_time(tmp_path, take_turns):
         marked = instrumented_sources(Codebase(harness.workspaces.base), harness.profile.clock.marks)
         (runs,) = harness.executor.time_pairs(marked, marked, Pairing("steps", [3, 5, 7], take_turns, [False]))
     lines = [line.split() for line in log.read_text().splitlines()]
-    order = "".join("a" if pid == lines[0][0] else "b" for pid, _ in lines)
-    # After the last stop nothing is timed, and both run at once.
-    assert order[:12] == ("aabbbbaaaabb" if take_turns else "aaaaaaaabbbb")
+    # Both take the first step at once, and likewise those after the last stop, since these are not timed.
+    later = [pid for pid, step in lines if step != "0"]
+    order = "".join("a" if pid == later[0] else "b" for pid in later)
+    assert order[:10] == ("abbbaaaabb" if take_turns else "aaaaaaabbb")
     assert [turn.steps for turn in runs[1].turns if turn.kind == "step"] == [3, 5, 7]
     assert min(read_pair("steps", *runs)) > 0

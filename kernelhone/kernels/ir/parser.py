@@ -1,5 +1,6 @@
 """Parses the text of Triton IR (TTIR) into a tree of operations."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class IrOperation:
         return [*grid, 1, 1]["xyz".index(self.text.split()[0])]
 
 
+@functools.lru_cache(maxsize=64)
 def parse_functions(ttir: str) -> list[IrOperation]:
     """The `tt.func` operations of a module. The kernel is the public one."""
     top_level = _parse_regions(iter(ttir.splitlines()))[0]

@@ -1,8 +1,10 @@
 """Reads what the compiler generated for a launch: resources, occupancy and instructions."""
 
 import dataclasses
+import functools
 import hashlib
 import re
+from typing import Any
 
 from kernelhone.evidence import Compiled, Device, Launch
 from kernelhone.kernels.ir.cost_model import count_work
@@ -63,6 +65,7 @@ def _vector_bytes(assembly: str) -> int:
     return max([*widths, *(_AMD_BYTES[unit] * int(count or 1) for unit, count in on_amd)], default=0)
 
 
+@functools.lru_cache(maxsize=256)
 def code_digest(assembly: str) -> str:
     """A hash of the instructions alone, since comments, labels and line tables change when a comment moves."""
     code = re.split(r"\n\s*\.section\s+\.(?:debug|rodata)", assembly)[0]
@@ -71,6 +74,13 @@ def code_digest(assembly: str) -> str:
     kept = [line for line in lines if line and not line.startswith((".loc", ".file", "$L__tmp", "$L__func", ".Ltmp"))]
     name = re.search(r"\.(?:entry|globl)\s+(\w+)", code)
     return hashlib.sha256("\n".join(kept).replace(name[1] if name else "\0", "").encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def _counts(assembly: str) -> dict[str, Any]:
+    """A loop on the host may launch the same code hundreds of times in one call."""
+    counts = {name: len(re.findall(pattern, assembly)) for name, pattern in _INSTRUCTIONS.items()}
+    return counts | {"vector_bytes": _vector_bytes(assembly)}
 
 
 def describe(reported: CompiledLaunch, device: Device) -> Launch:
@@ -86,9 +96,8 @@ def describe(reported: CompiledLaunch, device: Device) -> Launch:
         sass=read_sass(artifact.sass),
         resident_programs=resident,
         occupancy=programs_per_sm * artifact.num_warps * device.warp_size / device.threads_per_sm,
-        vector_bytes=_vector_bytes(artifact.assembly),
         code_sha256=code_digest(artifact.assembly),
-        **{name: len(re.findall(pattern, artifact.assembly)) for name, pattern in _INSTRUCTIONS.items()},
+        **_counts(artifact.assembly),
         **dataclasses.asdict(count_work(artifact.ttir, launch)),
     )
     return launch

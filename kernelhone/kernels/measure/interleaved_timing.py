@@ -74,8 +74,9 @@ def time_interleaved(
         warm = [variant.warm_up(call) for variant in variants]
         lead_us = min(_MAX_LEAD_US, 2 * max(statistics.median(times.host_us) for times in warm) + 100)
         call_us = [min(times.device_us) for times in warm]
-        # A long call varies little, so that two will do.
-        calls = max(2 if min(call_us) > 2 * _TURN_US else 4, min(25, int(_TURN_US / (lead_us + max(call_us)))))
+        # A long call varies little, so that one or two will do.
+        fewest = max(1, min(4, int(4 * _TURN_US / (min(call_us) + 1))))
+        calls = max(fewest, min(25, int(_TURN_US / (lead_us + max(call_us)))))
         for turn in range(turns):
             for variant in reversed(variants) if turn % 2 else variants:
                 variant.take_turn(call, calls, lead_us)

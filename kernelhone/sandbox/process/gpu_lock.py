@@ -6,17 +6,19 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from kernelhone import cache, cancel
 
 _POLL_S = 0.002
-_CLAIM_POLL_S = 0.01
 # A holder may have been suspended. Timings are paired, so going on without the GPU costs only precision.
 _PATIENCE_S = 120.0
 # Work that lasts longer is mostly compiling, and every other run waits meanwhile.
 _DRAIN_S = 5.0
+# Untimed work is many short requests, and would wait for a whole timing before each. Once one has waited this long,
+# no timing starts for a while.
+_STARVED_S, _INTERMISSION_S = 1.5, 1.5
 _held = threading.local()
 
 
@@ -27,14 +29,33 @@ def _opened(stack: contextlib.ExitStack, kind: str) -> int:
     return descriptor
 
 
-def _acquire(descriptor: int, patience_s: float) -> None:
+def _try_lock(descriptor: int, how: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _wait_until(is_over: Callable[[], bool], patience_s: float) -> None:
     deadline = time.monotonic() + patience_s
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    while not is_over() and time.monotonic() < deadline:
         cancel.check()
         time.sleep(_POLL_S)
-    return None
+
+
+def _is_intermission(timing: int) -> bool:
+    """The time at which an intermission ends is kept as the lock's time of modification."""
+    return 0 < os.fstat(timing).st_mtime - time.time() <= _INTERMISSION_S
+
+
+def _is_mine() -> bool:
+    return bool(vars(_held).get("gpu"))
+
+
+def is_held_by_another() -> bool:
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+        return not (_is_mine() or _try_lock(_opened(stack, "timing"), fcntl.LOCK_SH))
+    return False
 
 
 @contextlib.contextmanager
@@ -44,11 +65,13 @@ def held(drained: bool = False) -> Iterator[None]:
     A timing that cannot repeat a disturbed turn wants it `drained` of the untimed work that began earlier.
     """
     with contextlib.ExitStack() as stack:
-        if not vars(_held).get("gpu"):
+        if not _is_mine():
             with contextlib.suppress(OSError), contextlib.ExitStack() as draining:
-                _acquire(_opened(stack, "timing"), _PATIENCE_S)
+                timing = _opened(stack, "timing")
+                _wait_until(lambda: not _is_intermission(timing) and _try_lock(timing, fcntl.LOCK_EX), _PATIENCE_S)
                 if drained:
-                    _acquire(_opened(draining, "work"), _DRAIN_S)
+                    work = _opened(draining, "work")
+                    _wait_until(lambda: _try_lock(work, fcntl.LOCK_EX), _DRAIN_S)
             _held.gpu = True
             stack.callback(vars(_held).clear)
         yield
@@ -57,33 +80,16 @@ def held(drained: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def used() -> Iterator[None]:
     """Marks work that is not timed. It starts when nobody is timing, and shares the GPU with other such work."""
+    began = time.monotonic()
+
+    def is_admitted() -> bool:
+        if time.monotonic() - began > _STARVED_S:
+            os.utime(timing, (0, time.time() + _INTERMISSION_S))
+        return _is_mine() or _try_lock(timing, fcntl.LOCK_SH)
+
     with contextlib.ExitStack() as stack:
-        with held(), contextlib.suppress(OSError):
-            fcntl.flock(_opened(stack, "work"), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as admission:
+            timing = _opened(admission, "timing")
+            _wait_until(is_admitted, _PATIENCE_S)
+            _try_lock(_opened(stack, "work"), fcntl.LOCK_SH)
         yield
-
-
-@contextlib.contextmanager
-def held_on_request(folder: Path) -> Iterator[None]:
-    """Holds the GPU for a workload while any of its processes has a claim in the folder.
-
-    The claims are made by `worker/record/gpu_lock.py`.
-    """
-    over = threading.Event()
-
-    def serve() -> None:
-        with cancel.when(over), contextlib.suppress(cancel.Cancelled), contextlib.ExitStack() as holding:
-            while not over.wait(_CLAIM_POLL_S):
-                if not any(folder.glob("gpu-*")):
-                    holding.close()
-                for claim in folder.glob("gpu-*.wanted"):
-                    holding.enter_context(held())
-                    with contextlib.suppress(OSError):
-                        claim.rename(claim.with_suffix(".granted"))
-
-    (server := threading.Thread(target=serve)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        server.join()

@@ -229,7 +229,7 @@ class Service:
         with launches.noting() as noted, autotuner.autotuning(of_variant=bool(variant), afresh=afresh):
             replay.prepare()()
         replay.note_inputs(Observation())
-        return {**timing.time_calls(replay.prepare, 3, 0), "launches": noted.launches}
+        return {**timing.first_times(replay.prepare), "launches": noted.launches}
 
     def time(self, call: Document, variant: str | None, calls: int, lead_us: float) -> Document:
         hot_swap.activate(variant)

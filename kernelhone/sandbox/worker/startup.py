@@ -104,8 +104,6 @@ def _install(mode: str) -> None:
         interpreter.bridge_interpreter()
     if mode == "plain":
         return
-    if mode in ("trace", "capture"):
-        importlib.import_module(f"{__package__}.record.gpu_lock").install()
     module = importlib.import_module(_recorder(mode))
     module.install()
     if hasattr(module, "step"):

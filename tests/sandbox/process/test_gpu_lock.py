@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from kernelhone import cancel
-from kernelhone.sandbox.process import gpu_lock
+from kernelhone.sandbox.process import gpu_leases, gpu_lock
 from tests.models import wait_until
 from tests.repos import environment
 
@@ -61,20 +61,45 @@ def test_suspended_holder_is_given_up_on(monkeypatch):
         assert not is_taken()
 
 
-def test_workload_gets_the_card_in_its_turn_and_keeps_it_while_any_process_has_a_claim(tmp_path):
-    first, second = (tmp_path / f"gpu-{pid}.wanted" for pid in (1, 2))
-    with gpu_lock.held_on_request(tmp_path):
+def test_workload_waits_for_a_timing_and_then_shares_the_card(tmp_path):
+    wanted = tmp_path / "gpu-1.use.wanted"
+    with gpu_leases.served(tmp_path):
         with other_run():
-            first.touch()
+            wanted.touch()
             threading.Event().wait(0.1)
-            assert first.exists()
-        second.touch()
-        wait_until(lambda: not first.exists() and not second.exists())
-        first.with_suffix(".granted").unlink()
-        threading.Event().wait(0.1)
+            assert wanted.exists()
+        wait_until(wanted.with_suffix(".granted").exists)
+        assert not is_taken()
+
+
+def test_workload_loses_its_share_when_another_run_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_leases, "_LEASE_S", 600)
+    (wanted := tmp_path / "gpu-1.use.wanted").touch()
+    with gpu_leases.served(tmp_path):
+        wait_until(wanted.with_suffix(".granted").exists)
+        with other_run():
+            wait_until(lambda: not wanted.with_suffix(".granted").exists())
+
+
+def test_workload_has_the_card_alone_only_while_it_renews_its_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_leases, "_LEASE_S", 600)
+    (wanted := tmp_path / "gpu-1.time.wanted").touch()
+    with gpu_leases.served(tmp_path):
+        wait_until(wanted.with_suffix(".granted").exists)
         assert is_taken()
-        second.with_suffix(".granted").unlink()
+        monkeypatch.setattr(gpu_leases, "_LEASE_S", 0.05)
         wait_until(lambda: not is_taken())
+        assert not wanted.with_suffix(".granted").exists()
+
+
+def test_untimed_work_that_has_waited_long_gets_an_intermission(monkeypatch):
+    monkeypatch.setattr(gpu_lock, "_STARVED_S", 0)
+    monkeypatch.setattr(gpu_lock, "_INTERMISSION_S", 600)
+    with gpu_lock.used():
+        pass
+    assert is_taken()
+    monkeypatch.setattr(gpu_lock, "_INTERMISSION_S", 1)
+    assert not is_taken()
 
 
 def test_only_a_timing_that_wants_the_card_drained_waits_for_untimed_work():

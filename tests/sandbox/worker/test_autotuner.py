@@ -2,9 +2,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from kernelhone.sandbox.worker.triton_compat import autotuner, compiler
+from kernelhone.sandbox.worker.triton_compat import autotuner, compiler, quick_autotuning
 
 X = torch.zeros(64)
 
@@ -95,3 +96,24 @@ def test_autotuner_chooses_anew_for_a_timing_and_only_once():
             kernel[(1,)](X)
             kernel[(1,)](X)
     assert kernel.launched == [8, 8, 8, 8, 16, 16]
+
+
+def test_workloads_autotuner_times_fully_only_what_may_win(monkeypatch):
+    """A brief timing flatters the last configuration, which must not make it the choice."""
+    full_ms, brief_ms, timed_fully = {8: 2, 16: 5, 32: 1, 64: 1.1}, {16: 5, 32: 1, 64: 0.9}, []
+
+    def do_bench(call, quantiles, rep=100, warmup=25):
+        call()
+        block = kernel.launched[-1]
+        if rep == 100:
+            timed_fully.append(block)
+        return [(full_ms if rep == 100 else brief_ms)[block]] * 3
+
+    monkeypatch.setattr(triton.testing, "do_bench", do_bench)
+    for name in ("_bench", "prune_configs"):
+        monkeypatch.setattr(Autotuner, name, getattr(Autotuner, name))
+    quick_autotuning.install()
+    kernel = tuned(fill, full_ms, times=[])
+    kernel.do_bench = do_bench
+    kernel[(1,)](X)
+    assert (timed_fully, kernel.launched[-1]) == ([8, 32, 64], 32)

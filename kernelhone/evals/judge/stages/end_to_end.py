@@ -217,7 +217,13 @@ class Confirmation:
     def _sample(self, count: int) -> list[tuple[float, float]]:
         orders = [random.random() < 0.5 for _ in range(count)]
         pairing = Pairing(
-            self._clock.mode, stops(self.profile), self._take_turns, orders, self.accumulated, self.profile.ranks
+            self._clock.mode,
+            stops(self.profile),
+            self._take_turns,
+            orders,
+            self.accumulated,
+            self.profile.ranks,
+            self.counts_compilation,
         )
         timed = self.executor.time_pairs(self._sides[0], self._sides[1], pairing)
         if any(run.failure for pair in timed for run in pair) and self._take_turns:

@@ -11,6 +11,9 @@ import torch
 from ..replay.call import Observation
 from ..runtime.guarded_memory import raw_bytes
 
+# A result is copied whole to the device only if this many would fit there.
+_ROOM = 32
+
 
 class SharedResults:
     """The memory that a run's workers share. A candidate's worker sends, and the baseline's receives."""
@@ -46,7 +49,9 @@ class SharedResults:
         }
 
     def receive(self, byte_range: list[int], like: torch.Tensor) -> torch.Tensor:
-        """Returns a host tensor over the shared bytes, to be moved to the device a piece at a time."""
+        """Returns the tensor on its device if there is ample room, and otherwise on the host, to be moved in pieces."""
         start, size = byte_range
         self._map(start + size, grow=False)
-        return self._bytes[start : start + size].view(like.dtype).reshape(like.shape)
+        tensor = self._bytes[start : start + size].view(like.dtype).reshape(like.shape)
+        has_room = like.is_cuda and size * _ROOM < torch.cuda.mem_get_info(like.device)[0]
+        return tensor.to(like.device) if has_room else tensor

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from .. import job
-from ..runtime.compile_time import recording_graph
+from ..runtime.compile_time import before_gpu_timers, recording_graph
 from ..runtime.pytree import SCALARS
-from ..triton_compat import launch_hook
-from . import cuda_graphs, seeds, stopping
+from ..triton_compat import launch_hook, patching, quick_autotuning
+from . import cuda_graphs, gpu_leases, seeds, stopping
 from .site_recorder import SiteRecorder
 from .summaries import Pace
 
@@ -50,11 +50,13 @@ class Recorder:
 
     def step(self, mark: int) -> None:
         """A step is an event too, since the sites may be called only before the loop."""
+        gpu_leases.renew("use")
         self._agreement.count()
         self.steps[mark] += 1
 
     def _before_call(self, site_id: str, number: int) -> None:
         self._began_s = self._began_s or time.monotonic()
+        gpu_leases.renew("use")
         self._agreement.count()
         if number >= self._last_calls.get(site_id, math.inf):
             stopping.stop()
@@ -141,3 +143,6 @@ def _watch_launch(launch: launch_hook.PendingLaunch) -> Any:
 def install() -> None:
     launch_hook.intercept_launches(_watch_launch)
     cuda_graphs.install()
+    if not patching.interpreting():
+        quick_autotuning.install()
+        before_gpu_timers(lambda: gpu_leases.renew("time"))

@@ -13,8 +13,8 @@ import torch
 import triton
 
 from .. import job
-from ..runtime.compile_time import Pauses, recording_graph, synchronize
-from ..triton_compat import launch_hook
+from ..runtime.compile_time import Pauses, before_gpu_timers, recording_graph, synchronize
+from ..triton_compat import launch_hook, quick_autotuning
 from . import stopping
 
 _BENCH_S = 0.1
@@ -64,12 +64,18 @@ class Turns:
 _current = job.per_process(Turns)
 
 
+def _first_step_is_start_up() -> bool:
+    """A loop's first step loads libraries and is not timed, so the runs take it together unless it autotunes."""
+    return job.JOB["clock"] == "steps" and not torch.backends.cudnn.benchmark
+
+
 def step(mark: int) -> None:
     if torch.compiler.is_compiling() or recording_graph():
         return
     if job.JOB["clock"] != "metric":
         turns = _current()
-        turns.arrive()
+        if turns.steps or not _first_step_is_start_up():
+            turns.arrive()
         turns.steps += 1
         if turns.steps in turns.stops:
             turns.stop("step")
@@ -81,7 +87,8 @@ def _launch(launch: launch_hook.PendingLaunch) -> Any:
     turns.launches += 1
     if (code := launch.function.__code__) not in turns.seen:
         turns.seen.add(code)
-        turns.arrive()
+        if not (turns.steps == 1 and _first_step_is_start_up()):
+            turns.arrive()
         if file := job.in_checkout(code.co_filename):
             turns.escaped.add(file)
     return launch.run()
@@ -130,7 +137,10 @@ def _timed_bench(bench: Callable[..., Any], replays_graph: bool) -> Callable[...
 def install() -> None:
     if job.JOB["clock"] == "metric":
         return
+    if not job.JOB["counts_compilation"]:
+        quick_autotuning.install()
     _pauses.install()
+    before_gpu_timers(lambda: _current().arrive() if _current().steps else None)
     launch_hook.intercept_launches(_launch)
     if job.JOB["clock"] == "calls":
         triton.testing.do_bench = _timed_bench(triton.testing.do_bench, replays_graph=False)

@@ -14,9 +14,9 @@ import triton
 
 from .. import imports, job
 from ..errors import explain
-from ..runtime.compile_time import Pauses, recording_graph
-from ..triton_compat import compile_ahead, compiler, launch_hook, patching
-from . import cuda_graphs, gpu_lock, installed, ranks, reads, stacks, stopping
+from ..runtime.compile_time import Pauses, before_gpu_timers, recording_graph
+from ..triton_compat import compiler, launch_hook, patching, quick_autotuning
+from . import cuda_graphs, gpu_leases, installed, ranks, reads, stacks, stopping
 from .cupti import Timeline, summarize
 from .fusions import FusionFinder
 
@@ -52,6 +52,7 @@ class Tracer:
             self._newest_s = _running_s()
             self._first_s = self._first_s or self._newest_s
             self.ranks = max(self.ranks, ranks.world_size())
+        gpu_leases.renew("use", _pauses.pause)
         if not recording_graph():
             self._agreement.count()
 
@@ -219,7 +220,8 @@ def install() -> None:
         _fusions.__enter__()
     if patching.interpreting():
         return
-    compile_ahead.install(gpu_lock.given_up)
+    quick_autotuning.install()
+    before_gpu_timers(lambda: gpu_leases.renew("time", _pauses.pause))
     _pauses.install()
     cuda_graphs.install(_note_replay)
     for name in ("do_bench", "do_bench_cudagraph"):

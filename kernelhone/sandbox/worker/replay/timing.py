@@ -19,6 +19,7 @@ from ..runtime import side_effects
 from ..triton_compat import offline_target
 
 _CYCLES_PER_US = 2000
+_LONG_CALL_US = 10_000
 # What torch's properties leave out, with its number in the CUDA driver's `CUdevice_attribute`.
 _DRIVER_ATTRIBUTES = {"programs_per_sm": 106, "reserved_shared_bytes": 111}
 
@@ -53,6 +54,13 @@ def time_calls(prepare: Callable[[], Callable[[], Any]], calls: int, lead_us: fl
         events.append((start, end))
     torch.cuda.synchronize()
     return {"device_us": [start.elapsed_time(end) * 1e3 for start, end in events], "host_us": host_us}
+
+
+def first_times(prepare: Callable[[], Callable[[], Any]]) -> dict[str, list[float]]:
+    """The times of a few calls, or of one if it is long."""
+    first = time_calls(prepare, 1, 0)
+    more = time_calls(prepare, 0 if first["device_us"][0] > _LONG_CALL_US else 2, 0)
+    return {name: times + more[name] for name, times in first.items()}
 
 
 def cost(prepare: Callable[[], Callable[[], Any]]) -> dict[str, Any]:

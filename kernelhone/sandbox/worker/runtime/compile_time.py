@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -26,6 +27,20 @@ def hold_stream() -> None:
     """Keeps the current stream busy for some 20 ms, while the host and other streams run ahead."""
     if torch.cuda.is_initialized() and not recording_graph():
         torch.cuda._sleep(40_000_000)
+
+
+def before_gpu_timers(notify: Callable[[], None]) -> None:
+    """Calls `notify` whenever a CUDA event for timing is made, as every autotuner does just before it measures."""
+    make = torch.cuda.Event.__new__
+
+    def new(cls: Any, enable_timing: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if enable_timing:
+            notify()
+        return make(cls, enable_timing, *args, **kwargs)
+
+    launch_hook.hide_from_dynamo(new)
+    event_class: Any = torch.cuda.Event
+    event_class.__new__ = staticmethod(new)
 
 
 class Pauses:

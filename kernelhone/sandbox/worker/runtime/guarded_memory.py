@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -153,7 +154,13 @@ class Arena:
             view_of(before, view.dtype, offset, view.shape, view.stride()).copy_(view)
             if not same_bits(buffer, before):
                 return False
-        return all(torch.equal(band, before) for band, before in self._bands)
+        # Each comparison waits for the device, so the usual bands are compared together.
+        usual: dict[torch.device, list[Any]] = defaultdict(list)
+        others: list[Any] = []
+        for pair in self._bands:
+            (usual[pair[0].device] if len(pair[0]) <= GUARD_BYTES else others).append(pair)
+        others += [tuple(map(torch.cat, zip(*pairs, strict=True))) for pairs in usual.values()]
+        return all(torch.equal(*pair) for pair in others)
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:

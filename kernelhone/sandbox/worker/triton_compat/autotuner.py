@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from .patching import thread_state
+from .quick_autotuning import quick_timer
 
 SKIPPED_BY_AUTOTUNER = (OutOfResources, PTXASError, CompileTimeAssertionFailure)
 
@@ -43,11 +43,6 @@ def _inherit_choice(tuner: Any) -> None:
         all_configs = vars(tuner).setdefault("_all_configs", tuner.configs)
         kept = [config for config in all_configs if str(config) not in rejected] or all_configs
         tuner.configs = sorted(kept, key=lambda config: str(config) != str(chosen))
-
-
-def _quick_timer() -> Callable[..., Any]:
-    """A shorter `do_bench`. The judge tunes on dozens of shapes, and Triton's default takes 125 ms a configuration."""
-    return functools.partial(triton.testing.do_bench, warmup=2, rep=10)
 
 
 def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -144,7 +139,7 @@ def autotuning(
         if not measure:
             return launch(latest if reuses_latest and latest else allowed)
         if torch.cuda.is_initialized():
-            triton.runtime.driver.active.get_benchmarker = _quick_timer
+            triton.runtime.driver.active.get_benchmarker = quick_timer
         if reuses_latest and latest and len(allowed) > 1:
             # Newer versions of Triton do not time a single configuration.
             with _tuning_among(tuner, latest * 2):

@@ -129,7 +129,7 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
         return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(kernel, args, kwargs, grid, run))
 
     owner.run = intercepted
-    _hide_from_dynamo(intercepted)
+    hide_from_dynamo(intercepted)
 
     @wrap(Autotuner, "_bench")
     def _(bench: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +150,7 @@ def diverted(instead: Callable[[PendingLaunch], Any]) -> Iterator[None]:
         thread_state.diversion = None
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Keeps torch.compile from compiling our hook after a graph break, as if it were the user's code."""
     with contextlib.suppress(AttributeError):
         frames: Any = torch._C._dynamo.eval_frame
@@ -170,18 +170,13 @@ def _inside(pause: Pause, original: Callable[..., Any], /, *args: Any, **kwargs:
         return original(*args, **kwargs)
 
 
-def around_compiler(pause: Pause) -> None:
-    """Runs compilation and module loading inside `pause()`."""
+def around_compiler_and_autotuner(pause: Pause) -> None:
+    """Runs compilation, module loading and autotuning inside `pause()`."""
     paused = functools.partial(_inside, pause)
     wrap(JITFunction, "create_binder")(paused)
     wrap(JITFunction, "_do_compile")(paused)
     wrap(CompiledKernel, "_init_handles")(lambda load, kernel: None if kernel.module else paused(load, kernel))
-
-
-def around_compiler_and_autotuner(pause: Pause) -> None:
-    """Runs compilation, module loading and autotuning inside `pause()`."""
-    around_compiler(pause)
-    wrap(Autotuner, "_bench")(functools.partial(_inside, pause))
+    wrap(Autotuner, "_bench")(paused)
 
 
 def is_kernel(value: object) -> bool:
