@@ -148,13 +148,16 @@ class Worker:
         return self._request(list[Fault | None], "faults_on", calls=calls, gpu=gpu, **self._compile_limits())
 
     def sketch(
-        self, calls: list[Call], watched: Sequence[SourceSpan] = (), asks_compiler: bool = False
+        self, calls: list[Call], watched: Sequence[SourceSpan] = (), asks_compiler: bool = False, is_brief: bool = False
     ) -> list[DryRunResult]:
         """Runs the calls' host code without their kernels.
 
         If `asks_compiler` is set, a stretch of a kernel or of its helpers counts as reached only if it is compiled.
+        If `is_brief` is set, a call ends with a fault after a few hundred launches.
         """
-        return self._request(list[DryRunResult], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler)
+        return self._request(
+            list[DryRunResult], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler, is_brief=is_brief
+        )
 
     def host_runs(self, call: Call, variants: list[str | None]) -> list[HostRun]:
         """Runs the call's host code under each variant. None is the worker's own source, whose frames are recorded."""

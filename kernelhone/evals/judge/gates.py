@@ -140,11 +140,11 @@ def run_final_checks(
     tests = [f"`{test_command}`"] if test_command else []
     left = [_FINAL_CHECKS, *tests]
     try:
-        if failure := final_checks.run_command(workers, profile, wins, accumulated):
-            return failure
-        if profile.device.can_time:
-            log("running compute-sanitizer")
-        failure = final_checks.sanitize(workers, profile, wins, accumulated)
+        with final_checks.command_started(workers, profile, wins, accumulated) as check_command:
+            if profile.device.can_time:
+                log("running compute-sanitizer")
+            found = final_checks.sanitize(workers, profile, wins, accumulated)
+            failure = check_command() or found
         if failure or not test_command:
             return failure
         left = tests

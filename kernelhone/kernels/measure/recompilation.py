@@ -34,7 +34,7 @@ def variant_counts(version: Version, site: Site, size: int) -> list[int]:
     capture = site.captures[0]
     changes = (fitted(capture, {size: length}, _MAX_BYTES) for length in _LENGTHS)
     calls = [call_of(site, Probe(capture=capture.id, sizes=change)) for change in changes if change]
-    by_launch = itertools.zip_longest(*(sketch.variants for sketch in version.compiler.sketch(calls)))
+    by_launch = itertools.zip_longest(*(sketch.variants for sketch in version.compiler.sketch(calls, is_brief=True)))
     return [len(set(filter(None, variants))) for variants in by_launch]
 
 

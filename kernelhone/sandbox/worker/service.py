@@ -118,8 +118,13 @@ class Service:
             results.append({"launches": run.noted.launches, "autotune_configs": configs, "fault": run.fault})
         return results
 
-    def sketch(self, calls: list[Document], watched: list[Document], asks_compiler: bool) -> list[Document]:
-        runs = (dry_run.run(self._replay, call, coverage=Coverage(watched, asks_compiler)) for call in calls)
+    def sketch(
+        self, calls: list[Document], watched: list[Document], asks_compiler: bool, is_brief: bool
+    ) -> list[Document]:
+        runs = (
+            dry_run.run(self._replay, call, coverage=Coverage(watched, asks_compiler), is_brief=is_brief)
+            for call in calls
+        )
         return [
             {
                 "launches": run.noted.launches,

@@ -51,8 +51,9 @@ def test_settled_autotuner_launches_only_its_choice_and_everything_until_it_has_
     assert launched_blocks(kernel, measure=False) == [8, 16, 32]
 
 
-def test_new_key_is_tuned_only_if_the_latest_choice_does_not_fit():
-    kernel = tuned(fill, [8, 16, 32], times=[2, 1, 3, *[1] * 4, 3, 9, 1])
+def test_new_key_takes_the_latest_choice_or_else_the_first_that_fits():
+    kernel = tuned(fill, [8, 16, 32], times=[2, 1, 3, *[1] * 8])
+    launched_blocks(kernel)
 
     def launch(x, BLOCK, **_):
         if x.dtype == torch.float64 and BLOCK == 16:
@@ -60,9 +61,9 @@ def test_new_key_is_tuned_only_if_the_latest_choice_does_not_fit():
         kernel.launched.append(BLOCK)
 
     kernel.fn.run = launch
-    calls = [(torch.float32, True), (torch.half, False), (torch.half, True), (torch.float64, True)]
+    calls = [(torch.float32, True), (torch.half, False), (torch.half, True), (torch.float64, True), (torch.int8, True)]
     blocks = [launched_blocks(kernel, X.to(dtype), measure=measure, reuse_latest=True) for dtype, measure in calls]
-    assert (blocks, len(kernel.cache)) == ([[16], [16], [16], [32]], 3)
+    assert (blocks, len(kernel.cache)) == ([[16], [16], [16], [8], [16]], 4)
 
 
 def test_variant_keeps_the_chosen_configuration_and_its_own():

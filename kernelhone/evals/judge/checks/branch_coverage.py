@@ -64,7 +64,7 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
         for number, branch in enumerate(additions.branches)
         if not branch.kernel or branch.symbol in compiled
     }
-    for call, replayed in checker.replays:
+    for index, (call, replayed) in enumerate(checker.replays):
         names, inside = {kernel.name for kernel in replayed.kernels}, compiled_into(frozenset(replayed.kernels))
         in_helpers = {
             number
@@ -73,7 +73,9 @@ def unreached(checker: Checker, additions: Additions) -> tuple[list[int], list[i
         }
         found = remaining.keys() & {*replayed.reached, *in_helpers}
         if in_kernels := {number for number in found if remaining[number].kernel}:
-            found -= in_kernels - _compiled_branches(checker, additions, call, replayed)
+            if index not in checker.compiled_branches:
+                checker.compiled_branches[index] = _compiled_branches(checker, additions, call, replayed)
+            found -= in_kernels - checker.compiled_branches[index]
         remaining = {number: branch for number, branch in remaining.items() if number not in found}
     for number in _reached_but_for_a_cache(checker, additions) if remaining else ():
         remaining.pop(number, None)

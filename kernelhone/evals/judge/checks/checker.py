@@ -56,6 +56,8 @@ class Checker:
     rounding_error: float = 0
     oracles: set[str] = field(default_factory=set)
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
+    # By the index of a replay, the branches that the compiler keeps for it, where that was asked.
+    compiled_branches: dict[int, set[int]] = field(default_factory=dict)
     # What the latest run raised, if it failed.
     _error: SandboxError | None = None
 

@@ -227,7 +227,7 @@ class Plan:
             batch = tried[start : start + _MAX_PAIRS] if unreached and len(chosen) < _MAX_PAIRS else []
             with contextlib.suppress(SandboxError):
                 calls = [call_of(self._site, probe) for probe in batch]
-                sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches)
+                sketches = self._case.candidate_version.compiler.sketch(calls, self._additions.stretches, is_brief=True)
                 for probe, sketch in zip(batch, sketches, strict=True):
                     if sketch.reached & unreached and probe not in counted:
                         chosen.append(probe)

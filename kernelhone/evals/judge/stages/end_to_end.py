@@ -29,7 +29,7 @@ _TURN_S = 0.15
 _MAX_TURNS = 12
 _CONTEXT_BYTES = 1 << 30
 # The estimate rests on the run that captured the calls, and a plain run may take only this share of it.
-_BEST_CASE = 0.5
+_BEST_CASE = 0.25
 
 
 class NoSampleError(Exception):
@@ -50,7 +50,7 @@ def pairs_together(profile: Profile) -> int:
     """How many pairs to start at once, given the spare cores and memory. Starting takes most of a short run."""
     room = [
         len(os.sched_getaffinity(0)) / 2,
-        0.7 * profile.device.memory_bytes / (profile.peak_device_bytes + _CONTEXT_BYTES),
+        0.85 * profile.device.memory_bytes / (profile.peak_device_bytes + _CONTEXT_BYTES),
         0.5 * psutil.virtual_memory().available / (profile.peak_host_bytes + _CONTEXT_BYTES),
     ]
     return max(1, min(min(LOOKS), int(min(room) / 2)))
@@ -228,7 +228,7 @@ class Confirmation:
         timed = self.executor.time_pairs(self._sides[0], self._sides[1], pairing)
         if any(run.failure for pair in timed for run in pair) and self._take_turns:
             # Copies may not be able to share a port, a file or the device's memory.
-            self._take_turns, self._together = False, 1
+            self._take_turns, self._together = count > 1, 1
             return self._sample(1)
         self.candidate_first += orders
         return [self._read(*pair) for pair in timed]

@@ -1,6 +1,8 @@
 """The checks that cost too much for every candidate. They run once on the accumulated patch, before gate 6."""
 
+import contextlib
 import shlex
+from collections.abc import Callable, Iterator
 
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import patched_command, sanitizer
@@ -11,21 +13,23 @@ from kernelhone.records import Candidate, GateResult
 from kernelhone.sandbox.requests import Executor
 
 
-def run_command(
+@contextlib.contextmanager
+def command_started(
     workers: WorkerPool, profile: Profile, wins: list[Candidate], accumulated: Sources
-) -> GateResult | None:
-    """Runs the user's command with the accumulated patch, unless the correctness gate already has."""
+) -> Iterator[Callable[[], GateResult | None]]:
+    """Yields the check of the user's command with the accumulated patch, unless the correctness gate has made it."""
     if all(map(patched_command.is_users_diff, wins)):
-        return None
+        yield lambda: None
+        return
     site_ids = list(dict.fromkeys(site_id for win in wins for site_id in win.checked_sites))
     # Together the wins are held to the run's policy, whatever one of their records promises.
     whole = wins[-1].model_copy(update={"checked_sites": site_ids, "record": None, "unchecked": []})
     executor = workers.executor
     case = GateInput(whole, accumulated, {}, executor.base, profile, executor.settings, workers, shrinks=False)
-    result = patched_command.rule(case)
+    with patched_command.started(case) as check:
+        yield check
     for win in wins:
         win.unchecked += whole.unchecked
-    return result
 
 
 def sanitize(workers: WorkerPool, profile: Profile, wins: list[Candidate], accumulated: Sources) -> GateResult | None:

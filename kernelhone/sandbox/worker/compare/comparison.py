@@ -59,6 +59,7 @@ class Comparer:
                 continue
             self._expected.confirm()
             if fault := self._bug_in(name, got):
+                self._expected.require_no_effect_of_layout(name)
                 return outcome | {"fault": f"{name} {fault}", "is_rounding": False}
         return outcome
 

@@ -28,6 +28,7 @@ _Reordering = tuple["int | None", float]
 _REORDERINGS: tuple[_Reordering, ...] = ((None, 0.5), (0, 1), (-1, 2))
 # For each capture and reordering, whether the workload's own call gives nearly the same results under it.
 _keeps_results: dict[tuple[str, _Reordering], bool] = {}
+_LAYOUTS_WITH_OTHER_VALUES = ("captured", "expanded", "dense")
 # The fields of a probe that is the workload's own call.
 _CAPTURED: dict[str, Any] = {
     **{name: {} for name in ("sizes", "dimensions", "patterns", "dtypes", "unread", "arguments")},
@@ -158,6 +159,19 @@ class Expected:
                 again = self.other_run(0, None).get(name)
                 if again is not None and same_bits(tensor, again):
                     raise StrayProbeError(f"what lies outside the tensors changes the baseline's {name}")
+
+    def require_no_effect_of_layout(self, name: str) -> None:
+        """Refuses a layout that the baseline itself misreads: the same values, packed densely, give another result."""
+        probe, first = self.request["probe"], self.first.tensors[name]
+        if probe["layout"] in _LAYOUTS_WITH_OTHER_VALUES:
+            return
+        try:
+            packed = Replay(self.request | {"probe": probe | {"layout": "packed"}}).observe().tensors[name]
+            moved, noise = (tolerance.undefined_count(first, other, False) for other in (packed, self.second[name]))
+        except Exception:
+            return
+        if moved > 4 * noise:
+            raise UndefinedProbeError(f"the baseline's {name} depends on the layout")
 
     def _require_same_second_backward(self) -> None:
         results = self.first.tensors

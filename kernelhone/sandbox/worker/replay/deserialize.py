@@ -32,10 +32,9 @@ def read(folder: str) -> tuple[dict[str, Any], bytes, list[torch.Tensor]]:
         objects = stream.read()
     pieces = []
     for number, storage in enumerate(table["storages"]):
-        with open(os.path.join(folder, f"{number}.bin"), "rb") as stream:
-            content = bytearray(stream.read())
-        piece = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
-        pieces.append(piece.to(storage["device"]))
+        path = os.path.join(folder, f"{number}.bin")
+        mapped = torch.from_file(path, size=os.path.getsize(path), dtype=torch.uint8, device="cpu")
+        pieces.append(mapped.to(storage["device"], copy=True))
     return table, objects, pieces
 
 

@@ -31,11 +31,12 @@ def run(
     under: Any = None,
     settled: bool = False,
     on_launch: Callable[[launch_hook.PendingLaunch], None] | None = None,
+    is_brief: bool = False,
 ) -> DryRun:
     """`replay_of` gives the call's `Replay`, and `under` is a context manager to run the host code in."""
     fault, tunings = None, autotuner.Tunings()
     with launches.noting(dry=True, coverage=coverage) as noted:
-        noted.on_launch = on_launch
+        noted.on_launch, noted.is_brief = on_launch, is_brief
         try:
             hot_swap.activate(variant)
             replay = replay_of(call)
@@ -67,7 +68,7 @@ def run_meta(call: dict[str, Any]) -> DryRun:
 
     fault, mode = None, FakeTensorMode(allow_non_fake_inputs=True)
     with launches.noting(dry=True) as noted, contextlib.ExitStack() as stack:
-        noted.is_oversized = True
+        noted.is_oversized = noted.is_brief = True
         try:
             hot_swap.activate(None)
             # A capture is cached once it is read, so it must not be read as fake tensors.

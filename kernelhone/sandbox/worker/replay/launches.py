@@ -37,6 +37,8 @@ class Noted:
     # Configurations that an autotuner would try. They may fail to compile.
     alternatives: list[Compiler] = field(default_factory=list)
     is_oversized: bool = False
+    # Whether the call fails once it has made very many launches.
+    is_brief: bool = False
     # This gives the index of the call's tensor that a launch's argument lies in, if there is one.
     index_of: Callable[[torch.Tensor], int | None] | None = None
     # This callback sees each launch first, and may raise to prevent it.
@@ -132,13 +134,11 @@ def _describe(launch: launch_hook.PendingLaunch) -> dict[str, Any]:
     }
 
 
-def _refuse_endless_work(launch: launch_hook.PendingLaunch, earlier: int) -> None:
-    """Raises if a block, an unrolled loop or a host loop has grown with an oversized input, and would never end."""
+def _refuse_huge_blocks(launch: launch_hook.PendingLaunch) -> None:
+    """Raises if a block or an unrolled loop has grown with an oversized input, and would never compile."""
     for name, size in launch.blocks().items():
         if size > _MAX_BLOCK:
             raise OverflowError(f"`{name}` would be {size}, which is too large to compile")
-    if earlier >= _MAX_LAUNCHES:
-        raise OverflowError(f"it would make over {_MAX_LAUNCHES} launches")
 
 
 def _run_between_bands(launch: launch_hook.PendingLaunch) -> Any:
@@ -167,7 +167,9 @@ def _on_launch(launch: launch_hook.PendingLaunch) -> Any:
     if _noted.on_launch:
         _noted.on_launch(launch)
     if _noted.is_oversized:
-        _refuse_endless_work(launch, len(_noted.launches))
+        _refuse_huge_blocks(launch)
+    if _noted.is_brief and len(_noted.launches) >= _MAX_LAUNCHES:
+        raise OverflowError(f"it would make over {_MAX_LAUNCHES} launches")
     if not launch.tuning:
         _noted.launches.append(_describe(launch))
     _noted.coverage.note_launch(launch)

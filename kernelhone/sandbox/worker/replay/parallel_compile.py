@@ -25,6 +25,7 @@ Compiler = Callable[[], Any]
 # Another run may be timing. On Linux this lowers the priority of one thread and of the assemblers that it starts.
 _NICENESS = 10
 _USUAL_CORES = 16
+_WALL_FACTOR = 5
 _WAITING, _BEGUN, _ENDED = range(3)
 
 
@@ -50,6 +51,9 @@ def _build_in_time(build: Compiler, limit_s: float | None) -> bool:
         hard_limit = resource.getrlimit(resource.RLIMIT_CPU)[1]
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(own_s + limit_s), hard_limit))
+        # A fork that hangs, as on a lock that another of its parent's threads held, uses no CPU time.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(_WALL_FACTOR * limit_s))
     try:
         build()
     except Exception as error:

@@ -99,7 +99,7 @@ def autotuning(
     `config` forces the configuration of that index. If `measure` is off, each configuration is launched once and none
     is chosen. `of_variant` starts a variant of a kernel from the original's choice. `afresh` forgets earlier choices.
     `settled` makes an autotuner that has chosen launch only its choice. `reuse_latest` makes one that meets a new key
-    try only its latest choice, if that is allowed and fits the GPU.
+    take its latest choice, or else the first configuration that is allowed and fits the GPU.
     """
     run, tunings, cleared = Autotuner.run, Tunings(), set[int]()
 
@@ -137,12 +137,14 @@ def autotuning(
             with _refusing_to_tune(tuner):
                 return run(tuner, *args, **kwargs)
         if not measure:
-            return launch(latest if reuses_latest and latest else allowed)
+            return launch((latest or allowed)[:1] if reuses_latest else allowed)
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = quick_timer
-        if reuses_latest and latest and len(allowed) > 1:
+        for fitting in (
+            sorted(allowed, key=lambda other: other not in latest) if reuses_latest and len(allowed) > 1 else ()
+        ):
             # Newer versions of Triton do not time a single configuration.
-            with _tuning_among(tuner, latest * 2):
+            with _tuning_among(tuner, [fitting] * 2):
                 return run(tuner, *args, **kwargs)
         return run(tuner, *args, **kwargs)
 
@@ -152,7 +154,8 @@ def autotuning(
             result = steered(tuner, *args, **kwargs)
         finally:
             thread_state.steered = None, []
-        if config is None and measure:
+        # A choice that a probe forced on it is no guide to the next.
+        if config is None and measure and not (reuse_latest and "_latest_choice" in vars(tuner)):
             tuner._latest_choice = tuner.best_config
             if not of_variant:
                 _tuned[tuner.base_fn.__name__] = tuner

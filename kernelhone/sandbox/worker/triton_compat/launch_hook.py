@@ -72,8 +72,7 @@ class PendingLaunch:
         return self._run(self.kernel, *self.args, grid=self.grid, warmup=False, **self.kwargs)
 
     def arguments(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.function).parameters
-        defaults = {name: entry.default for name, entry in parameters.items() if entry.default is not entry.empty}
+        parameters, defaults = _parameters(self.function)
         given = defaults | dict(zip(parameters, self.args, strict=False)) | self.kwargs
         return {name: unwrapped(given[name]) for name in parameters if name in given}
 
@@ -102,6 +101,13 @@ class PendingLaunch:
         args = [_stand_in(value) for value in self.args]
         kwargs = {name: _stand_in(value) for name, value in self.kwargs.items()}
         return functools.partial(self._run, self.kernel, *args, grid=(1,), warmup=True, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Any) -> tuple[list[str], dict[str, Any]]:
+    """The names of a kernel's parameters, and their defaults."""
+    found = inspect.signature(function).parameters
+    return list(found), {name: entry.default for name, entry in found.items() if entry.default is not entry.empty}
 
 
 def unwrapped(value: Any) -> Any:

@@ -200,7 +200,8 @@ def test_valid_patch_leaves_no_call_unchecked(harness):
 
 def test_wins_that_crash_the_command_fail_the_final_checks(harness):
     case = admitted(harness, ROTATE, f"    1 / (position - 90)\n{ROTATE}")
-    result = final_checks.run_command(harness.workers, harness.profile, [case.candidate], case.edited)
+    with final_checks.command_started(harness.workers, harness.profile, [case.candidate], case.edited) as check:
+        result = check()
     assert result.verdict == "rejected"
     assert "ZeroDivisionError" in result.reason
 
