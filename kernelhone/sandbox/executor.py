@@ -212,6 +212,9 @@ class LocalExecutor:
             return Outcome(failure=f"{how.tool[0]} is not installed")
         serving, env = self._serving(interpreter, "once"), self._envs.open(sources)
         job = _worker_setup(interpreter, roots, env) | {"mode": "serve", "interpreted": False, "offline": False}
+        if how.ask == "run_profiled":
+            # Counters are reported by line, so each kernel must be compiled where it now stands.
+            job["moved_lines"] = {}
         job |= {"ask": how.ask, "calls": [call.model_dump(mode="json") for call in how.calls]}
         command = Command([tool, *how.tool[1:], *serving.words], serving.variables | how.variables)
         with gpu_lock.used():
@@ -318,7 +321,7 @@ class LocalExecutor:
     ) -> Iterator[Process]:
         profile = self._of_run.profile
         is_eager = bool(profile and not all(site.kernels for site in profile.sites))
-        job = {"watches_torch": is_eager and job["mode"] == "timed_run"} | job
+        job = {"watches_torch": is_eager and job["mode"] == "timed_run", "moved_lines": env.moved_lines} | job
         cwd, job = env.policy.cwd, job | {"workspace": str(env.workspace), "out": str(env.scratch)}
         variables = self._command.variables | command.variables | more | env.variables | {"PWD": str(cwd)}
         environment = self._envs.environment(job, variables, confined=env.policy.isolated)
@@ -356,6 +359,7 @@ def _worker_setup(interpreter: Interpreter, roots: list[Symbol], env: ProcessEnv
 
     return {
         "workspace": str(env.workspace),
+        "moved_lines": env.moved_lines,
         "modules": interpreter.modules,
         "main_package": interpreter.main_package,
         "roots": [root.model_dump() for root in roots],

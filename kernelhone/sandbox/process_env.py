@@ -36,6 +36,7 @@ class ProcessEnv:
     scratch: Path
     variables: dict[str, str]
     policy: Policy
+    moved_lines: dict[str, list[tuple[int, int, int]]]
 
     def command(self, words: list[str]) -> list[str]:
         return [*self.policy.launcher(self.folder / "policy.json"), *words]
@@ -136,7 +137,7 @@ class ProcessEnvs:
             variables |= guard.variables(scratch) | {"_KERNELHONE_SHARED_CACHE": str(self._triton_cache)}
         elif workspace != self._repo and (home := mirror.place_in(folder / "root", Path.home())).is_dir():
             variables |= isolation.home_variables(home)
-        return ProcessEnv(workspace, folder, scratch, variables, policy)
+        return ProcessEnv(workspace, folder, scratch, variables, policy, self._workspaces.moved_lines(sources))
 
     def _uses_shared_memory(self, guard: isolation.Isolation, writable: list[Path]) -> bool:
         return guard.needs_anything_in(SHARED_MEMORY) or any(path.is_relative_to(SHARED_MEMORY) for path in writable)

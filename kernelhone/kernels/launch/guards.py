@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+# As a last resort a guard may name one size as small as a head dimension, which is a model's and not a batch's.
+_MAX_EXACT_SIZE = 512
+
 
 @dataclass(frozen=True)
 class TimedShape:
@@ -10,7 +13,7 @@ class TimedShape:
     terms: dict[str, int]
     loses: bool
     needed: bool
-    # The timing shows no gain, and is too short for a loss to show.
+    # The timing shows no gain, and may hide a small loss.
     unclear: bool = False
 
 
@@ -28,11 +31,7 @@ class Guard:
         return bool(self.bounds or self.conditions)
 
     def __str__(self) -> str:
-        ranges = [
-            f"{term} <= {high}" if low is None else f"{term} >= {low}" if high is None else f"{low} <= {term} <= {high}"
-            for term, (low, high) in self.bounds.items()
-        ]
-        return " and ".join([*ranges, *self.conditions])
+        return " and ".join([*(_range(term, *ends) for term, ends in self.bounds.items()), *self.conditions])
 
     def admits(self, terms: dict[str, int]) -> bool:
         return all(
@@ -47,10 +46,17 @@ class Guard:
         return f"{new} if {self} else {old}" if self else new
 
 
+def _range(term: str, low: int | None, high: int | None) -> str:
+    if low is None or high is None:
+        return f"{term} <= {high}" if low is None else f"{term} >= {low}"
+    return f"{term} == {low}" if low == high else f"{low} <= {term} <= {high}"
+
+
 def narrow(shapes: list[TimedShape]) -> Guard | None:
     """A guard, if there is one, that admits every needed shape and no losing one. Its bounds are timed sizes."""
     cautious = _narrow([replace(shape, loses=shape.loses or (shape.unclear and not shape.needed)) for shape in shapes])
-    guard = _narrow(shapes) if cautious is None else cautious
+    options = (cautious, _narrow(shapes), _narrow(shapes, _MAX_EXACT_SIZE))
+    guard = next((option for option in options if option is not None), None)
     return guard and _rounded(guard, [shape for shape in shapes if shape.needed and guard.admits(shape.terms)])
 
 
@@ -65,7 +71,7 @@ def _rounded(guard: Guard, needed: list[TimedShape]) -> Guard:
     return Guard(bounds, guard.conditions)
 
 
-def _narrow(shapes: list[TimedShape]) -> Guard | None:
+def _narrow(shapes: list[TimedShape], max_exact_size: int = 0) -> Guard | None:
     needed = [shape for shape in shapes if shape.needed and not shape.loses]
     if not needed:
         return None
@@ -76,14 +82,15 @@ def _narrow(shapes: list[TimedShape]) -> Guard | None:
     guard = Guard()
     while losers := [shape for shape in shapes if shape.loses and guard.admits(shape.terms)]:
         inside = [shape for shape in shapes if guard.admits(shape.terms) and not shape.loses]
-        options = [_excluding(guard, term, loser, inside) for loser in losers for term in terms]
+        options = [_excluding(guard, term, loser, inside, max_exact_size) for loser in losers for term in terms]
         options = [option for option in options if option and all(option.admits(shape.terms) for shape in needed)]
         if not options:
             return None
         guard = _best(options, inside, losers)
     # Bounds on several terms can pin one shape as surely as an equation.
     admitted = {tuple(shape.terms[term] for term in terms) for shape in shapes if guard.admits(shape.terms)}
-    return guard if len(admitted) > 1 or len(guard.bounds) < 2 else None
+    is_a_range = len(guard.bounds) < 2 and all(low != high for low, high in guard.bounds.values())
+    return guard if len(admitted) > 1 or is_a_range else None
 
 
 def _best(options: list[Guard], harmless: list[TimedShape], losers: list[TimedShape]) -> Guard:
@@ -95,8 +102,8 @@ def _best(options: list[Guard], harmless: list[TimedShape], losers: list[TimedSh
     return max(options, key=lambda guard: (admitted(guard, harmless), -admitted(guard, losers)))
 
 
-def _excluding(guard: Guard, term: str, loser: TimedShape, inside: list[TimedShape]) -> Guard:
-    """The guard with one bound moved past the loser, or an empty one where that would leave one exact size."""
+def _excluding(guard: Guard, term: str, loser: TimedShape, inside: list[TimedShape], max_exact_size: int) -> Guard:
+    """The guard with one bound moved past the loser, or an empty one where that would leave one large exact size."""
     value, (low, high) = loser.terms[term], guard.bounds.get(term, (None, None))
     values = [shape.terms[term] for shape in inside]
     if all(shape.terms[term] > value for shape in inside if shape.needed):
@@ -105,4 +112,4 @@ def _excluding(guard: Guard, term: str, loser: TimedShape, inside: list[TimedSha
         high = max(size for size in values if size < value)
     else:
         return Guard()
-    return Guard() if low == high else Guard(guard.bounds | {term: (low, high)})
+    return Guard() if low == high and (low or 0) > max_exact_size else Guard(guard.bounds | {term: (low, high)})

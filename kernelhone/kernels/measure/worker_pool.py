@@ -17,6 +17,7 @@ from kernelhone.sandbox.worker_client import Worker, error_for
 
 _MAX_BAND_BYTES = 64 << 20
 _PAGE_BYTES = 4096
+_FILLS_THE_CORES = 16
 _MIN_COMPILE_S, _MAX_COMPILE_S, _COMPILE_SHARE = 6, 20, 1 / 60
 
 
@@ -189,12 +190,14 @@ class WorkerPool:
             return []
         steps = []
         for version, probes in requests:
-            if not probes:
-                continue
-            with contextlib.suppress(SandboxError):
-                # Processes are started one at a time.
-                version.runner.sources()
-                steps.append(functools.partial(compile_all, version, probes))
+            if len(probes) >= _FILLS_THE_CORES:
+                # The next version then finds in the cache whatever it has in common with this one.
+                compile_all(version, [probe for probe in probes if probe not in too_slow])
+            elif probes:
+                with contextlib.suppress(SandboxError):
+                    # Processes are started one at a time.
+                    version.runner.sources()
+                    steps.append(functools.partial(compile_all, version, probes))
         cancel.together(steps)
         return too_slow
 

@@ -37,6 +37,8 @@ class Rewrite(Change):
     has_own_launch = False
     # Whether its first seed is worth proposing where nothing can be timed.
     is_evident = False
+    # Whether it only drops work that no GPU or shape could gain from, and so needs no guard unless it is seen to lose.
+    never_loses = False
 
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         self.instance, self.instances, self.call_site = instance, [instance], instance.call_site
@@ -103,10 +105,13 @@ class Rewrite(Change):
             given.id for name in self.search_space if isinstance(given := self.call_site.arguments.get(name), ast.Name)
         }
 
+    def needs_a_guard(self, config: Config) -> bool:
+        return not self.never_loses
+
     def full_guard(self, guard: Guard) -> Guard:
         is_this_kernel = [NOT_COMPILING, self.call_site.identity] if self.call_site.identity else []
         conditions = [*is_this_kernel, *guard.conditions, *self.conditions]
-        if self.site_view.device.generation:
+        if self.site_view.device.generation and (guard.bounds or not self.never_loses):
             conditions.append(gpu_test(self.site_view.device))
         return Guard(
             guard.bounds,

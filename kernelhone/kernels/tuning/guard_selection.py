@@ -29,6 +29,7 @@ MIN_GAIN = 1.03
 MIN_SHARE = 0.015
 _ATTEMPTS = 3
 _ROUNDS = 4
+_LOSSES_SHOWN = 3
 # Two ticks of a CUDA event's clock. Both sides run in one process, so they have no other systematic difference.
 _TICKS_US = 0.064
 # The shared memory that a reduction across warps may take.
@@ -149,23 +150,26 @@ class GuardSelection:
             for build in builds
             if not _does_not_fit(build.after) and (is_host or code_of(build.before) != code_of(build.after))
         ]
-        gains = []
+        gains, losses = [], dict[str, float]()
         for probe, terms, _, _ in timed:
             old, new = pairs[probe.capture] if probe in captured else self._time_pair(variant, probe)
-            # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
             loss_us, allowed_us = new.median_us - old.median_us, old.median_us * (MAX_LOSS - 1)
-            loses = loss_us > (max(allowed_us / 2, _TICKS_US) if terms else allowed_us + RESOLUTION_US)
+            if loses := loss_us > allowed_us + RESOLUTION_US:
+                losses[str(probe)] = loss_us / old.median_us
             is_needed = probe in captured and old.median_us > new.median_us * MAX_LOSS
             if is_needed or clearly_gains([old, new]):
                 gains.append(terms)
-            is_unclear = allowed_us < RESOLUTION_US and not clearly_gains([old, new])
+            # Stricter than the judge wherever a guard can act on it, so that noise does not send the candidate back.
+            is_unclear = loss_us > max(allowed_us / 2, _TICKS_US)
+            is_unclear |= allowed_us < RESOLUTION_US and not clearly_gains([old, new])
             points.append(TimedShape(terms, loses or probe in self.lost_on, is_needed, is_unclear))
         guard = narrow(points)
         if guard is None and (first := next((point for point in points if point.needed), None)):
             # No one range holds all the calls that gain. The heaviest gets its own, and the rest a later attempt.
             guard = narrow([dataclasses.replace(point, needed=point is first) for point in points])
         if guard is None:
-            return "it loses on nearby shapes that no guard can tell from the workload's"
+            listed = "".join(f"; {loss:.0%} on {shape}" for shape, loss in list(losses.items())[:_LOSSES_SHOWN])
+            return f"it loses on nearby shapes that no guard can tell from the workload's{listed}"
         if variant.rewrite.replaces_the_site:
             return within_sizes(guard, gains)
         return guard if is_host else within_widths(guard, [_timed(site, build) for build in timed])

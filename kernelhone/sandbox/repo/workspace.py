@@ -1,6 +1,7 @@
 """A run's pinned base, and the folders in which each process gets a workspace of its own."""
 
 import contextlib
+import difflib
 import functools
 import os
 import shutil
@@ -14,6 +15,8 @@ from kernelhone.sandbox.repo.snapshot import snapshot
 
 # In seconds since 1970: the years 2001 to 2017.
 _EDIT_TIMES = range(1_000_000_000, 1_500_000_000)
+# The stretches travel in an environment variable, whose size is limited.
+_MAX_STRETCHES = 20
 
 
 class Workspaces:
@@ -40,6 +43,11 @@ class Workspaces:
         paths = (Path(parent, name) for parent, folders, files in os.walk(self.base) for name in folders + files)
         return [path.relative_to(self.base) for path in paths if path.is_symlink()]
 
+    def moved_lines(self, sources: Sources) -> dict[str, list[tuple[int, int, int]]]:
+        """For each Python file, the unchanged stretches that start elsewhere: old line, new line and length."""
+        before = self.read([file for file in sources if file.endswith(".py")])
+        return {file: _moved(content, sources[file]) for file, content in before.items()}
+
     def lay_over(self, folder: Path, sources: Sources) -> None:
         """Writes edited files into a workspace's folder, each under the name that the base's links lead to."""
         for file, content in sources.items():
@@ -50,6 +58,13 @@ class Workspaces:
             # Cached bytecode is known by its source's path, size and time, and two edits may share the first two.
             edited = _EDIT_TIMES[zlib.crc32(content) % len(_EDIT_TIMES)]
             os.utime(folder / real, (edited, edited))
+
+
+@functools.lru_cache(maxsize=64)
+def _moved(old: bytes, new: bytes) -> list[tuple[int, int, int]]:
+    blocks = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines()).get_matching_blocks()
+    moved = [(block.a + 1, block.b + 1, block.size) for block in blocks if block.a != block.b and block.size]
+    return sorted(moved, key=lambda stretch: -stretch[2])[:_MAX_STRETCHES]
 
 
 def _inside(folder: Path, file: str) -> Path:

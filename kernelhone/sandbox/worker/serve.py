@@ -103,7 +103,7 @@ def _open(setup: dict[str, Any], exchange: int) -> Any:
     from .replay import launches, race_check
     from .runtime import guarded_memory, side_effects
     from .service import Service
-    from .triton_compat import compiler, interpreter, patching
+    from .triton_compat import compile_cache, compiler, interpreter, patching
 
     if job.JOB["interpreted"]:
         # Without a GPU tensors are tiny, and waking a second thread costs more than any operation on them.
@@ -113,7 +113,7 @@ def _open(setup: dict[str, Any], exchange: int) -> Any:
     elif patching.interpreting():
         interpreter.imitate_tensor_cores()
         interpreter.watch_accesses(race_check.note)
-    compiler.read_through_cache()
+    compile_cache.install()
     launches.install()
     guarded_memory.install()
     side_effects.remember()

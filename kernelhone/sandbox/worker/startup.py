@@ -97,9 +97,9 @@ def _install(mode: str) -> None:
     if complaint := versions.complaint():
         job.report("unsupported", {"why": complaint})
         os._exit(1)
-    from .triton_compat import compiler, interpreter, patching
+    from .triton_compat import compile_cache, interpreter, patching
 
-    compiler.read_through_cache()
+    compile_cache.install()
     if patching.interpreting():
         interpreter.bridge_interpreter()
     if mode == "plain":

@@ -19,7 +19,7 @@ def test_guard_admits_what_is_needed_and_nothing_that_loses(shapes):
         admitted = eval(str(guard) or "True", dict(shape.terms))
         assert admitted == guard.admits(shape.terms)
         assert not admitted if shape.loses else admitted or not shape.needed
-    assert all(low != high for low, high in guard.bounds.values())
+    assert all(low != high or low <= 512 for low, high in guard.bounds.values())
 
 
 def timed_shape(rows, cols, loses=False, needed=False):
@@ -44,6 +44,14 @@ def test_change_that_never_loses_needs_no_guard():
 
 def test_one_exact_shape_is_no_guard():
     assert narrow([timed_shape(8, 8, needed=True), timed_shape(8, 4, True), timed_shape(8, 16, True)]) is None
+
+
+def test_one_small_width_is_a_guard_if_other_sizes_may_vary():
+    def guard_around(width):
+        gaining = [timed_shape(4096, width, needed=True), timed_shape(1024, width)]
+        return narrow([*gaining, timed_shape(4096, width // 2, True), timed_shape(4096, width * 2, True)])
+
+    assert (str(guard_around(128)), guard_around(2048)) == ("cols == 128", None)
 
 
 def test_two_names_for_one_size_cannot_pin_it_between_them():

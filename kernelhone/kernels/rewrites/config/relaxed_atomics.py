@@ -13,6 +13,7 @@ _COMMUTING = {f"atomic_{name}" for name in ("add", "max", "min", "and", "or", "x
 
 class RelaxedAtomics(Rewrite):
     name, suffix = NAME, "relaxed"
+    never_loses = True
 
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)

@@ -125,7 +125,7 @@ def _describe(launch: launch_hook.PendingLaunch) -> dict[str, Any]:
         "scalars": {name: int(value) for name, value in arguments.items() if isinstance(value, int)},
         "tensors": {name: describe(value) for name, value in arguments.items() if isinstance(value, torch.Tensor)},
         "inputs": _inputs(arguments),
-        "beside": _caller_locals(kernel) if _noted and _noted.dry else {},
+        "beside": _caller_locals(kernel) if _noted and _noted.dry and not _noted.is_brief else {},
         "constants": {
             name: value
             for name, value in (launch.module_constants() | arguments).items()

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import importlib
 import inspect
-import os
 import re
 import subprocess
 import tempfile
@@ -23,7 +21,6 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, mangle_type
 
 from .offline_target import OFFLINE_DEVICE
-from .patching import wrap
 
 COMPILE_ERRORS = (CompilationError, OutOfResources, PTXASError)
 OFFLINE_TARGET = GPUTarget(OFFLINE_DEVICE.backend, OFFLINE_DEVICE.architecture, OFFLINE_DEVICE.warp_size)
@@ -122,19 +119,6 @@ def current_target() -> Any:
 
 def fix_target(target: Any) -> None:
     triton.runtime.driver.active.get_current_target = lambda: target
-
-
-def read_through_cache() -> None:
-    """Lets an isolated process, which writes to a compile cache of its own, read what the shared cache has."""
-    if not (shared := os.environ.get("_KERNELHONE_SHARED_CACHE")):
-        return
-
-    @wrap(importlib.import_module("triton.runtime.cache").FileCacheManager, "__init__")
-    def _(open_entry: Callable[..., None], entry: Any, key: str, *args: Any, **kwargs: Any) -> None:
-        open_entry(entry, key, *args, **kwargs)
-        for file in glob.glob(os.path.join(glob.escape(shared), key, "*")):
-            with contextlib.suppress(OSError):
-                os.symlink(file, os.path.join(entry.cache_dir, os.path.basename(file)))
 
 
 class OfflineDriver:

@@ -84,8 +84,11 @@ def test_guard_leaves_out_the_shapes_on_which_other_warps_lose(harness):
 
 
 def test_change_that_loses_on_both_sides_of_one_exact_shape_is_not_proposed(harness):
+    (own,) = harness.site("centre").captures[0].launches
+
     def time_us(launch):
-        return 100 + 20 * doublings_from(launch.compiled.num_warps, 1 if launch.scalars["n"] == 48 else 4)
+        is_own = (launch.scalars["n"], launch.grid) == (48, own.grid)
+        return 100 + 20 * doublings_from(launch.compiled.num_warps, 1 if is_own else 4)
 
     assert "no guard can tell" in BuiltinProposer(print).propose(context_for(harness, time_us)).why
 
