@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelhone.evidence import Profile
-from kernelhone.kernels.source.codebase import Codebase, reachable
+from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.imports import reachable
 from kernelhone.ledger import Sources
 
 

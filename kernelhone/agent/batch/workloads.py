@@ -13,7 +13,8 @@ from typing import Literal
 
 from kernelhone.batches import ListedKernel
 from kernelhone.errors import InputError
-from kernelhone.kernels.source.codebase import Codebase, reachable
+from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.imports import reachable
 from kernelhone.kernels.source.inventory import python_files
 from kernelhone.kernels.source.module import MODULE, SourceFile, calls, loads
 from kernelhone.limits import MAX_SOURCE_BYTES

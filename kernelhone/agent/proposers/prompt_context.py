@@ -96,7 +96,7 @@ def source(context: ProposalContext) -> list[Message]:
         *(launch.caller.file for launch in launches if launch.caller),
     }
     names: dict[str, set[str]] = defaultdict(set)
-    for symbol in code.reach(site.symbols):
+    for symbol in code.reach_short_of_decorators(site.symbols):
         names[symbol.file].add(symbol.name)
     return [
         Message(
@@ -115,7 +115,7 @@ def _shared(context: ProposalContext) -> list[Symbol]:
     reached = code.reach(site.symbols)
     return [
         symbol
-        for symbol in sorted(reached - {site.root}, key=str)
+        for symbol in sorted(code.reach_short_of_decorators(site.symbols) - {site.root}, key=str)
         if symbol.name not in code[symbol.file].imports
         and not symbol.name.startswith(f"{site.root.name}.")
         and not any(

@@ -119,7 +119,7 @@ class SiteFinder:
             savings[found[-1].symbol] += fusion.saved_bytes
             for position, option in enumerate(found):
                 around[option.symbol] |= {outer.symbol for outer in found[:position]}
-        edited = [root for root in around if self._code.reach([root]) & self._edited]
+        edited = [root for root in around if self._edited and self._code.reach([root]) & self._edited]
         wanted = [root for root in around if root in self._edited]
         wanted += [
             root

@@ -2,35 +2,19 @@
 
 import ast
 import functools
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-from kernelhone import limits
 from kernelhone.evidence import Symbol
+from kernelhone.kernels.source.imports import Modules, reachable
 from kernelhone.kernels.source.module import (
     Function,
-    OversizedFile,
-    SourceFile,
-    all_statements,
     is_kernel,
-    parse,
     stores,
 )
 from kernelhone.ledger import Sources, digests_of
-
-_Item = TypeVar("_Item")
-
-
-def reachable(roots: Iterable[_Item], next_to: Callable[[_Item], set[_Item]]) -> set[_Item]:
-    """The roots, and all that any number of steps by `next_to` lead to."""
-    reached = set(pending := list(roots))
-    while pending:
-        pending += (fresh := next_to(pending.pop()) - reached)
-        reached |= fresh
-    return reached
 
 
 class _Mentions(NamedTuple):
@@ -41,144 +25,10 @@ class _Mentions(NamedTuple):
     imports: list[ast.ImportFrom]
 
 
-class Codebase:
-    """The files of the base snapshot, with the edited `sources` laid over them."""
-
+class Codebase(Modules):
     def __init__(self, base: Path, sources: Sources | None = None) -> None:
-        self.base = base
-        self._sources = sources or {}
-        self._parsed: dict[str, SourceFile] = {}
-        self._kernels: dict[tuple[str, str], Symbol | None] = {}
+        super().__init__(base, sources)
         self._uses: dict[Symbol, set[Symbol]] = {}
-
-    def content(self, file: str) -> bytes:
-        if file in self._sources:
-            return self._sources[file]
-        return (self.base / file).read_bytes() if (self.base / file).is_file() else b""
-
-    def _size_bytes(self, file: str) -> int:
-        if file in self._sources:
-            return len(self._sources[file])
-        return (self.base / file).stat().st_size if (self.base / file).is_file() else 0
-
-    def holds(self, file: str) -> bool:
-        """Whether the path is, or could become, a file of the base, and passes through no link."""
-        path = self.base.resolve() / file
-        on_the_way = [parent for parent in path.parents if parent.is_relative_to(self.base.resolve())]
-        return path.resolve() == path and bool(on_the_way) and not (path.is_dir() or any(map(Path.is_file, on_the_way)))
-
-    def __getitem__(self, file: str) -> SourceFile:
-        """The parsed file. One that does not parse, or is past a limit, has no symbols."""
-        if file not in self._parsed:
-            try:
-                limits.check_size(self._size_bytes(file), limits.MAX_SOURCE_BYTES)
-                self._parsed[file] = parse(self.content(file))
-            except limits.LimitError as error:
-                self._parsed[file] = OversizedFile(file, error)
-            except (SyntaxError, ValueError):
-                self._parsed[file] = parse(b"")
-        return self._parsed[file]
-
-    @functools.cached_property
-    def files(self) -> set[str]:
-        paths = (Path(folder, name) for folder, _, names in os.walk(self.base) for name in names)
-        found = [path.relative_to(self.base).as_posix() for path in paths if not path.is_symlink()]
-        return {file for file in [*found, *self._sources] if file.endswith(".py")}
-
-    @functools.cached_property
-    def _contents(self) -> Sources:
-        return {file: self.content(file) for file in self.files if self._size_bytes(file) <= limits.MAX_SOURCE_BYTES}
-
-    @functools.cached_property
-    def _with_star_imports(self) -> set[str]:
-        return {file for file, content in self._contents.items() if re.search(rb"import\s*\*", content)}
-
-    @functools.cached_property
-    def _modules(self) -> dict[str, list[str]]:
-        """The files by every dotted name that could import them, since any folder may be on the path."""
-        modules: dict[str, list[str]] = {}
-        for file in sorted(self.files, key=len):
-            parts = PurePosixPath(file.removesuffix(".py").removesuffix("/__init__")).parts
-            for start in range(len(parts)):
-                modules.setdefault(".".join(parts[start:]), []).append(file)
-        return modules
-
-    def _module_file(self, importer: str, level: int, module: str) -> str | None:
-        folders = PurePosixPath(importer).parts[:-1]
-        nearby = "/".join([*folders[: len(folders) - max(0, level - 1)], *filter(None, module.split("."))])
-        sibling = next(
-            (file for file in (f"{nearby}.py", f"{nearby}/__init__.py".lstrip("/")) if file in self.files), None
-        )
-        if level or (sibling and "/".join([*folders, "__init__.py"]) not in self.files):
-            return sibling
-        for file in self._modules.get(module, []):
-            above = file.removesuffix(".py").removesuffix("/__init__")[: -len(module)]
-            if not above or f"{above}__init__.py" not in self.files:
-                return file
-        return None
-
-    def imported(self, file: str) -> set[str]:
-        """The repository's files that this file imports, at its top or anywhere else."""
-        modules: list[tuple[int, str]] = []
-        try:
-            tree = limits.parse_statements(self.content(file))
-        except (SyntaxError, ValueError):
-            return set()
-        for node in all_statements(tree):
-            if isinstance(node, ast.Import):
-                modules += [(0, alias.name) for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                modules += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
-        dotted = [(level, module.split(".")) for level, module in modules]
-        # A relative import also runs its own package, whose dotted name is empty.
-        steps = {
-            (level, ".".join(parts[:end]))
-            for level, parts in dotted
-            for end in range(0 if level else 1, len(parts) + 1)
-        }
-        return {found for level, module in steps if (found := self._module_file(file, level, module))}
-
-    def _resolve(self, file: str, path: list[str], seen: frozenset[tuple[str, str]] = frozenset()) -> set[Symbol]:
-        """The symbols that a dotted name passes through, following imports."""
-        source, (name, *rest) = self[file], path
-        if (file, name) in seen:
-            return set()
-        seen |= {(file, name)}
-        found = set()
-        if name in source.symbols:
-            found = {Symbol(file=file, name=member) for member in [name, *source.members(name)]}
-        targets = [
-            (level, module, [attribute, *rest] if attribute else rest)
-            for level, module, attribute in source.imports.get(name, [])
-        ]
-        if name not in source.symbols:
-            targets += [(level, module, path) for level, module, _ in source.imports.get("*", [])]
-        for level, module, inside in targets:
-            for depth in range(len(inside)):
-                if target := self._module_file(file, level, ".".join(filter(None, [module, *inside[:depth]]))):
-                    found |= self._resolve(target, inside[depth:], seen)
-        return found
-
-    def kernel_named(self, file: str, dotted: str) -> Symbol | None:
-        """The Triton function that the name stands for in that file."""
-        if (file, dotted) not in self._kernels:
-            found = self._resolve(file, dotted.split("."))
-            kernels = (symbol for symbol in found if is_kernel(self[symbol.file].definition(symbol.name)))
-            self._kernels[file, dotted] = min(kernels, key=str, default=None)
-        return self._kernels[file, dotted]
-
-    def meaning(self, file: str, name: str) -> set[str]:
-        """The definitions, or the modules and their members, that the name may stand for in that file."""
-        found = set()
-        for symbol in self._resolve(file, [name]):
-            imports = self[symbol.file].imports.get(symbol.name, [])
-            if len(imports) < len(self[symbol.file].symbols[symbol.name]):
-                found.add(str(symbol))
-            for level, module, attribute in imports:
-                source = self._module_file(symbol.file, level, module)
-                if not (source and attribute and self._resolve(source, [attribute])):
-                    found.add(".".join(filter(None, [source or (symbol.file if level else ""), module, attribute])))
-        return found
 
     def uses(self, symbol: Symbol) -> set[Symbol]:
         if symbol not in self._uses:
@@ -200,44 +50,45 @@ class Codebase:
 
     def reach(self, roots: Iterable[Symbol]) -> set[Symbol]:
         """The roots, their methods, and all that they use."""
-        members = (
-            Symbol(file=root.file, name=name)
-            for root in roots
-            for name in [root.name, *self[root.file].members(root.name)]
-        )
-        return reachable(members, self.uses)
+        return reachable(self._with_members(roots), self.uses)
+
+    def _with_members(self, roots: Iterable[Symbol]) -> Iterator[Symbol]:
+        for root in roots:
+            yield from (Symbol(file=root.file, name=name) for name in [root.name, *self[root.file].members(root.name)])
+
+    def reach_short_of_decorators(self, roots: Iterable[Symbol]) -> set[Symbol]:
+        """As `reach`, but it ends at the decorators of host code, behind which half a framework may lie."""
+        decorators: set[Symbol] = set()
+
+        def next_to(symbol: Symbol) -> set[Symbol]:
+            node = self[symbol.file].definition(symbol.name)
+            if not node or is_kernel(node):
+                return self.uses(symbol)
+            paths = {tuple(path) for decorator in node.decorator_list for path in _dotted_names(decorator)}
+            decorators.update(own := set(self._used_in(symbol, _Mentions(paths, set(), []))))
+            return self.uses(symbol) - own
+
+        return reachable(self._with_members(roots), next_to) | decorators
 
     def compiled_into(self, launched: Iterable[Symbol]) -> set[Symbol]:
         """The symbols that hold the launched kernels, and all that those use."""
         kernels = ((kernel.file, self[kernel.file].kernel(kernel.name)) for kernel in launched)
         return self.reach(Symbol(file=file, name=self[file].symbol_at(node.lineno)) for file, node in kernels if node)
 
-    def _may_import(self, file: str, name: str) -> set[str]:
-        """The files whose text lets them get that name of that file. Parsing a large repository takes minutes."""
-        if not name.isidentifier():
-            return {file}
-
-        def holding(word: bytes, then: bytes = b"") -> set[str]:
-            pattern = re.compile(rb"\b%b%b\b" % (re.escape(word), then))
-            return {other for other, content in self._contents.items() if word in content and pattern.search(content)}
-
-        mentioning, renaming = holding(name.encode()), holding(_module_word(file), rb"\s+as")
-        reached, exporters, wanted = {file}, [file], Symbol(file=file, name=name)
-        for exporter in exporters:
-            # The modules of a package import it as `.`.
-            inside, module = exporter.removesuffix("__init__.py"), _module_word(exporter)
-            for other in (mentioning | renaming | self._with_star_imports) - reached:
-                if module in self._contents[other] or other.startswith(inside):
-                    reached.add(other)
-                    if other in renaming or wanted in self._resolve(other, [name]):
-                        exporters.append(other)
-        return mentioning & reached
+    def _may_name(self, file: str, symbol: Symbol) -> Iterator[Symbol]:
+        """The file's symbols that hold a part of that one's name, or a name under which the file imports it."""
+        source, words = self[file], set(symbol.name.split("."))
+        words |= {alias for alias, targets in source.imports.items() if any(name in words for *_, name in targets)}
+        for name, nodes in source.symbols.items():
+            for mentions in map(_mentions, nodes):
+                imported = (alias.name for statement in mentions.imports for alias in statement.names)
+                if not words.isdisjoint(itertools.chain(*mentions.paths, imported)):
+                    yield Symbol(file=file, name=name)
 
     def users(self, symbol: Symbol) -> set[Symbol]:
         """The symbols that use this one directly."""
         mentioning = self._may_import(symbol.file, symbol.name.partition(".")[0])
-        symbols = (Symbol(file=file, name=name) for file in mentioning for name in self[file].symbols)
-        found = {user for user in symbols if symbol in self.uses(user)}
+        found = {user for file in mentioning for user in self._may_name(file, symbol) if symbol in self.uses(user)}
         owner, _, method = symbol.name.rpartition(".")
         if not owner or method.startswith("__"):
             return found
@@ -250,11 +101,6 @@ class Codebase:
         kernels = [symbol for symbol in reached if any(map(is_kernel, self[symbol.file].symbols.get(symbol.name, [])))]
         files = {symbol.file for symbol in reached.union(*map(self.users, kernels))} | set(edited)
         return digests_of({file: self.content(file) for file in sorted(files)})
-
-
-def _module_word(file: str) -> bytes:
-    """The last part of the dotted name that imports the file."""
-    return os.fsencode(PurePosixPath(file.removesuffix("__init__.py")).stem)
 
 
 @functools.lru_cache(maxsize=4096)

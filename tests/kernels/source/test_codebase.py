@@ -57,3 +57,22 @@ def test_users_are_found_through_every_kind_of_import_and_other_files_are_not_pa
         code.users(Symbol(file="pkg/ops.py", name=name)) for name in code["pkg/ops.py"].symbols if name != "run"
     )
     assert not {"own.py", "longer.py"} & code._parsed.keys()
+
+
+def test_files_behind_a_star_are_parsed_only_if_they_may_define_the_name(tmp_path):
+    model = "def rotate(x):\n    return x\ndef {0}(x):\n    return rotate(x)\n"
+    files = {f"zoo/{name}.py": model.format(name) for name in ("cat", "dog", "emu")}
+    files |= {"zoo/__init__.py": "from .cat import *\nfrom .dog import *\nfrom .emu import *\n"}
+    write(tmp_path, files | {"main.py": "import zoo\ndef run():\n    return zoo.cat_food, zoo.dog(1)\n"})
+    code = Codebase(tmp_path)
+    assert names(code.reach([Symbol(file="main.py", name="run")])) == {"run", "zoo", "dog", "rotate"}
+    assert names(code.users(Symbol(file="zoo/dog.py", name="rotate"))) == {"dog"}
+    assert not {"zoo/cat.py", "zoo/emu.py"} & code._parsed.keys()
+
+
+def test_what_lies_behind_a_decorator_of_host_code_can_be_left_out(tmp_path):
+    helpers = "def log():\n    pass\ndef traced(f):\n    log()\ndef configs():\n    return SIZES\nSIZES = []\n"
+    kernel = "@triton.autotune(configs())\n@triton.jit\ndef kernel():\n    pass\n"
+    write(tmp_path, {"ops.py": f"import triton\n{helpers}{kernel}@traced\ndef run():\n    kernel[1]()\n"})
+    code, roots = Codebase(tmp_path), [Symbol(file="ops.py", name="run")]
+    assert names(code.reach(roots) - code.reach_short_of_decorators(roots)) == {"log"}

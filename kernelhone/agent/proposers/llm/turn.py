@@ -83,7 +83,8 @@ class Turn:
                 )
                 self.conversation.closed = self._ending_after(candidate) or self.conversation.closed
             case _:
-                self.log(f"  conversation {self.conversation.line}: {str(arguments).splitlines()[0][:100]}")
+                site, asked = self.conversation.site.rpartition(":")[2], str(arguments).splitlines()[0][:100]
+                self.log(f"  {site}, conversation {self.conversation.line}: {asked}")
                 self.conversation.asks += 1
                 self._tell(call, self.bench.answer(arguments))
         return None
