@@ -175,3 +175,17 @@ def test_torch_compile_is_one_line_for_each_function(tmp_path):
     assert with_decorators(Codebase(tmp_path), sites) == {
         "layers.py": expected.replace("def gate", "@torch.compile\ndef gate").encode()
     }
+
+
+@pytest.mark.no_gpu
+def test_model_can_search_an_installed_package_and_is_told_when_its_kernel_never_ran(tmp_path, server):
+    write(tmp_path / "site-packages", {"layers/__init__.py": f"# Generated, so do not edit.\n\n\n{LAYERS}"})
+    repo = make_repo(tmp_path / "app", {"main.py": MAIN})
+    guarded = FUSED.replace("if is_plain and", "if a.is_cuda and is_plain and")
+    edit = ("edit", {"edits": [{"file": "layers/__init__.py", "new": guarded}]})
+    server.script += [Calls(("search", {"search": "^def gate"}), HYPOTHESIS, edit), Calls(("stop", {"stop": "enough"}))]
+    words = ["--package", "layers", "--site", "gate", "--", f"PYTHONPATH={tmp_path / 'site-packages'}", *COMMAND[2:]]
+    kernelhone(repo, "optimize", "--model", "m", *words, KERNELHONE_DRAFTS="1")
+    told = str(server.requests[-1])
+    assert "Generated, so do not edit" in told and "layers/__init__.py:17: def gate" in told
+    assert "never run `gate_kernel`" in told

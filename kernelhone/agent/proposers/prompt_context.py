@@ -2,6 +2,8 @@
 
 import ast
 import contextlib
+import itertools
+import re
 from collections import defaultdict
 from typing import Any, get_args
 
@@ -24,6 +26,7 @@ from kernelhone.skills.loader import FIRST, Skill
 _MAX_CALLS = 3
 _PROTOCOL_POSITION = 2
 _MAX_CALLERS, _LINES_AROUND_A_CALL = 4, 4
+_GENERATED = re.compile(r"generated|do not edit", re.IGNORECASE)
 _MAX_OPERATIONS = 15
 
 
@@ -72,8 +75,11 @@ def _excerpt(code: Codebase, file: str, names: set[str]) -> str:
     """The file's text with only those symbols, and `# ...` in place of the rest."""
     lines = decode(code.content(file), file).split("\n")
     shown = {number for name in names for node in code[file].symbols.get(name, []) for number in span(node)}
-    # A method is shown under the first line of its class.
-    shown |= {node.lineno for name in names if "." in name and (node := code[file].definition(name.partition(".")[0]))}
+    # A method is shown under the head of its class.
+    classes = (code[file].definition(name.partition(".")[0]) for name in names if "." in name)
+    shown |= {number for node in classes if node for number in range(span(node).start, node.lineno + 1)}
+    heading = list(itertools.takewhile(lambda line: line.startswith("#"), lines))
+    shown |= {number for number, line in enumerate(heading, 1) if _GENERATED.search(line)}
     text: list[str] = []
     for number, line in enumerate(lines, 1):
         is_comment_on_shown = line.startswith("#") and number + 1 in shown

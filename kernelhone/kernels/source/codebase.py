@@ -87,6 +87,8 @@ class Codebase(Modules):
 
     def users(self, symbol: Symbol) -> set[Symbol]:
         """The symbols that use this one directly."""
+        if symbol.name not in self[symbol.file].symbols:
+            return set()
         mentioning = self._may_import(symbol.file, symbol.name.partition(".")[0])
         found = {user for file in mentioning for user in self._may_name(file, symbol) if symbol in self.uses(user)}
         owner, _, method = symbol.name.rpartition(".")

@@ -210,8 +210,11 @@ class Modules:
             pattern = re.compile(rb"\b%b%b\b" % (re.escape(word), then))
             return {other for other in self.files if word in (text := self._text(other)) and pattern.search(text)}
 
-        mentioning, renaming = holding(name.encode()), holding(_module_word(file), rb"\s+as")
+        mentioning = holding(name.encode())
         mentioning -= {other for other in mentioning - {file} if _means_only_its_own(self._text(other), name)}
+        if mentioning <= {file}:
+            return mentioning
+        renaming = holding(_module_word(file), rb"\s+as")
         reached, exporters, wanted = {file}, [file], Symbol(file=file, name=name)
         for exporter in exporters:
             # The modules of a package import it as `.`.

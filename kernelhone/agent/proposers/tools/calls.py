@@ -34,6 +34,7 @@ class FileCall(Model):
 
     file: str
     from_line: int = Field(1, ge=1)
+    to_line: int | None = Field(None, ge=1)
 
     def __str__(self) -> str:
         return f"the file {self.file!r}"

@@ -11,6 +11,7 @@ from kernelhone.errors import DraftError, SandboxError
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import ncu
 from kernelhone.evals.judge.checks.checker import Checker
+from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe
 from kernelhone.kernels.ir.resources import describe
 from kernelhone.kernels.measure.input_generation import resized_bytes
@@ -31,6 +32,8 @@ class Tried:
 
     fault: str = ""
     rounding_error: float = 0
+    # The changed kernels that none of the calls ran.
+    unlaunched: list[str] = field(default_factory=list)
     times_us: list[tuple[Capture, float, float]] = field(default_factory=list)
     # These two are of the heaviest capture.
     launches: list[str] = field(default_factory=list)
@@ -82,7 +85,7 @@ class Measuring:
         for probe in [*self._own_calls, self._own_calls[0].changed(values="fresh")]:
             if failure := checker.check(site, probe, version.runner.run):
                 return Tried(fault=f"it is wrong: {failure}")
-        tried = Tried(rounding_error=checker.rounding_error)
+        tried = Tried(rounding_error=checker.rounding_error, unlaunched=self._unlaunched(checker))
         if self._device.can_time:
             for capture, probe in zip(site.captures, self._own_calls, strict=True):
                 times_us = self._times_us(probe)
@@ -92,6 +95,9 @@ class Measuring:
         tried.launches = list(dict.fromkeys(map(describe_launch, launches)))
         return tried
 
+    def _unlaunched(self, checker: Checker) -> list[str]:
+        return [symbol.name for symbol in scope.unlaunched(self.case, checker.launched)] if self.case.edited else []
+
     def generated_code(self, call: CodeCall) -> str:
         jobs: list[tuple[Call, str | None]] = [(self._call(probe), None) for probe in reversed(self._own_calls)]
         results = self._version.compiler.compile(jobs, describe=True, sass=call.stage == "sass")
@@ -100,7 +106,9 @@ class Measuring:
         }
         if not (artifact := found.get(call.code)):
             faults = "".join(f" ({result.fault.message})" for result in results[-1:] if result.fault)
-            raise DraftError(f"the kernels that compiled are: {', '.join(found) or 'none'}{faults}")
+            raise DraftError(
+                f"with the interpreter off, the captured calls launch: {', '.join(found) or 'no kernel'}{faults}"
+            )
         text = artifact.assembly if call.stage == "ptx" else getattr(artifact, call.stage)
         lines = [" ".join(_NOISE.sub("", line).split()) for line in text.splitlines()]
         return page(list(filter(None, lines)), call.from_line)
@@ -123,8 +131,10 @@ class Measuring:
             return f"The original is not well defined there, so the judge does not count it: {why_not}."
         lines = ["The original is well defined there."]
         if self.case.edited:
-            failure = Checker(self.case).check(self._site, probe, self._version.runner.run)
+            failure = (checker := Checker(self.case)).check(self._site, probe, self._version.runner.run)
             lines.append(f"Your draft is wrong: {failure.fault}." if failure else "Your draft agrees.")
+            if not failure and (idle := self._unlaunched(checker)):
+                lines.append(f"This call does not run {', '.join(f'`{name}`' for name in idle)}.")
             if failure and failure.cost_a_worker:
                 return "\n".join(lines)
         (compilation,) = self._version.compiler.compile([(self._call(probe), None)], describe=True)

@@ -1,7 +1,10 @@
 """The tools that only read: skills, and the repository's files."""
 
 import functools
+import itertools
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from kernelhone.agent.proposers.edits_to_proposal import path_in_repo
@@ -40,39 +43,48 @@ def read_file(code: Codebase, repo: Path, call: FileCall) -> str:
         raise DraftError("hidden files, keys and files that git ignores are never shown")
     if not (content := code.content(file)) or b"\0" in content:
         raise DraftError("the repository has no such text file")
-    return page(redacted_lines("\n".join(content.decode(errors="replace").splitlines())), call.from_line)
+    return page(redacted_lines("\n".join(content.decode(errors="replace").splitlines())), call.from_line, call.to_line)
 
 
-def search(repo: Path, call: SearchCall) -> str:
-    """Searches the checkout. A match in a private file or beside a key is left out, as it could reveal the key."""
+def _matches(root: Path, call: SearchCall, where: str) -> Iterator[tuple[str, str, str]]:
+    """Yields each match's file, line and text. One in a private file or beside a key could reveal the key."""
     import git
 
-    options = ["-I", "-n", "-z", "-E", "--untracked", "--no-color", "--no-column", "-e", call.search]
-    with git.Repo(repo) as found:
-        status, output, errors = found.git.grep(
-            [*options, "--", f":(literal){call.under}"],
-            with_exceptions=False,
-            with_extended_output=True,
-            stdout_as_string=False,
-            kill_after_timeout=_SEARCH_S,
-        )
+    options = ["-I", "-n", "-z", "-E", where, "--no-color", "--no-column", "-e", call.search]
+    status, output, errors = git.Git(root).grep(
+        [*options, "--", f":(literal){call.under}"],
+        with_exceptions=False,
+        with_extended_output=True,
+        stdout_as_string=False,
+        kill_after_timeout=_SEARCH_S,
+    )
     if status not in (0, 1):
         raise DraftError(f"the search failed: {errors.strip()[:_MAX_LINE]}")
 
     @functools.cache
     def lines_to_show(file: str) -> set[str]:
         return (
-            set() if _is_private(repo, file) else {*redacted_lines((repo / file).read_bytes().decode(errors="replace"))}
+            set() if _is_private(root, file) else {*redacted_lines((root / file).read_bytes().decode(errors="replace"))}
         )
 
-    shown: list[str] = []
     for file, line, text in re.findall(r"([^\0\n]+)\0(\d+)\0(.*)", output.decode(errors="replace")):
-        if len(shown) <= _MAX_MATCHES and text in lines_to_show(file):
-            shown.append(f"{file}:{line}: {text.strip()[:_MAX_LINE]}")
+        if text in lines_to_show(file):
+            yield file, line, text
+
+
+def search(repo: Path, call: SearchCall, pinned: Path | None = None) -> str:
+    """Searches the checkout, and the installed packages that were copied into the run's `pinned` source."""
+    found = _matches(repo, call, "--untracked")
+    if pinned and (packages := {*os.listdir(pinned)} - {*os.listdir(repo)}):
+        copied = (match for match in _matches(pinned, call, "--no-index") if match[0].partition("/")[0] in packages)
+        found = itertools.chain(found, copied)
+    shown = [
+        f"{file}:{line}: {text.strip()[:_MAX_LINE]}" for file, line, text in itertools.islice(found, _MAX_MATCHES + 1)
+    ]
     more = "\nThere are more. Narrow the search." if shown[_MAX_MATCHES:] else ""
     return "````\n" + "\n".join(shown[:_MAX_MATCHES]) + f"\n````{more}" if shown else "No line matches."
 
 
-def page(lines: list[str], first: int) -> str:
-    shown = [line[:_MAX_LINE] for line in lines[first - 1 : first - 1 + PAGE_LINES]]
+def page(lines: list[str], first: int, last: int | None = None) -> str:
+    shown = [line[:_MAX_LINE] for line in lines[first - 1 : last][:PAGE_LINES]]
     return f"Lines {first} to {first + len(shown) - 1} of {len(lines)}:\n````\n" + "\n".join(shown) + "\n````"

@@ -48,7 +48,7 @@ class Workbench:
             case calls.FileCall():
                 return reading.read_file(self._code(self._view().sources), repo, call)
             case calls.SearchCall():
-                return reading.search(repo, call)
+                return reading.search(repo, call, self.context.site_view.code.base)
             case calls.CodeCall():
                 return self._measuring(self._view()).generated_code(call)
             case calls.ProbeCall():
@@ -57,11 +57,11 @@ class Workbench:
                 return self._measuring(self._view()).counters(call)
             case calls.NoteCall():
                 work.notes = call.note
-                return "It is kept."
+                return "Your notes are saved."
             case calls.HypothesisCall():
                 work.draft.title, work.draft.record = call.title, self._record(call.record)
                 work.stalled_tries, work.least_us = 0, None
-                return "It is kept."
+                return "The hypothesis is recorded. Go on to `edit`."
             case calls.EditCall():
                 self._require_a_live_hypothesis()
                 return self._try(with_edits(self.context, self._view(call.restart), call.edits))

@@ -108,6 +108,16 @@ def _repeat_probe(case: GateInput, text: str) -> GateResult:
     return GateResult(verdict="inconclusive", gate="correctness", reason="it passes that probe, and no other was run")
 
 
+def _uncompiled(checker: Checker) -> list[str]:
+    """Notes the new kernels that only the interpreter ran, as when a guard tests for it."""
+    case = checker.case
+    if case.profile.device.can_time or any(site.kernels for site in case.sites):
+        return []
+    calls = (case.candidate_version.launches(site, case.profile.device).values() for site in case.sites)
+    compiled = {launch.kernel for of_site in calls for launches in of_site for launch in launches}
+    return [f"whether `{kernel.name}` compiles for a GPU" for kernel in sorted(checker.launched - compiled, key=str)]
+
+
 def _coverage_gap(checker: Checker, additions: Additions) -> str:
     """Names a part of the candidate that the probes did not run, if there is one. It also records what they ran."""
     case, candidate = checker.case, checker.case.candidate
@@ -115,6 +125,7 @@ def _coverage_gap(checker: Checker, additions: Additions) -> str:
     candidate.source_sha256 = {file: loaded[file] for file in candidate.files if file in loaded}
     unreached, notes = branch_coverage.unreached(checker, additions)
     candidate.unchecked += [f"{additions.branches[number]}: no probe reached it" for number in notes]
+    candidate.unchecked += _uncompiled(checker)
     for file, digest in candidate.source_sha256.items():
         if digest != candidate.files[file]:
             return f"the {file} that ran is not the candidate's"

@@ -186,6 +186,9 @@ def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
     launched_by_driver = {site.root for site in case.sites if site.kind == "launch"}
     found = []
     for symbol in sorted(edited & reached - roots, key=str):
+        if symbol.name in case.after[symbol.file].imports and symbol.name not in case.before[symbol.file].symbols:
+            # No earlier code can count on a new import.
+            continue
         users = case.before.users(symbol) | case.after.users(symbol)
         definitions = (code[symbol.file].definition(symbol.name) for code in (case.before, case.after))
         if _is_kernel(case, symbol) and is_unchanged_by_default(*definitions):
@@ -196,6 +199,15 @@ def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
             users -= set(case.profile.callers) if symbol in launched_by_driver else set()
             found += [(symbol, user) for user in sorted(users - reached, key=str)]
     return found
+
+
+def unlaunched(case: GateInput, launched: set[Symbol]) -> list[Symbol]:
+    """The sites' Triton functions that the candidate changes, and that are no part of the launched kernels."""
+    others = case.after.reach(_entries(case.sites)) - case.after.compiled_into(launched)
+    edited = set(case.candidate.symbols)
+    return [
+        symbol for symbol in sorted(others, key=str) if _is_kernel(case, symbol) and case.after.reach([symbol]) & edited
+    ]
 
 
 def unchecked(case: GateInput, launched: set[Symbol]) -> str:
@@ -212,9 +224,8 @@ def unchecked(case: GateInput, launched: set[Symbol]) -> str:
             return f"the workload never reaches `{symbol.name}` in {symbol.file}"
     for symbol, user in _outside_users(case):
         return f"`{user.name}` in {user.file} also uses `{symbol.name}`, and the workload never runs it"
-    for symbol in sorted(case.after.reach(_entries(case.sites)) - case.after.compiled_into(launched), key=str):
-        if _is_kernel(case, symbol) and case.after.reach([symbol]) & edited:
-            return f"no replay launched `{symbol.name}`, which it changes"
+    for symbol in unlaunched(case, launched):
+        return f"no replay launched `{symbol.name}`, which it changes"
     for site in case.sites:
         restored = {
             Symbol(file=site.root.file, name=name) for capture in site.captures for name in capture.restored_globals

@@ -88,10 +88,14 @@ class Comparer:
         return ""
 
     def _strides_fault(self, theirs: dict[str, list[int]]) -> str:
-        """Under a layout that the workload never had, only an output that was contiguous must keep its strides."""
+        """Under a layout that the workload never had, only an output that was contiguous must keep its strides.
+
+        Any earlier layer can take a contiguous gradient.
+        """
         ours = self._first.strides
         for name in self._first.facts:
             matters = self._probe["layout"] == "captured" or (name.startswith("output") and name not in ours)
+            matters = matters and not (name.startswith("gradient") and name not in theirs)
             if matters and ours.get(name) != theirs.get(name):
                 old, new = (
                     f"strides {side[name]}" if name in side else "contiguous strides" for side in (ours, theirs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import inspect
 import os
 import types
 from collections.abc import Callable
@@ -38,7 +39,7 @@ def _ignore_moves() -> None:
     @wrap(jit.JITCallable, "__init__")
     def _(construct: Callable[..., None], kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         construct(kernel, *args, **kwargs)
-        first, path = kernel.starting_line_number, kernel.fn.__code__.co_filename
+        first, path = kernel.starting_line_number, inspect.getfile(inspect.unwrap(kernel.fn))
         # A variant's file has other lines than the workspace's.
         for old, new, count in job.JOB.get("moved_lines", {}).get(job.below(os.path.abspath(path), job.ROOTS[0]), ()):
             if new <= first and first + len(kernel.raw_src) <= new + count:
