@@ -87,6 +87,7 @@ class Coverage:
         # The largest value of each watched term, by its index in `watched`.
         self.terms: dict[int, int] = {}
         self._files = {stretch["file"] for stretch in watched}
+        self._term_lines = {stretch["start"][0] for stretch in watched if stretch["term"]}
         self._instructions: set[tuple[CodeType, int, int]] = set()
         self._spans: set[Span] = set()
 
@@ -115,7 +116,7 @@ class Coverage:
         return (file, node) if node else None
 
     def _evaluate(self, file: str | None, lines: range, names: dict[str, Any]) -> None:
-        for number, stretch in enumerate(self._watched):
+        for number, stretch in enumerate(self._watched if self._term_lines else ()):
             if stretch["term"] and stretch["file"] == file and stretch["start"][0] in lines:
                 with contextlib.suppress(Exception):
                     if type(value := eval(stretch["term"], dict(names))) is int:
@@ -128,9 +129,7 @@ class Coverage:
         return self._step
 
     def _step(self, frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line" and any(
-            stretch["term"] and stretch["start"][0] == frame.f_lineno for stretch in self._watched
-        ):
+        if event == "line" and frame.f_lineno in self._term_lines:
             line = range(frame.f_lineno, frame.f_lineno + 1)
             self._evaluate(job.relative(frame.f_code.co_filename), line, {**frame.f_globals, **frame.f_locals})
         if event in ("opcode", "line"):
@@ -164,13 +163,14 @@ class Coverage:
                 first_line, last_line, first_column, last_column = position
                 spans.add((file, (first_line, first_column), (last_line, last_column)))
 
+        by_line: dict[tuple[str, int], list[Span]] = {}
+        for span in spans:
+            by_line.setdefault((span[0], span[1][0]), []).append(span)
+
         def is_reached(stretch: dict[str, Any]) -> bool:
             low, high = tuple(stretch["start"]), tuple(stretch["end"])
-            return any(
-                low[0] <= start[0] <= high[0] if start[1] < 0 else low <= start and end <= high
-                for file, start, end in spans
-                if file == stretch["file"]
-            )
+            near = (span for line in range(low[0], high[0] + 1) for span in by_line.get((stretch["file"], line), ()))
+            return any(start[1] < 0 or (low <= start and end <= high) for _, start, end in near)
 
         return [number for number, stretch in enumerate(self._watched) if is_reached(stretch)]
 
