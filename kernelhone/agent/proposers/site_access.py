@@ -1,6 +1,6 @@
 """All that a proposer may do: read versions of the source, and compile, check and time them on a site's calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from kernelhone.agent.tune_candidate import CandidateTuner
@@ -22,8 +22,8 @@ from kernelhone.sandbox.protocol import OperationTime, Outcome
 class SourceReader:
     """Reads the versions of the source that a run has stored. It cannot write to the ledger."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, copied_packages: Collection[str] = ()) -> None:
+        self._ledger, self.copied_packages = ledger, copied_packages
 
     @property
     def repo(self) -> Path:

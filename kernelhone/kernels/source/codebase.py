@@ -85,11 +85,11 @@ class Codebase(Modules):
                 if not words.isdisjoint(itertools.chain(*mentions.paths, imported)):
                     yield Symbol(file=file, name=name)
 
-    def users(self, symbol: Symbol) -> set[Symbol]:
+    def users(self, symbol: Symbol, in_its_file: bool = False) -> set[Symbol]:
         """The symbols that use this one directly."""
         if symbol.name not in self[symbol.file].symbols:
             return set()
-        mentioning = self._may_import(symbol.file, symbol.name.partition(".")[0])
+        mentioning = {symbol.file} if in_its_file else self._may_import(symbol.file, symbol.name.partition(".")[0])
         found = {user for file in mentioning for user in self._may_name(file, symbol) if symbol in self.uses(user)}
         owner, _, method = symbol.name.rpartition(".")
         if not owner or method.startswith("__"):

@@ -148,7 +148,7 @@ class Modules:
         """Those of `_starred` that may supply the name. A package may star-import thousands of files."""
         if (file, name) not in self._suppliers:
             word = name.encode()
-            binding = re.compile(_BINDING % (word, word), re.M)
+            binding = re.compile(_BINDING % (re.escape(word), re.escape(word)), re.M)
             self._suppliers[file, name] = [
                 target
                 for target in self._starred(file)
@@ -172,8 +172,14 @@ class Modules:
             (level, module, [attribute, *rest] if attribute else rest)
             for level, module, attribute in source.imports.get(name, [])
         ]
-        for starred in self._star_sources(file, name) if name not in source.symbols else ():
-            found |= self._resolve(starred, path, seen)
+        if name not in source.symbols:
+            for starred in self._star_sources(file, name):
+                found |= self._resolve(starred, path, seen)
+            # A package's `__all__` may name its modules.
+            for package in reachable(self._starred(file), self._starred) if rest else ():
+                for depth in range(1, len(path) if package.endswith("__init__.py") else 0):
+                    if submodule := self._module_file(package, 1, ".".join(path[:depth])):
+                        found |= self._resolve(submodule, path[depth:], seen)
         for level, module, inside in targets:
             for depth in range(len(inside)):
                 if target := self._module_file(file, level, ".".join(filter(None, [module, *inside[:depth]]))):

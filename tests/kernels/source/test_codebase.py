@@ -37,6 +37,7 @@ def test_users_are_found_through_every_kind_of_import_and_other_files_are_not_pa
         "exported.py": ("from pkg import run", "run"),
         "pkg/relative.py": ("from . import run", "run"),
         "through_a_star.py": ("from stars import run", "run"),
+        "through_a_starred_module.py": ("from pkg import *", "ops.run"),
         "through_a_module.py": ("from modules import kernels", "kernels.run"),
     }
     write(tmp_path, {file: f"{line}\ndef user():\n    {call}()\n" for file, (line, call) in imports.items()})
@@ -46,6 +47,7 @@ def test_users_are_found_through_every_kind_of_import_and_other_files_are_not_pa
         "stars.py": "from pkg import *\n",
         "modules.py": "import pkg.ops as kernels\n",
         "own.py": "def run():\n    pass\ndef user():\n    run()\n",
+        "nested.py": "if __name__ == '__main__':\n    from stars import *\n    run()\n",
         "longer.py": "from pkg.ops import rerun\n",
     }
     write(tmp_path, others)

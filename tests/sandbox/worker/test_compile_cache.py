@@ -13,13 +13,19 @@ OPS = (
 
 WIDE = tl.float32
 power = tl.exp
+BIAS = tl.constexpr(5)
+
+
+@triton.jit
+def biased(x, BIAS: tl.constexpr = BIAS):
+    return x + BIAS
 
 
 @triton.jit
 def gain_kernel(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + at, mask=at < n)
-    tl.store(y_ptr + at, power(x).to(WIDE) * constants.GAIN, mask=at < n)
+    tl.store(y_ptr + at, power(biased(x)).to(WIDE) * constants.GAIN, mask=at < n)
 
 
 def gain(x):
@@ -60,6 +66,7 @@ def compiled_ir(harness, sources):
     [
         (("ops.py", "WIDE = tl.float32", "WIDE = tl.float16"), "xf16"),
         (("ops.py", "power = tl.exp", "power = tl.exp2"), "math.exp2"),
+        (("ops.py", "constexpr(5)", "constexpr(7)"), "7.000000e+00"),
         (("constants.py", "(2)", "(3)"), "3.000000e+00"),
     ],
 )

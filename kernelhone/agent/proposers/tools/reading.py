@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 from kernelhone.agent.proposers.edits_to_proposal import path_in_repo
@@ -72,11 +71,15 @@ def _matches(root: Path, call: SearchCall, where: str) -> Iterator[tuple[str, st
             yield file, line, text
 
 
-def search(repo: Path, call: SearchCall, pinned: Path | None = None) -> str:
-    """Searches the checkout, and the installed packages that were copied into the run's `pinned` source."""
+def search(repo: Path, call: SearchCall, pinned: Path | None = None, packages: Collection[str] = ()) -> str:
+    """Searches the checkout, and the installed `packages` that were copied into the run's `pinned` source."""
     found = _matches(repo, call, "--untracked")
-    if pinned and (packages := {*os.listdir(pinned)} - {*os.listdir(repo)}):
-        copied = (match for match in _matches(pinned, call, "--no-index") if match[0].partition("/")[0] in packages)
+    if pinned and packages:
+        copied = (
+            match
+            for match in _matches(pinned, call, "--no-index")
+            if match[0].partition("/")[0].removesuffix(".py") in packages
+        )
         found = itertools.chain(found, copied)
     shown = [
         f"{file}:{line}: {text.strip()[:_MAX_LINE]}" for file, line, text in itertools.islice(found, _MAX_MATCHES + 1)

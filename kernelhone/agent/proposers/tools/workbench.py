@@ -48,7 +48,7 @@ class Workbench:
             case calls.FileCall():
                 return reading.read_file(self._code(self._view().sources), repo, call)
             case calls.SearchCall():
-                return reading.search(repo, call, self.context.site_view.code.base)
+                return reading.search(repo, call, self.context.site_view.code.base, self.context.reader.copied_packages)
             case calls.CodeCall():
                 return self._measuring(self._view()).generated_code(call)
             case calls.ProbeCall():

@@ -186,10 +186,11 @@ def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
     launched_by_driver = {site.root for site in case.sites if site.kind == "launch"}
     found = []
     for symbol in sorted(edited & reached - roots, key=str):
-        if symbol.name in case.after[symbol.file].imports and symbol.name not in case.before[symbol.file].symbols:
-            # No earlier code can count on a new import.
-            continue
-        users = case.before.users(symbol) | case.after.users(symbol)
+        # A new import matters to other files only if it hides a name that this one passed on.
+        is_new_import = symbol.name in case.after[symbol.file].imports and not case.before.meaning(
+            symbol.file, symbol.name
+        )
+        users = case.before.users(symbol) | case.after.users(symbol, in_its_file=is_new_import)
         definitions = (code[symbol.file].definition(symbol.name) for code in (case.before, case.after))
         if _is_kernel(case, symbol) and is_unchanged_by_default(*definitions):
             users &= edited

@@ -28,6 +28,8 @@ _Reordering = tuple["int | None", float]
 _REORDERINGS: tuple[_Reordering, ...] = ((None, 0.5), (0, 1), (-1, 2))
 # For each capture and reordering, whether the workload's own call gives nearly the same results under it.
 _keeps_results: dict[tuple[str, _Reordering], bool] = {}
+# Another order of additions may flip a few ties, and a misread layout changes far more.
+_MIN_MISREAD_SHARE = 0.02
 _LAYOUTS_WITH_OTHER_VALUES = ("captured", "expanded", "dense")
 # The fields of a probe that is the workload's own call.
 _CAPTURED: dict[str, Any] = {
@@ -170,7 +172,7 @@ class Expected:
             moved, noise = (tolerance.undefined_count(first, other, False) for other in (packed, self.second[name]))
         except Exception:
             return
-        if moved > 4 * noise:
+        if moved > max(4 * noise, _MIN_MISREAD_SHARE * first.numel(), 1):
             raise UndefinedProbeError(f"the baseline's {name} depends on the layout")
 
     def _require_same_second_backward(self) -> None:

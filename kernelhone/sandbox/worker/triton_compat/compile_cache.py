@@ -17,19 +17,29 @@ from .. import job
 from .patching import wrap
 
 
+def _identity(value: Any) -> bytes:
+    """What stands for the value in a key. An address differs in each process, so such an object gives nothing."""
+    if isinstance(value, jit.JITCallable):
+        return str(value.cache_key).encode()
+    text = f"{value.__module__}.{value.__name__}" if isinstance(value, types.FunctionType) else repr(value)
+    return b"" if " at 0x" in text else text.encode()
+
+
 def _complete_keys() -> None:
-    """Triton's key leaves out a global dtype, an alias of a builtin, and any constant of another module.
+    """Triton's key leaves out a global dtype, an alias of a builtin, a helper's defaults and other modules' constants.
 
     A patch to one of those would be judged on the baseline's binary.
     """
 
     @wrap(jit.DependenciesFinder, "record_reference")
     def _(record: Callable[..., Any], finder: Any, value: Any, namespace: Any = None, *args: Any) -> Any:
-        is_in_the_key = isinstance(value, jit.JITCallable) or (namespace and isinstance(value, tl.constexpr))
-        if not (value is None or is_in_the_key or isinstance(value, types.ModuleType)):
-            text = f"{value.__module__}.{value.__name__}" if isinstance(value, types.FunctionType) else repr(value)
-            # An address differs in each process. Whatever the kernel reads from such an object is recorded next.
-            finder.hasher.update(b"" if " at 0x" in text else text.encode())
+        missing = [value]
+        if isinstance(value, jit.JITCallable):
+            parameters = value.signature.parameters.values()
+            missing = [parameter.default for parameter in parameters if parameter.default is not parameter.empty]
+        elif value is None or isinstance(value, types.ModuleType) or (namespace and isinstance(value, tl.constexpr)):
+            missing = []
+        finder.hasher.update(b",".join(map(_identity, missing)))
         return record(finder, value, namespace, *args)
 
 
