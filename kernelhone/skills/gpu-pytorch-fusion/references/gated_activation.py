@@ -87,7 +87,7 @@ class _SwiGLU(torch.autograd.Function):
 
 def gated_activation(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     """`silu(gate) * up`. Calls on the CPU, and those that broadcast or promote a dtype, keep the eager code."""
-    can_launch = gate.is_cuda or triton.knobs.runtime.interpret
+    can_launch = not gate.is_cpu or triton.knobs.runtime.interpret
     if not can_launch or gate.shape != up.shape or gate.dtype != up.dtype:
         return torch.nn.functional.silu(gate) * up
     return _SwiGLU.apply(gate, up)
