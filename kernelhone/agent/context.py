@@ -70,10 +70,8 @@ class Context:
         return view
 
     def proposal_context(self, site_id: str, skill_names: list[str]) -> ProposalContext:
-        site_view, reader = (
-            self.site_view(site_id),
-            SourceReader(self.ledger, self.run.copied_packages(self.run.packages)),
-        )
+        site_view = self.site_view(site_id)
+        reader = SourceReader(self.ledger, self.run.copied_packages(self.run.packages))
         best = self.workers.current_best(self.ledger.accumulated())
         return ProposalContext(
             site_view=site_view,

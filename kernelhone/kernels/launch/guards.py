@@ -54,9 +54,11 @@ def _range(term: str, low: int | None, high: int | None) -> str:
 
 def narrow(shapes: list[TimedShape]) -> Guard | None:
     """A guard, if there is one, that admits every needed shape and no losing one. Its bounds are timed sizes."""
-    cautious = _narrow([replace(shape, loses=shape.loses or (shape.unclear and not shape.needed)) for shape in shapes])
-    options = (cautious, _narrow(shapes), _narrow(shapes, _MAX_EXACT_SIZE))
-    guard = next((option for option in options if option is not None), None)
+    guard = _narrow([replace(shape, loses=shape.loses or (shape.unclear and not shape.needed)) for shape in shapes])
+    if guard is None:
+        guard = _narrow(shapes)
+    if guard is None:
+        guard = _narrow(shapes, _MAX_EXACT_SIZE)
     return guard and _rounded(guard, [shape for shape in shapes if shape.needed and guard.admits(shape.terms)])
 
 

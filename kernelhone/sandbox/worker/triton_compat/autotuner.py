@@ -140,12 +140,12 @@ def autotuning(
             return launch((latest or allowed)[:1] if reuses_latest else allowed)
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = quick_timer
-        for fitting in (
-            sorted(allowed, key=lambda other: other not in latest) if reuses_latest and len(allowed) > 1 else ()
-        ):
-            # Newer versions of Triton do not time a single configuration.
-            with _tuning_among(tuner, [fitting] * 2):
-                return run(tuner, *args, **kwargs)
+        if reuses_latest and len(allowed) > 1:
+            latest_first = sorted(allowed, key=lambda other: other not in latest)
+            for candidate in latest_first:
+                # Newer versions of Triton do not time a single configuration.
+                with _tuning_among(tuner, [candidate] * 2):
+                    return run(tuner, *args, **kwargs)
         return run(tuner, *args, **kwargs)
 
     def remembering(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
