@@ -115,8 +115,10 @@ def measure(job: MeasureRequest) -> Measurement:
         versions["kernelhone"] = patched, changed.fresh
     # Before Inductor, which may point Triton at another ptxas than the one that built the shipped kernels.
     if HAS_GPU:
+        # Compiling takes longer if other jobs share the cores.
+        limit_s = sweep.COMPILE_LIMIT_S * min(job.jobs, 2)
         with shipped.imported():
-            config, measurement.sweep = sweep.search(launches, operation, expected, seen, job.jobs)
+            config, measurement.sweep = sweep.search(launches, operation, expected, seen, limit_s)
         if config:
             versions["sweep"] = shipped, launches.steered(operation, config)
     # Dynamo imports the module of a reference that lives in the package.

@@ -89,13 +89,17 @@ class Operation:
         return sum(tensor.nbytes for tensor in (*self.inputs, *self.incoming, *results, *again))
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_complex() else tensor.float()
+
+
 def difference(got: list[Tensor], expected: list[Tensor], order: float = 2) -> float:
     """The largest relative error over the tensors, in the norm of that order. A NaN counts as infinite."""
     if [(tensor.shape, tensor.dtype) for tensor in got] != [(tensor.shape, tensor.dtype) for tensor in expected]:
         return torch.inf
     ratios = [
-        torch.linalg.vector_norm(actual.float() - wanted.float(), order)
-        / torch.linalg.vector_norm(wanted.float(), order)
+        torch.linalg.vector_norm(_widened(actual) - _widened(wanted), order)
+        / torch.linalg.vector_norm(_widened(wanted), order)
         for actual, wanted in zip(got, expected, strict=True)
     ]
     return float(torch.stack(ratios).nan_to_num(torch.inf, torch.inf).max())

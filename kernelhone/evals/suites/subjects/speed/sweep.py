@@ -26,7 +26,7 @@ WARPS = (1, 2, 4, 8, 16, 32)
 STAGES = (1, 2, 3, 4)
 _CALLS = 8
 # For each configuration. A wide block on one warp can take minutes to compile, and then spills kilobytes.
-_COMPILE_LIMIT_S = 12
+COMPILE_LIMIT_S = 12
 # Only the order of a sum may change, which moves a result by a step of bf16 or two.
 _TOLERANCE = 2e-2
 
@@ -92,7 +92,7 @@ def _compile(
 
 
 def configurations(
-    launches: list[launch_hook.PendingLaunch], limit_s: float = _COMPILE_LIMIT_S
+    launches: list[launch_hook.PendingLaunch], limit_s: float = COMPILE_LIMIT_S
 ) -> tuple[list[list[Options]], int]:
     """Returns each launch's options that compile to code of their own, and how many options did not compile."""
     warm_up_compiler()
@@ -129,7 +129,7 @@ def fastest(
             results = prepare()()
         except Exception:
             return math.inf
-        if max(difference(results, expected, order) for order in (2, math.inf)) > _TOLERANCE:
+        if expected and max(difference(results, expected, order) for order in (2, math.inf)) > _TOLERANCE:
             return math.inf
         return statistics.median(stopwatch.times_us(prepare, _CALLS))
 
@@ -147,10 +147,10 @@ def search(
     operation: Operation,
     expected: list[Tensor],
     seen: list[launch_hook.PendingLaunch],
-    jobs: int = 1,
+    limit_s: float = COMPILE_LIMIT_S,
 ) -> tuple[Config, Sweep]:
-    """Runs the sweep on `seen`, the launches of one call. Compiling may take longer if other `jobs` share the cores."""
-    allowed, failed = configurations(seen, _COMPILE_LIMIT_S * min(jobs, 2))
+    """Runs the sweep on `seen`, the launches of one call. `limit_s` is for compiling one configuration."""
+    allowed, failed = configurations(seen, limit_s)
     config, outcome = fastest(launches, operation, expected, allowed)
     outcome.failed += failed
     for index, options in config.items():
