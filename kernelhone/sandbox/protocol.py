@@ -240,6 +240,11 @@ class Compilation(BaseModel):
     autotune_configs: int
     fault: Fault | None
 
+    @property
+    def was_given_up(self) -> bool:
+        """Whether a kernel took too long to compile."""
+        return bool(self.fault and self.fault.exception == "TimeoutError")
+
 
 class DryRunResult(BaseModel):
     """A call's host code, run without its kernels. `variants` name what Triton would compile or tune for it."""

@@ -159,6 +159,10 @@ class Worker:
             list[DryRunResult], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler, is_brief=is_brief
         )
 
+    def choices(self, call: Call) -> list[set[str]]:
+        """For each of the call's launches, a digest of what it would be under each configuration of its autotuner."""
+        return self._request(list[set[str]], "choices", call=call)
+
     def host_runs(self, call: Call, variants: list[str | None]) -> list[HostRun]:
         """Runs the call's host code under each variant. None is the worker's own source, whose frames are recorded."""
         return self._request(list[HostRun], "host_runs", call=call, variants=variants)
@@ -189,8 +193,9 @@ class Worker:
     def repeat(self, call: Call, patient: bool = False) -> Repeated:
         return self._request(Repeated, "repeat", call=call, patient=patient)
 
-    def warm_up(self, call: Call, variant: str | None = None) -> Times:
-        return self._request(Times, "warm_up", call=call, variant=variant)
+    def warm_up(self, call: Call, variant: str | None = None, keeps_choices: bool = False) -> Times:
+        """Autotuners choose anew for the call, unless `keeps_choices` makes them take their latest choices."""
+        return self._request(Times, "warm_up", call=call, variant=variant, keeps_choices=keeps_choices)
 
     def time(self, call: Call, calls: int, lead_us: float, variant: str | None = None) -> Times:
         start = time.perf_counter()

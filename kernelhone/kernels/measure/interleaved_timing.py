@@ -24,18 +24,19 @@ class TimedVariant:
     """One version and its timings.
 
     Each list has one entry for each turn, which is the time of one call. `clock_us` is by the orchestrator's clock,
-    overheads included.
+    overheads included. If `keeps_choices` is set, autotuners take their latest choices and do not choose anew.
     """
 
     worker: Worker
     variant: str | None = None
+    keeps_choices: bool = False
     device_us: list[float] = field(default_factory=list)
     host_us: list[float] = field(default_factory=list)
     clock_us: list[float] = field(default_factory=list)
     warm: Times | None = None
 
     def warm_up(self, call: Call) -> Times:
-        self.warm = self.warm or self.worker.warm_up(call, self.variant)
+        self.warm = self.warm or self.worker.warm_up(call, self.variant, self.keeps_choices)
         return self.warm
 
     @property

@@ -63,12 +63,15 @@ class Version:
             self._launches[site.id, sass] = self._compile(site, device, sass)
         return self._launches[site.id, sass]
 
+    def is_autotuned(self, site: Site, device: Device) -> bool:
+        """Whether an autotuner with several configurations makes one of the site's launches."""
+        calls = self.launches(site, device).values()
+        return any(launch.is_autotuned and not launch.sole_config for call in calls for launch in call)
+
     def tuned_launches(self, site: Site, device: Device) -> dict[str, list[Launch]]:
         """The launches with the configurations that the autotuners choose, for the heaviest capture if they differ."""
-        launches = self.launches(site, device)
-        is_tuned = any(launch.is_autotuned and not launch.sole_config for call in launches.values() for launch in call)
-        if not (is_tuned and device.can_time):
-            return launches
+        if not (self.is_autotuned(site, device) and device.can_time):
+            return self.launches(site, device)
         with gpu_lock.held():
             for capture in reversed(site.captures):
                 self.runner.warm_up(call_of(site, Probe(capture=capture.id)))
@@ -181,7 +184,7 @@ class WorkerPool:
                 )
                 for probe, result in zip(probes, results, strict=True):
                     is_own_call = probe == Probe(capture=probe.capture, values=probe.values)
-                    if result.fault and result.fault.exception == "TimeoutError" and not is_own_call:
+                    if result.fault and result.was_given_up and not is_own_call:
                         too_slow.append(probe)
                         if version is self.baseline:
                             self._expectations[_key(site, probe)] = Expectation(undefined=result.fault.message), True

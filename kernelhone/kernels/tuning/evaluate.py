@@ -23,6 +23,8 @@ SAME_SPEED = 1.01
 _ROUNDS = 2
 _MAX_SLOWDOWN = 1.1
 _FAR_AHEAD = 1.25
+# A warm-up counts the host's time too, which varies much.
+_FAR_BEHIND = 4
 
 
 @dataclass(eq=False)
@@ -168,22 +170,33 @@ class Evaluator:
     def _time_rounds(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> None:
         """Times the variants in rounds. Only those that are close to the current best get another round."""
         with gpu_lock.held():
-            others = [timing for timing in others if self._warms_up(call, timing)]
+            others = self._warmed_up(call, current_best, others)
             for _ in range(_ROUNDS):
                 others = self._time_round(call, current_best, others)
                 others = [timing for timing in others if timing.median_us < min(current_best.device_us) * _MAX_SLOWDOWN]
                 if not others:
                     break
 
-    def _warms_up(self, call: Call, timing: TimedVariant) -> bool:
-        """Whether the variant runs at all. If it ends the worker, the autotuners must choose again."""
-        try:
-            timing.warm_up(call)
-        except SandboxError as error:
-            if isinstance(error, WorkerLostError):
+    def _warmed_up(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> list[TimedVariant]:
+        """The variants that run, and are not far behind. One that is far behind keeps the time of its warm-up."""
+        warm: list[TimedVariant] = []
+        limit_us = _FAR_BEHIND * min(current_best.warm_up(call).device_us)
+        for timing in others:
+            try:
+                time_us = min(timing.warm_up(call).device_us)
+            except WorkerLostError:
+                # The new worker's autotuners must choose again, and first for the current best.
                 self.worker.warm_up(call)
-            return False
-        return True
+                for earlier in warm:
+                    earlier.warm = None
+            except SandboxError:
+                continue
+            else:
+                if time_us < limit_us:
+                    warm.append(timing)
+                else:
+                    timing.device_us.append(time_us)
+        return warm
 
     def _time_round(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> list[TimedVariant]:
         """Times one round, and returns the variants that ran. One that fails costs only itself."""

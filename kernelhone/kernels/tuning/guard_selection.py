@@ -18,7 +18,7 @@ from kernelhone.kernels.measure.interleaved_timing import (
     clearly_gains,
     time_interleaved,
 )
-from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of, compile_limit_s
 from kernelhone.kernels.rewrites.change import Config
 from kernelhone.kernels.tuning.evaluate import SAME_SPEED, T, Variant, code_of, reached
 from kernelhone.kernels.tuning.width_ranges import TimedWidth, within_sizes, within_widths
@@ -178,8 +178,10 @@ class GuardSelection:
         """Compiles the old and the new code for those probes that reach the rewritten launch."""
         site_view, builds = variant.rewrite.site_view, []
         jobs = [(call_of(site_view.site, probe), folder) for probe in probes for folder in (None, variant.folder)]
-        compiled = self.worker.compile(jobs, describe=True)
+        compiled = self.worker.compile(jobs, describe=True, settled=True, within_s=2 * compile_limit_s())
         for probe, before, after in zip(probes, compiled[::2], compiled[1::2], strict=True):
+            if before.was_given_up or after.was_given_up:
+                continue
             launches = [describe(launch, site_view.device) for launch in before.launches]
             terms = variant.rewrite.terms_at(probe, launches, variant.config)
             if terms is not None and not _does_not_fit(before):
@@ -207,6 +209,7 @@ class GuardSelection:
         return [TimedShape(terms, loses=True, needed=False) for terms in beyond]
 
     def _time_pair(self, variant: Variant[T], probe: Probe) -> list[TimedVariant]:
-        pair = [TimedVariant(self.worker), TimedVariant(self.worker, variant.folder)]
+        """Other shapes keep the autotuners' choices, since choosing anew would compile every configuration for each."""
+        pair = [TimedVariant(self.worker, folder, not probe.is_captured_shape) for folder in (None, variant.folder)]
         time_interleaved(call_of(variant.rewrite.site_view.site, probe), pair, _ROUNDS, clearly_gains)
         return pair

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib
 import inspect
 import os
 import sys
 import types
+from pathlib import PurePath
 from typing import Any
 
 from . import job
@@ -22,10 +24,20 @@ class WorkloadReachedError(BaseException):
     """Raised by the launch hook while a script loads. It is no `Exception`, so that the script cannot catch it."""
 
 
+def _import_outer_package(file: str, name: str) -> None:
+    """A package may give one inside it a name of its own, through `sys.modules`. That name needs the outer package."""
+    initializers = (str(folder / "__init__.py") for folder in reversed(PurePath(file).parents))
+    outer = next(filter(None, map(job.JOB["modules"].get, initializers)), None)
+    if outer and name not in sys.modules:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(outer)
+
+
 def module_for(file: str) -> types.ModuleType:
     name = job.JOB["modules"].get(file, "__main__")
     if name != "__main__" and file not in _scripts:
         try:
+            _import_outer_package(file, name)
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
             # pytest and `spec_from_file_location` make up names that no import finds.

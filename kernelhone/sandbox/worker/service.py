@@ -136,6 +136,9 @@ class Service:
             for run in runs
         ]
 
+    def choices(self, call: Document) -> list[list[str]]:
+        return dry_run.choices(self._replay, call)
+
     def host_runs(self, call: Document, variants: list[str | None]) -> list[Document]:
         """Runs the call's host code under each variant. Only the workspace's own source has its variables recorded."""
         results = []
@@ -187,7 +190,7 @@ class Service:
         hot_swap.activate(variant)
         replay = Replay(call)
         with launches.noting(coverage=Coverage(watched), checking=True) as noted:
-            observation = replay.observe()
+            observation = replay.observe(persists=True)
         results = self._exchange.send(observation)
         return {"results": results, "kernels": _kernels(noted), "reached": noted.coverage.reached()}
 
@@ -222,16 +225,17 @@ class Service:
             "idle": determinism.is_idle_again(call),
         }
 
-    def warm_up(self, call: Document, variant: str | None) -> Document:
+    def warm_up(self, call: Document, variant: str | None, keeps_choices: bool) -> Document:
         """Runs the call once to load and autotune it, then a few times to see how long the host takes to queue it."""
         self._expected = None
         hot_swap.activate(variant)
         replay = self._replay(call)
         replay.mutated = replay.inputs
         # A configuration from a check may have been chosen for other sizes, or on a GPU that others were using.
-        afresh = not variant and self._tuned_for != call
-        self._tuned_for = self._tuned_for if variant else call
-        with launches.noting() as noted, autotuner.autotuning(of_variant=bool(variant), afresh=afresh):
+        if afresh := not (variant or keeps_choices) and self._tuned_for != call:
+            self._tuned_for = call
+        autotuning = autotuner.autotuning(of_variant=bool(variant), afresh=afresh, reuse_latest=keeps_choices)
+        with launches.noting() as noted, autotuning:
             replay.prepare()()
         replay.note_inputs(Observation())
         return {**timing.first_times(replay.prepare), "launches": noted.launches}

@@ -27,7 +27,7 @@ class MadeUpTimer:
     def peak_bytes(self, call, variant):
         return self._harness.workers.candidate({}).runner.peak_bytes(call, variant)
 
-    def warm_up(self, call, variant=None):
+    def warm_up(self, call, variant=None, keeps_choices=False):
         return self.time(call, 3, 0, variant)
 
     def time(self, call, calls, lead_us, variant=None):

@@ -8,7 +8,7 @@ class Scripted:
     def __init__(self, *turns_us):
         self._turns_us = itertools.chain(turns_us, itertools.repeat(turns_us[-1]))
 
-    def warm_up(self, call, variant):
+    def warm_up(self, call, variant, keeps_choices):
         return Times(device_us=[100], host_us=[1])
 
     def time(self, call, calls, lead_us, variant):

@@ -51,8 +51,8 @@ def test_settled_autotuner_launches_only_its_choice_and_everything_until_it_has_
     assert launched_blocks(kernel, measure=False) == [8, 16, 32]
 
 
-def test_new_key_takes_the_latest_choice_or_else_the_first_that_fits():
-    kernel = tuned(fill, [8, 16, 32], times=[2, 1, 3, *[1] * 8])
+def test_new_key_takes_the_latest_choice_or_else_the_smallest_that_fits():
+    kernel = tuned(fill, [32, 16, 8], times=[2, 1, 3, *[1] * 8])
     launched_blocks(kernel)
 
     def launch(x, BLOCK, **_):
@@ -64,6 +64,21 @@ def test_new_key_takes_the_latest_choice_or_else_the_first_that_fits():
     calls = [(torch.float32, True), (torch.half, False), (torch.half, True), (torch.float64, True), (torch.int8, True)]
     blocks = [launched_blocks(kernel, X.to(dtype), measure=measure, reuse_latest=True) for dtype, measure in calls]
     assert (blocks, len(kernel.cache)) == ([[16], [16], [16], [8], [16]], 4)
+
+
+@pytest.mark.parametrize(("persists", "tried"), [(True, [256, 16, 32, 64, 128]), (False, [256, 16, 32])])
+def test_only_an_autotuner_that_persists_tries_every_configuration_where_none_fits(persists, tried):
+    kernel = tuned(fill, [256, 128, 64, 32, 16], times=[1] * 20)
+    launched_blocks(kernel)
+
+    def launch(x, BLOCK, **_):
+        kernel.launched.append(BLOCK)
+        raise OutOfResources(2, 1, "shared memory")
+
+    kernel.fn.run = launch
+    with pytest.raises(OutOfResources):
+        launched_blocks(kernel, X.half(), reuse_latest=True, persists=persists)
+    assert kernel.launched == tried
 
 
 def test_variant_keeps_the_chosen_configuration_and_its_own():

@@ -6,11 +6,10 @@ from collections.abc import Collection
 from kernelhone import cancel
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.checker import Checker
-from kernelhone.evals.judge.checks.predictions import differ
 from kernelhone.evals.judge.checks.representatives import representatives
+from kernelhone.evals.judge.checks.same_work import only_widens_autotuning, runs_the_same
 from kernelhone.evals.judge.statistics import ratio_interval
-from kernelhone.evidence import Launch, Probe, Site
-from kernelhone.kernels.ir.resources import describe
+from kernelhone.evidence import Probe, Site
 from kernelhone.kernels.measure.input_generation import spread
 from kernelhone.kernels.measure.interleaved_timing import (
     MAX_LOSS,
@@ -19,7 +18,7 @@ from kernelhone.kernels.measure.interleaved_timing import (
     clearly_gains,
     time_interleaved,
 )
-from kernelhone.kernels.measure.worker_pool import Version, call_of
+from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.ledger import CUT_SHORT
 from kernelhone.records import GateResult, Interval, ShapeTiming, Verdict
 
@@ -32,6 +31,8 @@ MAX_STOLEN_SHARE = 0.05
 _MAX_PROCESS_BIAS = 1.15
 # What a diff with no record gets for the shapes on which a loss is only a warning.
 _OTHER_SHAPES_S = 15
+# What any other candidate gets if each shape makes an autotuner compile and time all its configurations.
+_AUTOTUNED_SHAPES_S = 30
 # Those are compiled this many at a time, so that some are timed even if not all can be.
 _SHAPES_AT_ONCE = 3
 _OTHER_SHAPES = "its speed on other shapes"
@@ -153,32 +154,6 @@ def wins_where_it_differs(case: GateInput, timed: dict[str, tuple[int, _Pair]]) 
     return bool(changed) and _overall(changed, with_host=False).low > _MIN_PARTIAL_GAIN
 
 
-def _launches_by_config(case: GateInput, side: Version, site: Site, probe: Probe) -> list[list[Launch]] | None:
-    """The call's launches under each configuration of its autotuners, or None if the call fails."""
-    (first,) = side.compiler.compile([(call_of(site, probe), None)])
-    if first.fault and first.fault.kind != "compile":
-        return None
-    probes = [probe.model_copy(update={"autotune_config": number}) for number in range(max(1, first.autotune_configs))]
-    compiled = side.compiler.compile([(call_of(site, variant), None) for variant in probes], describe=True)
-    # An autotuner skips a configuration that does not fit the device.
-    return [
-        [describe(launch, case.profile.device) for launch in one.launches] for one in compiled if not one.fault
-    ] or None
-
-
-def runs_the_same(case: GateInput, probe: Probe) -> bool:
-    """Whether both sides launch the same code with the same arguments, among the same tensor operations.
-
-    Each side's autotuners choose for themselves, so it is enough that they choose among the same configurations.
-    """
-    site = next(site for site in case.sites if any(capture.id == probe.capture for capture in site.captures))
-    old, new = (_launches_by_config(case, side, site, probe) for side in (case.current_best, case.candidate_version))
-    if not (old and new) or len(old) != len(new) or any(map(differ, old, new)):
-        return False
-    call = call_of(site, probe)
-    return case.current_best.runner.operations(call) == case.candidate_version.runner.operations(call)
-
-
 def _time_shapes(case: GateInput, site: Site, probes: list[Probe]) -> None:
     probes = case.workers.well_defined(site, probes)
     case.workers.precompile(site, (case.current_best, probes), (case.candidate_version, probes), to_time=True)
@@ -198,14 +173,15 @@ def _note_unchanged(case: GateInput, timings: list[ShapeTiming]) -> None:
 
 
 def _time_as_time_allows(case: GateInput, probes: list[tuple[Site, list[Probe]]]) -> None:
-    """Times shapes that cannot change the verdict, and lists as not checked those that it does not get to."""
+    """Times the shapes for a while, and lists as not checked those that it does not get to."""
     timings, total = case.candidate.timings, sum(len(of_site) for _, of_site in probes)
     left = total
-    with cancel.optional(_OTHER_SHAPES_S):
+    with cancel.optional(_OTHER_SHAPES_S if case.may_skip_checks else _AUTOTUNED_SHAPES_S):
         for site, of_site in probes:
             for start in range(0, len(of_site), _SHAPES_AT_ONCE):
-                known = len(timings)
-                _time_shapes(case, site, group := of_site[start : start + _SHAPES_AT_ONCE])
+                known, group = len(timings), of_site[start : start + _SHAPES_AT_ONCE]
+                defined = case.workers.well_defined(site, group)
+                _time_shapes(case, site, [probe for probe in defined if not only_widens_autotuning(case, site, probe)])
                 left -= len(group)
                 _note_unchanged(case, timings[known:])
     if left:
@@ -213,12 +189,13 @@ def _time_as_time_allows(case: GateInput, probes: list[tuple[Site, list[Probe]]]
 
 
 def time_other_shapes(case: GateInput) -> GateResult | None:
-    """Times the shapes that were not captured. One on which a loss would reject the candidate is never left out."""
+    """Times the shapes that were not captured. Those that the user named are never left out."""
     candidate, optional = case.candidate, []
     case.log("  timing it on other shapes")
     for site in case.sites:
         probes = spread(site, case.settings.shapes, representatives(case, site))
-        required = [probe for probe in probes if probe.sizes in case.settings.shapes or not case.may_skip_checks]
+        may_wait = case.may_skip_checks or case.candidate_version.is_autotuned(site, case.profile.device)
+        required = [probe for probe in probes if probe.sizes in case.settings.shapes or not may_wait]
         _time_shapes(case, site, required)
         optional.append((site, [probe for probe in probes if probe not in required]))
     timed = [timing.probe.sizes for timing in candidate.timings]

@@ -7,12 +7,18 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-# A kernel's start and duration in nanoseconds, and its name.
-Event = tuple[int, int, str]
+
+class Event(NamedTuple):
+    """One kernel or copy. `queued_ns` is when the host had finished asking for it."""
+
+    start_ns: int
+    duration_ns: int
+    name: str
+    queued_ns: int
 
 
 def _profiler() -> Any:
@@ -20,10 +26,12 @@ def _profiler() -> Any:
 
 
 def _events_of(profiler: Any) -> list[Event]:
+    events, gpu = profiler.kineto_results.events(), torch._C._autograd.DeviceType.CUDA
+    queued = {event.correlation_id(): event.end_ns() for event in events if event.device_type() != gpu}
     return sorted(
-        (event.start_ns(), event.duration_ns(), event.name())
-        for event in profiler.kineto_results.events()
-        if event.device_type() == torch._C._autograd.DeviceType.CUDA
+        Event(event.start_ns(), event.duration_ns(), event.name(), queued.get(event.correlation_id(), event.start_ns()))
+        for event in events
+        if event.device_type() == gpu
     )
 
 
@@ -33,8 +41,8 @@ def kernel_times(invoke: Callable[[], Any]) -> dict[str, float]:
     with _profiler() as profiler:
         invoke()
     times: dict[str, float] = defaultdict(float)
-    for _, duration_ns, name in _events_of(profiler):
-        times[name] += duration_ns / 1e3
+    for event in _events_of(profiler):
+        times[event.name] += event.duration_ns / 1e3
     return times
 
 
@@ -74,29 +82,33 @@ class Timeline:
 
 
 def summarize(events: list[Event], pauses: list[tuple[int, int]], names: set[str]) -> dict[str, Any]:
-    """Sums each kernel's time, and the GPU's busy and idle time, from the repository's first kernel to its last."""
+    """Sums each kernel's time, and the GPU's busy and idle time, from the repository's first kernel to its last.
+
+    The GPU counts as idle only while it waits for this host, and not while another process has its turn.
+    """
     starts = [start for start, _ in pauses]
 
     def paused(start_ns: int, end_ns: int) -> bool:
         latest = bisect.bisect_right(starts, end_ns) - 1
         return latest >= 0 and pauses[latest][1] >= start_ns
 
-    events = [event for event in events if not paused(event[0], event[0])]
-    indices = [index for index, event in enumerate(events) if event[2] in names]
+    events = [event for event in events if not paused(event.start_ns, event.start_ns)]
+    indices = [index for index, event in enumerate(events) if event.name in names]
     # Under torch.compile no launch is seen, and all that runs after compiling is taken.
-    compiled = [index for index, event in enumerate(events) if pauses and event[0] > pauses[0][1]]
+    compiled = [index for index, event in enumerate(events) if pauses and event.start_ns > pauses[0][1]]
     indices = indices or compiled
     events = events[indices[0] : indices[-1] + 1] if indices else events
     times: dict[str, dict[str, float]] = {}
-    for _, duration_ns, name in events:
-        entry = times.setdefault(name, {"count": 0, "time_us": 0.0})
+    for event in events:
+        entry = times.setdefault(event.name, {"count": 0, "time_us": 0.0})
         entry["count"] += 1
-        entry["time_us"] += duration_ns / 1e3
+        entry["time_us"] += event.duration_ns / 1e3
     # The first half holds start-up: lazy initialisation of libraries, and the allocator finding its size.
     busy_ns = idle_ns = reached_ns = 0
-    for (start, duration_ns, _), (following, _, _) in itertools.pairwise(events[len(events) // 2 :]):
-        busy_ns += max(0, start + duration_ns - max(start, reached_ns))
-        reached_ns = max(reached_ns, start + duration_ns)
-        if not paused(reached_ns, following):
-            idle_ns += max(0, following - reached_ns)
+    for event, following in itertools.pairwise(events[len(events) // 2 :]):
+        end_ns = event.start_ns + event.duration_ns
+        busy_ns += max(0, end_ns - max(event.start_ns, reached_ns))
+        reached_ns = max(reached_ns, end_ns)
+        if not paused(reached_ns, following.start_ns):
+            idle_ns += max(0, min(following.start_ns, following.queued_ns) - reached_ns)
     return {"device_times": times, "busy_us": busy_ns / 1e3, "idle_us": idle_ns / 1e3}

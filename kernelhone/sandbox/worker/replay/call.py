@@ -225,9 +225,10 @@ class Replay:
             # A backward pass may overwrite what the forward pass returned.
             observation.tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
 
-    def observe(self) -> Observation:
+    def observe(self, persists: bool = False) -> Observation:
+        """`persists` makes autotuners try every configuration for one that fits, as they must before a rejection."""
         observation = Observation()
-        with autotuner.autotuning(self.probe["autotune_config"], reuse_latest=self.is_synthetic):
+        with autotuner.autotuning(self.probe["autotune_config"], reuse_latest=self.is_synthetic, persists=persists):
             if self.probe["stale"] is not None:
                 self._call_on_other_values(self.probe["stale"])
             invoke = self.prepare(observation)

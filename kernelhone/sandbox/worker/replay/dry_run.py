@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..errors import as_fault
+from ..record.serialize import describe
 from ..runtime.guarded_memory import ZEROS, Arena
 from ..triton_compat import autotuner, launch_hook
 from . import deserialize, hot_swap, launches, variables
@@ -38,12 +42,14 @@ def run(
     with launches.noting(dry=True, coverage=coverage) as noted:
         noted.on_launch, noted.is_brief = on_launch, is_brief
         try:
-            hot_swap.activate(variant)
-            replay = replay_of(call)
+            # A new worker imports the repository here, which takes several times as long under a tracer.
+            with noted.coverage.tracing(on=False):
+                hot_swap.activate(variant)
+                replay = replay_of(call)
+                replay.mutated, noted.index_of = replay.inputs, replay.index_of
+                invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
             if coverage and coverage.is_watching:
                 variables.forget_cached_results()
-            replay.mutated, noted.index_of = replay.inputs, replay.index_of
-            invoke, config = replay.prepare(Observation()), call["probe"]["autotune_config"]
             # No kernel writes its results here, and zeros are safe for host code to use as indices.
             with (
                 Arena(ZEROS).serving(),
@@ -60,6 +66,23 @@ def run(
         except Exception as error:
             fault = as_fault(error)
     return DryRun(noted, tunings, fault)
+
+
+def choices(replay_of: Any, call: dict[str, Any]) -> list[list[str]]:
+    """For each launch, a digest of its source, arguments and grid under each configuration of its autotuner."""
+    found: list[list[str]] = []
+
+    def note(launch: launch_hook.PendingLaunch) -> None:
+        given = launch.kwargs | launch.arguments()
+        described = {name: describe(value) if torch.is_tensor(value) else value for name, value in given.items()}
+        if launch.is_first_choice:
+            found.append([])
+        text = repr((launch.kernel.cache_key, sorted(described.items()), launch.programs()))
+        found[-1].append(hashlib.sha256(text.encode()).hexdigest())
+
+    if fault := run(replay_of, call, on_launch=note).fault:
+        raise RuntimeError(fault["message"])
+    return found
 
 
 def run_meta(call: dict[str, Any]) -> DryRun:

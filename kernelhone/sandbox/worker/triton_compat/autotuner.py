@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,8 @@ class Tunings:
 _tuned: dict[str, Any] = {}
 # A rewrite that widens a thread's accesses wants fewer warps, and one that enlarges a tile wants more.
 _NEAR_WARPS = (1 / 4, 1 / 2, 1, 2)
+_MIN_BLOCK = 8
+_FEW_CONFIGS = 3
 
 
 def _inherit_choice(tuner: Any) -> None:
@@ -48,6 +51,12 @@ def _inherit_choice(tuner: Any) -> None:
 def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     return list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+
+
+def _size(config: Any) -> int:
+    """A figure that grows with the shared memory that the configuration needs."""
+    blocks = [value for value in config.kwargs.values() if type(value) is int and value >= _MIN_BLOCK]
+    return math.prod(blocks, start=max(1, config.num_stages or 1))
 
 
 class _NotTunedError(Exception):
@@ -70,17 +79,19 @@ def _refusing_to_tune(tuner: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _tuning_among(tuner: Any, configs: list[Any]) -> Iterator[None]:
-    """Tunes among these configurations only, and exits the block early if none of them fits.
+def _tuning_with(tuner: Any, config: Any) -> Iterator[None]:
+    """Tunes with this configuration only, and forgets the choice if it does not fit.
 
     Tuning launches the kernel many times, which exposes an accumulator that nothing resets.
     """
     known = dict(tuner.cache)
-    tuner.prune_configs = lambda _: configs
+    # Newer versions of Triton do not time a single configuration.
+    tuner.prune_configs = lambda _: [config] * 2
     try:
         yield
     except SKIPPED_BY_AUTOTUNER:
         tuner.cache = known
+        raise
     finally:
         del tuner.prune_configs
 
@@ -93,13 +104,15 @@ def autotuning(
     afresh: bool = False,
     settled: bool = False,
     reuse_latest: bool = False,
+    persists: bool = True,
 ) -> Iterator[Tunings]:
     """Steers every autotuner that runs inside the block.
 
     `config` forces the configuration of that index. If `measure` is off, each configuration is launched once and none
     is chosen. `of_variant` starts a variant of a kernel from the original's choice. `afresh` forgets earlier choices.
     `settled` makes an autotuner that has chosen launch only its choice. `reuse_latest` makes one that meets a new key
-    take its latest choice, or else the first configuration that is allowed and fits the GPU.
+    take its latest choice, or else the smallest configuration that is allowed and fits the GPU. Unless it `persists`,
+    it gives up after a few, since each is compiled in turn.
     """
     run, tunings, cleared = Autotuner.run, Tunings(), set[int]()
 
@@ -126,10 +139,11 @@ def autotuning(
                 for chosen in configs:
                     tuner.configs = [chosen]
                     thread_state.tuning = len(configs) > 1 and chosen is not (latest or configs)[0]
+                    thread_state.is_later_choice = chosen is not configs[0]
                     result = run(tuner, *args, **kwargs)
                 return result
             finally:
-                tuner.configs, thread_state.tuning = all_configs, False
+                tuner.configs, thread_state.tuning, thread_state.is_later_choice = all_configs, False, False
 
         if config is not None:
             return launch([allowed[config % len(allowed)]])
@@ -141,11 +155,13 @@ def autotuning(
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = quick_timer
         if reuses_latest and len(allowed) > 1:
-            latest_first = sorted(allowed, key=lambda other: other not in latest)
-            for candidate in latest_first:
-                # Newer versions of Triton do not time a single configuration.
-                with _tuning_among(tuner, [candidate] * 2):
+            ordered = sorted(allowed, key=lambda other: (other not in latest, _size(other)))
+            *others, last = ordered if persists else ordered[:_FEW_CONFIGS]
+            for candidate in others:
+                with contextlib.suppress(*SKIPPED_BY_AUTOTUNER), _tuning_with(tuner, candidate):
                     return run(tuner, *args, **kwargs)
+            with _tuning_with(tuner, last):
+                return run(tuner, *args, **kwargs)
         return run(tuner, *args, **kwargs)
 
     def remembering(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:

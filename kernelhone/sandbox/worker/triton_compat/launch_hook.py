@@ -43,6 +43,11 @@ class PendingLaunch:
         return is_tuning()
 
     @property
+    def is_first_choice(self) -> bool:
+        """Whether this is a new launch, and not the last one again under its autotuner's next configuration."""
+        return not getattr(thread_state, "is_later_choice", False)
+
+    @property
     def autotuner(self) -> Any:
         """The autotuner that makes this launch, if any. It is known only inside `autotuning`."""
         tuner, _ = getattr(thread_state, "steered", (None, []))

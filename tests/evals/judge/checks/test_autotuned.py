@@ -2,8 +2,8 @@
 
 import pytest
 
+from kernelhone.evals.judge.checks.same_work import only_widens_autotuning, runs_the_same
 from kernelhone.evals.judge.stages import scope
-from kernelhone.evals.judge.stages.microbenchmark import runs_the_same
 from kernelhone.evidence import Probe
 from kernelhone.kernels.measure.worker_pool import call_of
 from tests.harness import harness_for
@@ -62,6 +62,25 @@ def test_call_runs_the_same_where_both_sides_choose_among_the_same_code(harness,
     probes = [Probe(capture=site.captures[0].id, sizes=sizes) for sizes in ({}, {512: 256})]
     case.candidate_version.runner.run(call_of(site, probes[0]))
     assert [runs_the_same(case, probe) for probe in probes] == expected
+
+
+ONE_MORE = ("128})]", '128}), triton.Config({"BLOCK": 256})]')
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (ONE_MORE, True),
+        (("128})]", "128}, num_warps=8)]"), False),
+        ((*ONE_MORE, "index < n\n", "index - n < 0\n"), False),
+        ((*ONE_MORE, "(x, y, out, n)", "(x, y, out, n - 16)"), False),
+        ((*ONE_MORE, "torch.empty_like", "torch.zeros_like"), False),
+    ],
+    ids=["one_more", "other_warps", "other_code", "other_argument", "other_operation"],
+)
+def test_only_an_added_configuration_spares_the_timing_of_other_shapes(harness, edit, expected):
+    case, site = harness.case(harness.edited("ops.py", *edit)), harness.site("add")
+    assert only_widens_autotuning(case, site, Probe(capture=site.captures[0].id, sizes={512: 256})) is expected
 
 
 def test_configuration_that_is_never_chosen_and_drops_a_last_block_is_rejected(harness, few_probes):

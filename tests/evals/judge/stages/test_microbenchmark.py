@@ -1,8 +1,9 @@
 import pytest
 
 from kernelhone import cancel
+from kernelhone.evals.judge.checks.same_work import runs_the_same
 from kernelhone.evals.judge.stages import microbenchmark, scope
-from kernelhone.evals.judge.stages.microbenchmark import TURNS, runs_the_same, time_other_shapes, wins_where_it_differs
+from kernelhone.evals.judge.stages.microbenchmark import TURNS, time_other_shapes, wins_where_it_differs
 from kernelhone.evidence import Probe
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant
 from tests.harness import harness_for
