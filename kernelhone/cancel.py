@@ -106,11 +106,11 @@ def in_background(step: Callable[[], _Result]) -> Iterator[Callable[[], _Result]
             finished.set()
 
 
-def together(steps: Sequence[Callable[[], None]]) -> None:
+def together(steps: Sequence[Callable[[], object]]) -> None:
     """Runs each step in a thread of its own, under this thread's deadline. Whatever stops this thread stops them."""
     finished = threading.Event()
 
-    def run_step(step: Callable[[], None]) -> None:
+    def run_step(step: Callable[[], object]) -> None:
         with when(finished):
             step()
 

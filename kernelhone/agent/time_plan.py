@@ -13,8 +13,8 @@ _FIRST_LOOK, _SECOND_LOOK = sorted(LOOKS)[:2]
 _SANITIZER_S = 15
 # Nothing says how long the user's tests take, so this share of the budget is left for them.
 _TEST_SHARE = 0.2
-# A proposal needs about this long to get its guard and pass the gates, and gets no more than this share.
-_JUDGING_S, _JUDGING_SHARE = 60, 0.25
+# A proposal needs at least this long to get its guard and pass the gates. It gets a share of the budget in this range.
+_JUDGING_S, _MIN_JUDGING_SHARE, _MAX_JUDGING_SHARE = 60, 0.1, 0.25
 # Until something is found, the search gets this share of the budget, whatever the later phases need.
 _LEAST_SEARCH_SHARE = 0.5
 
@@ -82,7 +82,7 @@ class TimePlan:
 
     @property
     def _judging_s(self) -> float:
-        return min(_JUDGING_S, _JUDGING_SHARE * self.granted_s)
+        return min(max(_JUDGING_S, _MIN_JUDGING_SHARE * self.granted_s), _MAX_JUDGING_SHARE * self.granted_s)
 
     @property
     def _after_search_s(self) -> float:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kernelhone import cancel
 from kernelhone.errors import UncheckableError
 from kernelhone.evals.judge.checks import branch_coverage, large_inputs, other_calls
 from kernelhone.evals.judge.checks.branches import Additions
@@ -49,8 +50,14 @@ class FaultSearch:
     def _captured_calls(self) -> ProbeFailure | None:
         case, site = self.checker.case, self.site
         prepare_tensors(case, site)
-        # The interpreter takes kernels that no GPU would, so they are compiled first.
-        case.candidate_version.launches(site, case.profile.device)
+        # The interpreter takes kernels that no GPU would, so they are compiled first. Later checks on a GPU need the
+        # current best's worker too, and each worker takes seconds to import the repository.
+        device = case.profile.device
+        versions = [case.candidate_version, case.current_best] if device.can_time else [case.candidate_version]
+        for version in versions:
+            # Processes are started one at a time.
+            version.compiler.sources()
+        cancel.together([functools.partial(version.launches, site, device) for version in versions])
         probes = [Probe(capture=capture.id) for capture in site.captures]
         return self._check_all([*probes, *(probe.changed(values="fresh") for probe in probes)])
 
