@@ -17,6 +17,7 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface, TensorWrapper
 
+from . import precompiled
 from .patching import interpreter_module, interpreting, thread_state, wrap
 
 # The code of the function that `kernel[grid]` returns.
@@ -134,13 +135,20 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
     owner = interpreter_module().InterpretedFunction if interpreting() else JITFunction
     run = owner.run
 
+    def dispatch(*fields: Any) -> Any:
+        return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(*fields))
+
     def intercepted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if warmup:
-            return run(kernel, *args, grid=grid, warmup=True, **kwargs)
-        return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(kernel, args, kwargs, grid, run))
+        if not warmup:
+            return dispatch(kernel, args, kwargs, grid, run)
+        if interpreting():
+            return precompiled.Interpreted(kernel, kwargs)
+        return run(kernel, *args, grid=grid, warmup=True, **kwargs)
 
     owner.run = intercepted
     hide_from_dynamo(intercepted)
+    hide_from_dynamo(dispatch)
+    precompiled.intercept(dispatch, run)
 
     @wrap(Autotuner, "_bench")
     def _(bench: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
