@@ -162,6 +162,8 @@ class Compiled(Model):
     # Those of `matrix_flops` whose operands have 8 bits, and those among them whose operands are integers.
     byte_flops: int = 0
     int8_flops: int = 0
+    # Those of `matrix_flops` that are in TF32.
+    tf32_flops: int = 0
     layout_conversions: int = 0
     eviction_hints: int = 0
     # Counts from the machine code, by metric, where it was disassembled.
@@ -243,7 +245,9 @@ class Probe(Model):
     given: list[GivenTensor] = []
     # The tensors that require a gradient, if they are not the captured ones.
     trainable: list[int] | None = None
-    backward: Literal["once", "twice", "after another call", "from every output", "into an earlier layer"] = "once"
+    backward: Literal[
+        "once", "twice", "after another call", "from every output", "into an earlier layer", "to the second order"
+    ] = "once"
     # The tensors that share the first one's leading sizes get an axis more, or have their first two merged.
     rank: Literal["captured", "higher", "lower"] = "captured"
     widened: bool = False

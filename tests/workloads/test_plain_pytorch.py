@@ -8,6 +8,7 @@ from kernelhone.agent import runs
 from kernelhone.agent.compile_offer import with_decorators
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
+from tests.harness import harness_for
 from tests.models import HYPOTHESIS, Calls
 from tests.repos import answer, kernelhone, make_repo, write
 
@@ -139,6 +140,41 @@ def test_model_writes_a_forward_and_a_backward_kernel(tmp_path, server):
     candidate, *_ = answer(kernelhone(repo, "optimize", "--model", "m", *COMMAND, KERNELHONE_DRAFTS="1"))["candidates"]
     assert (candidate["verdict"], candidate["correct"]) == ("unmeasured", True), candidate["reason"]
     assert "requires_grad" in server.told(1) and "return gate(self.up(" in str(server.requests)
+
+
+EAGER_BACKWARD = """\
+        if torch.is_grad_enabled():
+            return torch.autograd.grad(torch.relu(a) * b, (a, b), dy, create_graph=True)
+        da, db ="""
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    main = "import layers, torch\nlayers.gate(*torch.randn(2, 6, 16, requires_grad=True).clone()).sum().backward()\n"
+    with harness_for(tmp_path_factory.mktemp("gate"), {"layers.py": LAYERS, "main.py": main}, site=["gate"]) as harness:
+        yield harness
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("backward", "correct", "is_warned"),
+    [
+        ("        da, db =", True, True),
+        (EAGER_BACKWARD, True, False),
+        (
+            EAGER_BACKWARD.replace("a) * b, (a, b), dy,", "a) * b.detach() + a.relu().detach() * b, (a, b), dy,"),
+            False,
+            False,
+        ),
+    ],
+    ids=["no_path", "right_path", "wrong_path"],
+)
+def test_second_derivatives_are_right_or_their_loss_is_told(gate, backward, correct, is_warned):
+    fused = FUSED.replace("        da, db =", backward)
+    candidate = gate.judge(gate.edited("layers.py", "def gate(a, b):\n    return torch.relu(a) * b\n", fused))
+    assert (candidate.correct, "second derivatives" in str(candidate.warnings)) == (correct, is_warned), (
+        candidate.ruling
+    )
 
 
 @pytest.mark.gpu

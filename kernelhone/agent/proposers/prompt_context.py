@@ -196,7 +196,13 @@ def evidence(context: ProposalContext, settings: Settings) -> str:
         )
         for capture in site.captures[:_MAX_CALLS]
     ]
-    kernels = [kernel for kernel in profile.kernels if Symbol(file=kernel.file, name=kernel.name) in site.kernels]
+    # The workload's own run may have shared the GPU, and the tries' times are those of a replay too.
+    replayed_us, count = site.cost.kernels_us if site.cost else {}, sum(capture.calls for capture in site.captures)
+    kernels = [
+        (kernel, replayed_us[kernel.name] / count)
+        for kernel in profile.kernels
+        if Symbol(file=kernel.file, name=kernel.name) in site.kernels and kernel.name in replayed_us
+    ]
     return render(
         "evidence",
         site=site,

@@ -27,6 +27,9 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
 _DIVISIONS = ("divsi", "divui", "remsi", "remui")
 _ACCESS = re.compile(r"tt\.(?:descriptor_)?(load|store|atomic_\w+)")
 _BYTE_TILE = re.compile(r"x(i8|f8\w+)>")
+_WIDE_OPERANDS = re.compile(r"xf32> \*")
+# The IR leaves out `ieee`, which tensor cores cannot do.
+_PRECISION = re.compile(r"inputPrecision = (tf32|bf16)(?:x(\d))?")
 _FLOAT_OPERATION = re.compile(
     r"math\.\w+|arith\.(add|sub|mul|div|neg|max\w*|min\w*)f|tt\.(extern_elementwise|precise_\w+)"
 )
@@ -45,6 +48,7 @@ class Work:
     matrix_flops: int = 0
     byte_flops: int = 0
     int8_flops: int = 0
+    tf32_flops: int = 0
     vector_flops: int = 0
     counts_are_complete: bool = True
     # A loaded value reaches an address, a mask or a loop's bounds.
@@ -137,22 +141,34 @@ class _WorkCounter:
         executions = self.launch.programs * math.prod(count for count in trip_counts if count is not None)
         elements = executions * (math.prod(shapes[0]) if shapes else 1)
         if operation.name == "tt.dot":
-            flops = 2 * elements * shapes[1][-1]
-            self.work.matrix_flops += flops
-            if byte_tile := _BYTE_TILE.search(operation.text):
-                self.work.byte_flops += flops
-                if byte_tile[1] == "i8":
-                    self.work.int8_flops += flops
+            self._count_dot(operation.text, 2 * elements * shapes[1][-1])
         elif _FLOAT_OPERATION.fullmatch(operation.name):
             self.work.vector_flops += elements
         elif access := _ACCESS.fullmatch(operation.name):
-            for tensor in self.origins.get(operation.operands[0], ()):
+            tensors = self.origins.get(operation.operands[0], set())
+            # A descriptor that the host made is no tensor of the launch.
+            self.work.counts_are_complete &= bool(tensors) or "descriptor" not in operation.name
+            for tensor in tensors:
                 self.elements[tensor, access[1]] += elements
                 if not is_bounded:
                     self.unbounded.add((tensor, access[1]))
         else:
             return
         self.work.counts_are_complete &= is_bounded
+
+    def _count_dot(self, text: str, flops: int) -> None:
+        is_wide, precision = _WIDE_OPERANDS.search(text), _PRECISION.search(text)
+        if is_wide and not precision:
+            self.work.vector_flops += flops
+            return
+        # A precision such as `tf32x3` takes that many products.
+        flops *= int(precision[2] or 1) if is_wide and precision else 1
+        self.work.matrix_flops += flops
+        if is_wide and precision and precision[1] == "tf32":
+            self.work.tf32_flops += flops
+        if byte_tile := _BYTE_TILE.search(text):
+            self.work.byte_flops += flops
+            self.work.int8_flops += flops if byte_tile[1] == "i8" else 0
 
 
 def _steering_operands(operation: IrOperation) -> list[str]:

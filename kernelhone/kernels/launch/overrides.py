@@ -98,6 +98,9 @@ class Overrides:
             if call_site.owns(given.id) and (mentions or needs_name or self._guard):
                 self.assign(given.id, f"= {value}")
                 return given.id
+        if not (needs_name or mentions) and isinstance(given, ast.Name | ast.Constant):
+            edits.replace(given, self._chosen(name, value, edits.operand(given)))
+            return ""
         chosen = self._guard.choose(value, edits.operand(given))
         is_short_enough_to_repeat = isinstance(given, ast.Constant) and not self._guard
         if not needs_name and (not mentions or is_short_enough_to_repeat):

@@ -115,6 +115,17 @@ class PatchBuilder:
             listed += ","
         meta = self._call_site.grid_parameter
         self.launch.replace(self._call_site.subscript, f"lambda {meta}: ({listed})" if meta else f"({listed})")
+        if self.launch is self.call_site:
+            self._remove_old_grid()
+
+    def _remove_old_grid(self) -> None:
+        """Removes the variable that held the grid, if only this launch read it."""
+        call_site, grid = self._call_site, self._call_site.subscript
+        match isinstance(grid, ast.Name) and call_site.definition(grid.id):
+            case ast.Assign([ast.Name(name)], ast.Tuple() | ast.Lambda()) as statement:
+                uses = [node for node in ast.walk(call_site.function) if isinstance(node, ast.Name) and node.id == name]
+                if len(uses) == 2:
+                    self.call_site.remove(statement)
 
     def import_torch(self) -> None:
         if not self._imports_torch:

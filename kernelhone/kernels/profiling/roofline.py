@@ -14,13 +14,14 @@ _MAX_FRACTION = 1.1
 def least_compute_s(compiled: Compiled, ceilings: Ceilings) -> float:
     """The least time that a launch's arithmetic needs.
 
-    Tensor cores multiply bytes twice as fast as fp16. A GeForce sums floats at half rate, so int8 gains more there.
+    Tensor cores multiply bytes twice as fast as fp16, and TF32 half as fast. A GeForce sums floats at half rate, so
+    int8 gains more there.
     """
     byte_rate = 2 * ceilings.matrix_flops_per_s
     # cuBLAS's int8 kernels may fall short of what the tensor cores can do.
     int8_rate = max(byte_rate, ceilings.int8_flops_per_s or 0)
     return (
-        (compiled.matrix_flops - compiled.byte_flops) / ceilings.matrix_flops_per_s
+        (compiled.matrix_flops + compiled.tf32_flops - compiled.byte_flops) / ceilings.matrix_flops_per_s
         + (compiled.byte_flops - compiled.int8_flops) / byte_rate
         + compiled.int8_flops / int8_rate
         + compiled.vector_flops / ceilings.vector_flops_per_s

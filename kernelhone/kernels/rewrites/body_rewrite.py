@@ -1,6 +1,6 @@
 """The base class of rewrites that replace a kernel's body.
 
-Under a guard, the new body is a copy with its own launch.
+Under a guard, the new body is a copy with its own launch, unless the launch can make it do what the old one does.
 """
 
 import ast
@@ -35,6 +35,8 @@ class BodyRewrite(Rewrite):
     purpose: str
     # Whether the new body, given a count of 1, does just what the old one does.
     has_neutral_count = False
+    # Whether it then also compiles to much the same code, so that it may replace the author's own body.
+    is_neutral_in_speed = False
     reorders_sums = False
     # Whether the new body leaves each tile's shape alone, so that the kernel may transpose them.
     keeps_shapes = False
@@ -42,12 +44,17 @@ class BodyRewrite(Rewrite):
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)
         self._flow, flags = instance.as_compiled
+        if flags and (self.is_neutral_in_speed or self.never_loses):
+            self._flow, flags = instance.with_fewest_flags(lambda flow: flow.is_understood and self.applies_to(flow))
         self.require_flags(flags)
         if self.reorders_sums and self._flow.is_understood:
             self._widen_sums()
         self._blocks: dict[str, int] = {}
         # A kernel that this run wrote needs no second copy: outside the guard it can run with a count of 1.
-        is_own = self.call_site.has_new_kernel and not self.call_site.other_users
+        may_be_replaced = self.call_site.has_new_kernel or (
+            self.is_neutral_in_speed and not self.call_site.may_run_others
+        )
+        is_own = may_be_replaced and not self.call_site.other_users
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
         self.has_own_launch = not (self.has_neutral_count and is_own and needs_no_new_condition)
         self.body = self.flow.kernel.node.body
@@ -57,6 +64,10 @@ class BodyRewrite(Rewrite):
     @property
     def flow(self) -> Flow:
         return self._flow
+
+    def applies_to(self, flow: Flow) -> bool:
+        """Whether the rewrite is valid with more of the kernel's branches left in, so that it can be made in place."""
+        return False
 
     def _widen_sums(self) -> None:
         body, bases = with_wide_sums(self._flow)

@@ -18,6 +18,7 @@ NO_WORK = dict.fromkeys(Compiled.model_fields, 0) | {"code_sha256": "", "counts_
         ({"moved_bytes": 10_000_000}, 100, (0.1, "latency")),
         ({"moved_bytes": 10_000_000, "matrix_flops": 8 * 10**10}, 100, (0.8, "compute")),
         ({"moved_bytes": 10_000_000, "matrix_flops": 14 * 10**10, "byte_flops": 14 * 10**10}, 100, (0.7, "compute")),
+        ({"moved_bytes": 10_000_000, "matrix_flops": 4 * 10**10, "tf32_flops": 4 * 10**10}, 100, (0.8, "compute")),
         ({"moved_bytes": 20_000}, 2, (0.01, "launch")),
         ({"moved_bytes": 105_000_000}, 100, (1, "memory")),
         ({"moved_bytes": 130_000_000}, 100, (None, "unknown")),

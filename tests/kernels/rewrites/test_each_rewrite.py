@@ -155,10 +155,10 @@ def test_any_config_under_any_guard_edits_only_its_site_and_names_nothing_undefi
     assert loads(tree) <= bound | stored | set(dir(builtins))
 
 
-@pytest.mark.parametrize(
-    ("site", "name"),
-    [(site, name) for site, name in APPLIED if name not in {*HOST_REWRITES, "fewer-recompiles", "relaxed-atomics"}],
-)
+ON_EVERY_GPU = {*HOST_REWRITES, "fewer-recompiles", "relaxed-atomics", "deferred-sums", "loop-to-grid"}
+
+
+@pytest.mark.parametrize(("site", "name"), [(site, name) for site, name in APPLIED if name not in ON_EVERY_GPU])
 def test_config_tuned_on_one_generation_leaves_the_code_of_other_devices_as_it_was(harness, site, name):
     rewrite = only_rewrite(harness, site, name, generation=10)
     assert code_of(launches_of(harness, site, first_edit(rewrite))) == code_of(launches_of(harness, site))

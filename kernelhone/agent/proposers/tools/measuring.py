@@ -69,6 +69,7 @@ class Measuring:
     def _times_us(self, probe: Probe) -> list[float]:
         """The time of the current best, and then that of the draft if there is one."""
         versions = [self.case.current_best, *([self._version] if self.case.edited else [])]
+        self.case.workers.precompile(self._site, *((version, [probe]) for version in versions), to_time=True)
         timed = [TimedVariant(version.runner) for version in versions]
         time_interleaved(self._call(probe), timed, _TIMING_TURNS)
         return [variant.median_us for variant in timed]

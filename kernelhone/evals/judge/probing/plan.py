@@ -62,6 +62,10 @@ class Plan:
         own = {size: new for size, new in probe.sizes.items() if self.domain.base.sizes.get(size) != new}
         return probe.model_copy(update={"sizes": self.base.sizes | own, "dimensions": self.base.dimensions})
 
+    @property
+    def is_trained(self) -> bool:
+        return any(tensor.requires_grad for tensor in self._capture.domains)
+
     def judges_precision(self, probe: Probe) -> bool:
         """Huge and opposed values are there to show overflow, and an unstated dtype to show that it still works."""
         return probe.values not in ("huge", "opposed") and self.domain.unstated_dtypes.isdisjoint(probe.dtypes.values())
@@ -86,9 +90,7 @@ class Plan:
             *domain.shapes,
             *derive.other_gradients(capture, base, self._site.kind == "autograd"),
             *self._other_sizes(),
-            *derive.other_layouts(
-                capture, domain, base, has_backward=any(tensor.requires_grad for tensor in capture.domains)
-            ),
+            *derive.other_layouts(capture, domain, base, has_backward=self.is_trained),
             *derive.other_dtypes(capture, domain, base),
             *self._long_sums(),
         ]

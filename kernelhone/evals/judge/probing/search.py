@@ -44,6 +44,7 @@ class FaultSearch:
             "the thresholds": lambda: self._planned(Plan.around_thresholds),
             "the autotune configurations": lambda: self._planned(Plan.each_autotune_config),
             "combinations of inputs": lambda: self._planned(lambda plan: plan.combined(counted)),
+            "the second derivatives": self._second_derivatives,
             "the unreached branches": self._unreached_branches,
         }
 
@@ -80,6 +81,20 @@ class FaultSearch:
             else:
                 passed |= probe in self.checker.counted
         return failures[0] if failures and not passed else None
+
+    def _second_derivatives(self) -> ProbeFailure | None:
+        """Plain PyTorch has them. Kernels seldom do, so they must be right only if there is a path for them."""
+        case, site = self.checker.case, self.site
+        trained = [plan.base for plan in self._plans if plan.is_trained and not site.kernels]
+        probes = [base.changed(backward="to the second order") for base in trained]
+        in_backward = (branch for branch in self.additions.branches if branch.symbol.name.endswith("backward"))
+        if any("is_grad_enabled" in branch.condition for branch in in_backward):
+            return self._check_all(probes)
+        if any(Checker(case).check(site, probe, self._run, judges_precision=False) for probe in probes):
+            case.candidate.warnings.append(
+                f"`{site.root.name}` no longer gives second derivatives, which a gradient penalty needs"
+            )
+        return None
 
     def _unreached_branches(self) -> ProbeFailure | None:
         if not (gaps := branch_coverage.unreached(self.checker, self.additions)[0]):

@@ -194,7 +194,8 @@ def time_other_shapes(case: GateInput) -> GateResult | None:
     case.log("  timing it on other shapes")
     for site in case.sites:
         probes = spread(site, case.settings.shapes, representatives(case, site))
-        may_wait = case.may_skip_checks or case.candidate_version.is_autotuned(site, case.profile.device)
+        sides = (case.current_best, case.candidate_version)
+        may_wait = case.may_skip_checks or any(side.is_autotuned(site, case.profile.device) for side in sides)
         required = [probe for probe in probes if probe.sizes in case.settings.shapes or not may_wait]
         _time_shapes(case, site, required)
         optional.append((site, [probe for probe in probes if probe not in required]))

@@ -98,6 +98,10 @@ class CheaperMath(Rewrite):
                 return all(isinstance(use.ctx, ast.Load) and self._is_added_to_one(use) for use in uses)
         return False
 
+    def needs_a_guard(self, config: Config) -> bool:
+        """It only drops instructions. Under a guard on sizes, a row would round otherwise in another batch."""
+        return False
+
     def apply(self, config: Config, patch: PatchBuilder) -> None:
         cheap = patch.tunable_constant("CHEAP_MATH", "True", "False")
         for node, form in self._forms.items():

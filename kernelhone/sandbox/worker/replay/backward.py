@@ -59,10 +59,21 @@ class Backward:
             return {}
         outputs, incoming = zip(*pairs, strict=True)
 
-        def once(retain_graph: bool, incoming: Any) -> dict[str, Any]:
-            found = torch.autograd.grad(outputs, list(edges.values()), incoming, retain_graph, allow_unused=True)
+        def once(retain_graph: bool, incoming: Any, of: Any = outputs, create_graph: bool = False) -> dict[str, Any]:
+            found = torch.autograd.grad(
+                of, list(edges.values()), incoming, retain_graph, create_graph, allow_unused=True
+            )
             return dict(zip(edges, found, strict=True))
 
+        if self._mode == "to the second order":
+            first = once(True, incoming, create_graph=True)
+            linked = {
+                number: gradient
+                for number, gradient in enumerate(first.values(), len(outputs))
+                if gradient is not None and gradient.requires_grad
+            }
+            second = once(False, [self._draw(*pair) for pair in linked.items()], [*linked.values()]) if linked else {}
+            return first | {f"{name}, of the second order": gradient for name, gradient in second.items()}
         if self._mode != "twice":
             return once(False, incoming)
         # A backward pass may overwrite the gradients that it receives.

@@ -59,12 +59,12 @@ def noting(dry: bool = False, coverage: Coverage | None = None, checking: bool =
     `checking` delays work on other streams, so that the results show whether anything waits for it.
     """
     global _noted
-    _noted = Noted(dry, coverage or Coverage([]), checking)
+    _noted, patching.thread_state.is_dry = Noted(dry, coverage or Coverage([]), checking), dry
     try:
         with _noted.coverage.tracing():
             yield _noted
     finally:
-        _noted = None
+        _noted, patching.thread_state.is_dry = None, False
 
 
 _warps_factor = 1.0

@@ -138,17 +138,20 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
     def dispatch(*fields: Any) -> Any:
         return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(*fields))
 
+    kept_binaries = precompiled.Launches(dispatch, run)
+
     def intercepted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if not warmup:
             return dispatch(kernel, args, kwargs, grid, run)
         if interpreting():
-            return precompiled.Interpreted(kernel, kwargs)
+            return kept_binaries.deferred(kernel, kwargs, lambda: None)
+        if getattr(thread_state, "is_dry", False):
+            return kept_binaries.deferred(kernel, kwargs, PendingLaunch(kernel, args, kwargs, grid, run).compiler())
         return run(kernel, *args, grid=grid, warmup=True, **kwargs)
 
     owner.run = intercepted
     hide_from_dynamo(intercepted)
     hide_from_dynamo(dispatch)
-    precompiled.intercept(dispatch, run)
 
     @wrap(Autotuner, "_bench")
     def _(bench: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
