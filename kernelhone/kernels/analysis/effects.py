@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelhone.kernels.analysis import operations
 from kernelhone.kernels.analysis.dataflow import Flow
+from kernelhone.kernels.analysis.kernel import Kernel
 from kernelhone.kernels.source.ast_builders import argument, assigned, bindings
 from kernelhone.kernels.source.module import is_text, last_name, loads, stores
 
@@ -47,7 +48,8 @@ class Effects:
     """The values of a block's variables after `run`, and whether it changed memory or returned.
 
     `outcomes` holds the known tests. With `rounds_fills`, a huge number that replaces masked elements counts as
-    infinite. The names in `finite` are taken to differ from any infinity that they are compared with.
+    infinite. The names in `finite` are taken to differ from any infinity that they are compared with. `helper` is the
+    function that holds the code, if the kernel does not.
     """
 
     def __init__(
@@ -56,7 +58,9 @@ class Effects:
         outcomes: Mapping[ast.AST, bool],
         rounds_fills: bool = False,
         finite: frozenset[str] = frozenset(),
+        helper: Kernel | None = None,
     ) -> None:
+        self._helper = helper
         self._flow, self._outcomes, self._rounds_fills, self._finite = flow, outcomes, rounds_fills, finite
         self.values: dict[str, Term] = {}
         self.writes = self.may_return = False
@@ -183,7 +187,7 @@ class Effects:
         return node in self._flow.values and not self._flow[node].shape and not is_negated
 
     def _call(self, node: ast.Call) -> Term:
-        call, name = self._flow.operands(node), last_name(node)
+        call, name = self._flow.operands(node, self._helper), last_name(node)
         given = [self.term(passed) for passed in call.args]
         named = {keyword.arg: self.term(keyword.value) for keyword in call.keywords}
 
@@ -240,7 +244,7 @@ class Effects:
         self.writes |= not operations.is_elementwise(helper.operations)
         match [statement for statement in helper.node.body if not is_text(statement)]:
             case [ast.Return(ast.expr() as value)] if len(given) == len(helper.parameters) and not helper.helpers:
-                inner = Effects(self._flow, {})
+                inner = Effects(self._flow, {}, helper=helper)
                 inner.values = {name: (helper.symbol, name) for name in loads(value)}
                 inner.values |= zip(helper.parameters, given, strict=True)
                 return inner.term(value)

@@ -73,10 +73,13 @@ class Expressions:
         found = sympy.sympify(formula.xreplace(self._numbers))
         return int(found) if found.is_Integer else None
 
-    def operands(self, call: ast.Call) -> ast.Call:
-        """Spells a method call as the function call that it stands for: `x.sum(0)` as `sum(x, 0)`."""
+    def operands(self, call: ast.Call, inside: "Kernel | None" = None) -> ast.Call:
+        """Spells a method call as the function call that it stands for: `x.sum(0)` as `sum(x, 0)`.
+
+        `inside` is the helper that holds the call, if the kernel itself does not.
+        """
         owner, root = call.func.value if isinstance(call.func, ast.Attribute) else None, first_name(call.func)
-        if owner is None or (root and root not in self.kernel.variables):
+        if owner is None or (root and root not in (inside or self.kernel).variables):
             return call
         return changed(call, func=expression(f"{self.kernel.language}{last_name(call)}"), args=[owner, *call.args])
 

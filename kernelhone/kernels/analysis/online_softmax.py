@@ -46,7 +46,8 @@ class _Recurrences:
 
     def __init__(self, flow: Flow, loop: Loop, values: dict[str, Term], peak: str) -> None:
         self._flow, self._loop, self._values, self._peak = flow, loop, values, peak
-        self._shape = loop.rebound[peak][0].shape
+        # A maximum of one element is broadcast as a scalar is.
+        self._shape = () if (shape := loop.rebound[peak][0].shape) == ("1",) else shape
         self._opaque = functools.cache(lambda term: sympy.Dummy())
         self._reads_state = functools.cache(self._search_state)
 

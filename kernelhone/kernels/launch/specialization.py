@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from kernelhone.evidence import Launch
+from kernelhone.kernels.analysis.block_pointers import with_plain_pointers
 from kernelhone.kernels.analysis.kernel import Kernel
 from kernelhone.kernels.launch.call_site import CallSite
 from kernelhone.kernels.launch.heuristics import set_by_heuristics
@@ -67,7 +68,7 @@ def left_out(kernel: Kernel, launch: Launch) -> set[ast.AST]:
 
 
 def specialized(call_site: CallSite, launch: Launch, undecided: Collection[str] = ()) -> tuple[Kernel, list[str]]:
-    """The kernel, with its helpers inlined and its static branches decided, and the conditions for those decisions."""
+    """The kernel with its helpers inlined, plain pointers and its static branches decided, and the conditions."""
     kernel, arguments = call_site.kernel, call_site.arguments | set_by_heuristics(call_site)
     conditions: list[ast.expr] = []
     # The host cannot test what an autotuner or an opaque `**kwargs` sets, or a heuristic that it cannot repeat.
@@ -99,7 +100,7 @@ def specialized(call_site: CallSite, launch: Launch, undecided: Collection[str] 
                 kept += _normalized(rebuilt(statement, choose))
         return kept
 
-    return kernel.with_body(prune(call_site.whole_kernel.counted.body)), _shortest(conditions)
+    return with_plain_pointers(kernel.with_body(prune(call_site.whole_kernel.counted.body))), _shortest(conditions)
 
 
 def _is_identity(node: ast.Compare) -> bool:

@@ -15,7 +15,7 @@ from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.rewrites.base import Rewrite
 from kernelhone.kernels.rewrites.change import Config
 from kernelhone.kernels.source.ast_builders import operand, walk
-from kernelhone.kernels.source.module import is_text
+from kernelhone.kernels.source.module import calls, is_text
 from kernelhone.kernels.transforms.dead_code import without_dead_code
 from kernelhone.kernels.transforms.fp32_accumulation import with_wide_sums
 
@@ -51,8 +51,10 @@ class BodyRewrite(Rewrite):
             self._widen_sums()
         self._blocks: dict[str, int] = {}
         # A kernel that this run wrote needs no second copy: outside the guard it can run with a count of 1.
+        self._drops_block_pointers = bool(calls(self.call_site.whole_kernel.body, "make_block_ptr"))
+        keeps_the_authors_form = self.is_neutral_in_speed and not self._drops_block_pointers
         may_be_replaced = self.call_site.has_new_kernel or (
-            self.is_neutral_in_speed and not self.call_site.may_run_others
+            keeps_the_authors_form and not self.call_site.may_run_others
         )
         is_own = may_be_replaced and not self.call_site.other_users
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
@@ -92,8 +94,8 @@ class BodyRewrite(Rewrite):
             sum(isinstance(node, ast.If | ast.IfExp) for node in walk(body))
             for body in (self.call_site.whole_kernel.node.body, self.body)
         )
-        drops_the_authors_branches = new < old and not self.call_site.has_new_kernel
-        return self.has_own_launch and bool(guard or self.call_site.other_users or drops_the_authors_branches)
+        drops_the_authors_code = (new < old or self._drops_block_pointers) and not self.call_site.has_new_kernel
+        return self.has_own_launch and bool(guard or self.call_site.other_users or drops_the_authors_code)
 
     def keep_blocks_small(self) -> None:
         """Bounds the computed block sizes in the guard. A stack of much wider tiles would take minutes to compile."""

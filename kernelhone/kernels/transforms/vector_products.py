@@ -59,13 +59,18 @@ class ProductVectorizer(Vectorizer):
         super().__init__(flow, patch, index, count, rank=1)
         self._products, self._narrow = vector_products(flow, index), narrow
 
-    def _keeps_its_precision(self, product: VectorProduct) -> bool:
-        """Whether the vector was loaded in the matrix's dtype, or holds a softmax's weights, which lie in [0, 1]."""
+    def _is_narrow_already(self, product: VectorProduct) -> bool:
         load, tensors = self.flow.narrow_load(self.flow[product.vector].formula), self.flow.launch.tensors
-        operation = self.flow.terms.get(self.flow[product.vector].formula, ("", ()))[0]
-        return operation in ("exp", "exp2") or bool(
-            load and tensors[load.base].dtype == tensors[product.load.base].dtype
-        )
+        return bool(load and tensors[load.base].dtype == tensors[product.load.base].dtype)
+
+    def _keeps_its_precision(self, product: VectorProduct) -> bool:
+        """Whether the vector was loaded in the matrix's dtype, or holds a softmax's weights, which lie in [0, 1].
+
+        Weights are rounded only in plain attention. Beside any other product, their errors may no longer cancel.
+        """
+        computed = [other for other in self._products.values() if not self._is_narrow_already(other)]
+        kinds = {self.flow.terms.get(self.flow[other.vector].formula, ("", ()))[0] for other in computed}
+        return product not in computed or kinds <= {"exp", "exp2"}
 
     def operation(self, old: ast.AST, new: Any, active: str) -> Any:
         if not (isinstance(old, ast.Call) and (product := self._products.get(old))):

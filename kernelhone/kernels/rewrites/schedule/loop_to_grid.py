@@ -11,7 +11,8 @@ from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
 from kernelhone.kernels.rewrites.base import at_each_instance
 from kernelhone.kernels.rewrites.body_rewrite import MAX_PROGRAMS, BodyRewrite
 from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning
-from kernelhone.kernels.source.ast_builders import changed, expression, replaced, statements, times
+from kernelhone.kernels.source.ast_builders import replaced
+from kernelhone.kernels.transforms.shared_loop import share_of
 
 NAME = "loop-to-grid"
 
@@ -65,19 +66,9 @@ class LoopToGrid(BodyRewrite):
         return count if self.has_own_launch else patch.guard.choose(count, "1")
 
     def rewritten(self, config: Config, patch: PatchBuilder) -> list[ast.stmt]:
-        loop, language = self._loop, self.language
         patch.regrid({self._axis: self._programs(patch)})
-        number, count = f"{language}program_id({self._axis})", f"{language}num_programs({self._axis})"
-        start, stop, step = loop.bounds
-        first = (f"{ast.unparse(start)} + " if loop.start.formula != 0 else "") + times(number, step)
-        bounds = changed(loop.call, args=[expression(first), stop, expression(times(count, step))])
-        if loop.is_unrolled:
-            bounds = changed(bounds, func=ast.Name("range", ast.Load()))
-        skips, advances = [], {}
-        for name, advance in loop.inductions.items():
-            skips += statements(f"{name} += {times(number, advance.value)}")
-            advances[advance] = changed(advance, value=expression(times(count, advance.value)))
-        return replaced(self.body, {loop.node: [*skips, changed(replaced(loop.node, advances), iter=bounds)]})
+        number, count = (f"{self.language}{name}({self._axis})" for name in ("program_id", "num_programs"))
+        return replaced(self.body, {self._loop.node: share_of(self._loop, number, count)})
 
     def title(self, config: Config) -> str:
         return f"a program for each iteration of the loop{self.warps_title(config)}"

@@ -125,7 +125,7 @@ class PackedHeads(BodyRewrite):
             {group.axis: f"{operand(self.call_site.grid_sizes[group.axis])} // {operand(self.on_host(group.size))}"}
         )
         count, _ = self.count("BLOCK_HEADS", self._rows, patch)
-        is_a_head, narrow, size = patch.name("is_a_head"), patch.name("dtype"), self._in_kernel(group.size)
+        is_a_head, narrow, size = patch.name("is_a_head"), patch.name("narrow_dtype"), self._in_kernel(group.size)
         vectorizer = ProductVectorizer(self._by_member, patch, sympy.Symbol(self._member), count, narrow)
         program = f"{language}program_id({group.axis})" + (f".to({language}int64)" if self._counts_in_64_bits else "")
         groups_before = program if group.stride == 1 else f"{program} // {self._in_kernel(group.stride)}"

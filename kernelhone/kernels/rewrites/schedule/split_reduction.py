@@ -9,7 +9,6 @@ import math
 import numpy as np
 
 from kernelhone.errors import require
-from kernelhone.kernels.analysis.facts import Loop
 from kernelhone.kernels.analysis.online_softmax import OnlineSoftmax, online_softmax
 from kernelhone.kernels.analysis.sampling import Samples
 from kernelhone.kernels.launch.captured_indices import captured_vectors
@@ -21,6 +20,7 @@ from kernelhone.kernels.rewrites.change import Config, Findings, Reasoning, near
 from kernelhone.kernels.source.ast_builders import assignment, changed, expression, operand, statements, times, walk
 from kernelhone.kernels.source.module import loads
 from kernelhone.kernels.transforms.fp32_accumulation import starts_in_fp32
+from kernelhone.kernels.transforms.shared_loop import share_of
 
 NAME = "split-reduction"
 _MIN_ITERATIONS = 8
@@ -87,7 +87,7 @@ class SplitReduction(BodyRewrite):
         first = statements(f"{split} = {language}program_id({self._axis})")
         sums = self._softmax.sums if self._softmax else self._shapes
         first += statements("\n".join(f"{name} = {language}zeros_like({name})" for name in sums))
-        first += self._share(self._loop, split, splits)
+        first += share_of(self._loop, split, splits)
         before, second = list[ast.stmt](), list[ast.stmt]()
 
         def named(wanted: str, code: str) -> str:
@@ -142,21 +142,6 @@ class SplitReduction(BodyRewrite):
         if len(shape) == 2:
             return f" + {ranges[0]}[:, None] * {operand(shape[1])} + {ranges[1]}[None, :]"
         return "".join(f" + {indices}" for indices in ranges)
-
-    def _share(self, loop: Loop, split: str, splits: str) -> list[ast.stmt]:
-        """The loop as one split runs it. The splits take iterations in turn, so that they read side by side."""
-        start, stop, step = loop.bounds
-        skips = [f"{name} += {times(split, advance.value)}" for name, advance in loop.inductions.items()]
-        advances = {
-            advance: changed(advance, value=expression(times(splits, advance.value)))
-            for advance in loop.inductions.values()
-        }
-        first = times(split, step)
-        if loop.start.formula != 0:
-            first = f"{ast.unparse(start)} + {first}"
-        bounds = f"range({first}, {ast.unparse(stop)}, {times(splits, step)})"
-        body = [advances.get(statement, statement) for statement in loop.node.body]  # type: ignore[call-overload]
-        return [*statements("\n".join(skips)), changed(loop.node, iter=expression(bounds), body=body)]
 
     def _launch_twice(self, splits: int, buffer: str, phase: str, patch: PatchBuilder) -> None:
         def on_host(size: str) -> str:
