@@ -167,7 +167,7 @@ def _values(store: BatchStore, batch: Batch, change: Change, around: Surrounding
             candidate
             for search in searches
             for candidate in search.candidates()
-            if candidate not in wins and candidate.ruling
+            if candidate not in wins and candidate.ruling and not candidate.left_for_later
         ],
         "skips": [skip for search in searches for skip in search.run().passes if skip.move and skip.site in sites],
         "others": len(batch.changes) - 1 if is_one_of_the_batch else 0,

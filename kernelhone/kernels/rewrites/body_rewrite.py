@@ -35,8 +35,8 @@ class BodyRewrite(Rewrite):
     purpose: str
     # Whether the new body, given a count of 1, does just what the old one does.
     has_neutral_count = False
-    # Whether it then also compiles to much the same code, so that it may replace the author's own body.
-    is_neutral_in_speed = False
+    # Whether it can leave the kernel's flags open where `applies_to` says so, and so serve every caller.
+    keeps_flags_open = False
     reorders_sums = False
     # Whether the new body leaves each tile's shape alone, so that the kernel may transpose them.
     keeps_shapes = False
@@ -44,19 +44,20 @@ class BodyRewrite(Rewrite):
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)
         self._flow, flags = instance.as_compiled
-        if flags and (self.is_neutral_in_speed or self.never_loses):
+        if flags and self.keeps_flags_open:
             self._flow, flags = instance.with_fewest_flags(lambda flow: flow.is_understood and self.applies_to(flow))
         self.require_flags(flags)
         if self.reorders_sums and self._flow.is_understood:
             self._widen_sums()
         self._blocks: dict[str, int] = {}
-        # A kernel that this run wrote needs no second copy: outside the guard it can run with a count of 1.
-        self._drops_block_pointers = bool(calls(self.call_site.whole_kernel.body, "make_block_ptr"))
-        keeps_the_authors_form = self.is_neutral_in_speed and not self._drops_block_pointers
-        may_be_replaced = self.call_site.has_new_kernel or (
-            keeps_the_authors_form and not self.call_site.may_run_others
+        call_site = self.call_site
+        # The new body would lose the author's helpers or block pointers.
+        self._is_lowered = call_site.whole_kernel is not call_site.kernel or bool(
+            calls(call_site.kernel.body, "make_block_ptr")
         )
-        is_own = may_be_replaced and not self.call_site.other_users
+        # A kernel needs no copy if, outside the guard, it can run with a count of 1 as fast as before.
+        is_neutral = self.is_as_fast_with_a_count_of_one() and not (self._is_lowered or call_site.may_run_others)
+        is_own = (call_site.has_new_kernel or is_neutral) and not call_site.other_users
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
         self.has_own_launch = not (self.has_neutral_count and is_own and needs_no_new_condition)
         self.body = self.flow.kernel.node.body
@@ -66,6 +67,11 @@ class BodyRewrite(Rewrite):
     @property
     def flow(self) -> Flow:
         return self._flow
+
+    def is_as_fast_with_a_count_of_one(self) -> bool:
+        """Stacking tiles turns branches into masks, which run both arms. Other code compiles as it did."""
+        kernel = self.flow.kernel
+        return not (kernel.helpers or any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(kernel.body)))
 
     def applies_to(self, flow: Flow) -> bool:
         """Whether the rewrite is valid with more of the kernel's branches left in, so that it can be made in place."""
@@ -94,7 +100,7 @@ class BodyRewrite(Rewrite):
             sum(isinstance(node, ast.If | ast.IfExp) for node in walk(body))
             for body in (self.call_site.whole_kernel.node.body, self.body)
         )
-        drops_the_authors_code = (new < old or self._drops_block_pointers) and not self.call_site.has_new_kernel
+        drops_the_authors_code = (new < old or self._is_lowered) and not self.call_site.has_new_kernel
         return self.has_own_launch and bool(guard or self.call_site.other_users or drops_the_authors_code)
 
     def keep_blocks_small(self) -> None:

@@ -15,7 +15,7 @@ from kernelhone.evidence import Package
 from kernelhone.ledger import digests_of
 from kernelhone.publish import frame
 from kernelhone.publish.forges import Remote, connect
-from kernelhone.records import Origin
+from kernelhone.records import GateResult, Origin
 from kernelhone.settings import Settings
 from tests import forges
 from tests.publish import ledgers
@@ -462,3 +462,13 @@ def test_reproduction_is_the_diff_that_was_judged(stage):
     script = re.search(r"```sh\n(.*)\nkernelhone", result.body, re.DOTALL)[1]
     subprocess.run(["sh", "-ec", f"{script}\ngit apply change.patch"], cwd=stage.repo, check=True)
     assert (stage.repo / "add.py").read_text() == replaced(ADD, *WIDER)
+
+
+def test_candidate_that_the_budget_cut_short_is_not_listed_as_rejected(stage):
+    ledger = optimized(stage)
+    ruling = GateResult(verdict="inconclusive", gate="correctness", reason="no verdict")
+    for number, title, left in ((2, "unfinished idea", ["every gate"]), (3, "noisy idea", [])):
+        fields = {"number": number, "title": title, "passed": [], "ruling": ruling, "left_for_later": left}
+        ledger.save(ledger.candidate(1).model_copy(update=fields))
+    text = dry(stage).body
+    assert "noisy idea" in text and "unfinished idea" not in text

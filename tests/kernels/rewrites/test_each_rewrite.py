@@ -155,10 +155,21 @@ def test_any_config_under_any_guard_edits_only_its_site_and_names_nothing_undefi
     assert loads(tree) <= bound | stored | set(dir(builtins))
 
 
-ON_EVERY_GPU = {*HOST_REWRITES, "fewer-recompiles", "relaxed-atomics", "deferred-sums", "loop-to-grid"}
+ON_EVERY_GPU = {*HOST_REWRITES, "fewer-recompiles", "relaxed-atomics", "deferred-sums"}
+WITH_A_COUNT = {"several-rows", "several-passes", "loop-to-grid"}
 
 
-@pytest.mark.parametrize(("site", "name"), [(site, name) for site, name in APPLIED if name not in ON_EVERY_GPU])
+@pytest.mark.parametrize(("site", "name"), [(site, name) for site, name in APPLIED if name in WITH_A_COUNT])
+def test_count_of_one_on_other_devices_compiles_to_about_the_same_code(harness, site, name):
+    sources = first_edit(only_rewrite(harness, site, name, generation=10))
+    for old, new in zip(harness.launches(site), harness.launches(site, sources), strict=True):
+        assert (new.programs, new.compiled.vector_bytes) == (old.programs, old.compiled.vector_bytes)
+        assert new.compiled.sass["sass_instructions"] <= 1.1 * old.compiled.sass["sass_instructions"]
+
+
+@pytest.mark.parametrize(
+    ("site", "name"), [(site, name) for site, name in APPLIED if name not in ON_EVERY_GPU | WITH_A_COUNT]
+)
 def test_config_tuned_on_one_generation_leaves_the_code_of_other_devices_as_it_was(harness, site, name):
     rewrite = only_rewrite(harness, site, name, generation=10)
     assert code_of(launches_of(harness, site, first_edit(rewrite))) == code_of(launches_of(harness, site))

@@ -63,7 +63,8 @@ class Branch:
         return bool(_ABOUT_THE_DEVICE.search(self.condition))
 
     def __str__(self) -> str:
-        return f"the branch at {self.stretch.file}:{self.stretch.start[0]}, on `{self.condition}`"
+        when = "on" if self.is_taken_if_true or self.condition == _EXCEPT else "unless"
+        return f"the branch at {self.stretch.file}:{self.stretch.start[0]}, {when} `{self.condition}`"
 
 
 @dataclass(frozen=True)

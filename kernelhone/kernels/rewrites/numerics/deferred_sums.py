@@ -32,7 +32,7 @@ def _lines(flow: Flow) -> set[int]:
 
 class DeferredSums(BodyRewrite):
     name, suffix, purpose, keeps_bits = NAME, "deferred", "with its lanes summed after the loop", False
-    never_loses = True
+    never_loses = keeps_flags_open = True
 
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)

@@ -38,7 +38,7 @@ class LoopToGrid(BodyRewrite):
     """The loop stays, and strides by the number of programs. With one program on the new axis it is the old loop."""
 
     name, suffix, purpose = NAME, "split", "with a program for each pass of its loop"
-    has_neutral_count = is_neutral_in_speed = True
+    has_neutral_count = keeps_flags_open = True
 
     def __init__(self, site_view: SiteView, instance: LaunchInstance) -> None:
         super().__init__(site_view, instance)
@@ -50,6 +50,9 @@ class LoopToGrid(BodyRewrite):
             self.on_host(formula) for formula in (loop.stop.formula - loop.start.formula, loop.step.formula)
         )
         self.vary_warps(flow.widest)
+
+    def is_as_fast_with_a_count_of_one(self) -> bool:
+        return True
 
     def applies_to(self, flow: Flow) -> bool:
         try:

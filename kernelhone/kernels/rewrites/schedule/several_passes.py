@@ -140,7 +140,7 @@ class SeveralPasses(BodyRewrite):
             ],
             changed_relation=f"Iterations to tile elements: {config['passes']} iterations run side by side.",
             predicted_evidence=[grows if self._rank else self.expects("memory_stalls", "<")],
-            new_cost=f"Tiles of {self.elements(config):.0f} elements, in a second kernel.",
+            new_cost=f"Tiles of {self.elements(config):.0f} elements.",
         )
 
 

@@ -91,7 +91,7 @@ class SeveralRows(BodyRewrite):
             preconditions=["No program reads what another writes", "Each reduction stays inside its own row"],
             changed_relation=f"Ownership: a program does the work of {config['rows']}, side by side.",
             predicted_evidence=[self.expects("programs", "<")],
-            new_cost=f"Tiles of {self.elements(config):.0f} elements, in a second kernel.",
+            new_cost=f"Tiles of {self.elements(config):.0f} elements.",
             falsifier=self.expects("programs", ">="),
         )
 

@@ -176,3 +176,8 @@ def test_dead_branch_of_a_kernel_inside_a_function_is_not_called_correct(unusual
     store = "        tl.store("
     edited = unusual.edited("nested.py", store, f"        if x.dtype.{test}():\n            x += 0\n{store}")
     assert unusual.judge(edited).correct is correct
+
+
+def test_unreached_second_arm_is_named_by_the_test_that_must_fail(harness):
+    candidate = judged(harness, "probabilities = probabilities if x.dtype != torch.int8 else probabilities * 2")
+    assert "unless `x.dtype != torch.int8`" in candidate.ruling.reason
