@@ -1,0 +1,30 @@
+import pytest
+from triton.compiler.compiler import CompiledKernel
+
+from kernelhone.sandbox.worker.triton_compat import precompiled
+
+
+@pytest.mark.parametrize(
+    ("warps", "expected"),
+    [(2, ["compiled", ("binary", (4, 1, 1), 7), ("binary", (4, 1, 1), 7)]), (8, [("anew", 8, 7), ("anew", 8, 7)])],
+)
+def test_kept_binary_is_compiled_once_and_launched_itself_unless_the_hook_changes_its_options(
+    monkeypatch, warps, expected
+):
+    events = []
+    monkeypatch.setattr(
+        CompiledKernel, "__getitem__", lambda binary, grid: lambda value, stream: events.append((binary, grid, value))
+    )
+
+    def dispatch(kernel, args, options, grid, run):
+        run(kernel, *args, grid=grid, warmup=False, **options | {"num_warps": warps})
+
+    def compile_and_run(kernel, value, grid, warmup, num_warps):
+        events.append(("anew", num_warps, value))
+
+    launches = precompiled.Launches(dispatch, compile_and_run)
+    kept = launches.deferred("kernel", {"BLOCK": 64, "num_warps": 2}, lambda: events.append("compiled") or "binary")
+    assert not events
+    for _ in range(2):
+        kept[4, 1, 1](7)
+    assert events == expected
