@@ -51,12 +51,13 @@ class BodyRewrite(Rewrite):
             self._widen_sums()
         self._blocks: dict[str, int] = {}
         call_site = self.call_site
+        written = call_site.kernel.body
         # The new body would lose the author's helpers or block pointers.
-        self._is_lowered = call_site.whole_kernel is not call_site.kernel or bool(
-            calls(call_site.kernel.body, "make_block_ptr")
-        )
+        self._is_lowered = call_site.whole_kernel is not call_site.kernel or bool(calls(written, "make_block_ptr"))
+        # A `while` loop becomes a `for` loop, which the compiler may unroll.
+        compiles_alike = not (self._is_lowered or any(isinstance(node, ast.While) for node in ast.walk(written)))
         # A kernel needs no copy if, outside the guard, it can run with a count of 1 as fast as before.
-        is_neutral = self.is_as_fast_with_a_count_of_one() and not (self._is_lowered or call_site.may_run_others)
+        is_neutral = compiles_alike and self.is_as_fast_with_a_count_of_one() and not call_site.may_run_others
         is_own = (call_site.has_new_kernel or is_neutral) and not call_site.other_users
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
         self.has_own_launch = not (self.has_neutral_count and is_own and needs_no_new_condition)
