@@ -1,83 +1,70 @@
-"""A rewrite that suits every caller edits the author's kernel, and makes no copy of it."""
+"""A kernel with a caller that the workload never runs is edited in place, if that caller provably sees no change."""
 
-import difflib
+import ast
 
 import pytest
 
-from kernelhone.kernels.launch.guards import Guard
+from kernelhone.kernels.analysis.switches import is_unchanged_by_default
 from kernelhone.kernels.rewrites.table import REWRITES
 from tests.harness import harness_for
-from tests.repos import HEADER
+from tests.kernels.rewrites.cases import site_view_of
+from tests.kernels.rewrites.checks import first_edit
+from tests.repos import replaced
 
-OPS = f"""{HEADER}
-
-@triton.jit
-def squares_kernel(x_ptr, y_ptr, n, SHIFTS: tl.constexpr, BLOCK: tl.constexpr):
-    total = 0.0
-    for start in range(0, n, BLOCK):
-        cols = start + tl.arange(0, BLOCK)
-        x = tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n, other=0).to(tl.float32)
-        if SHIFTS:
-            x = tl.where(cols < n, x + 1, 0)
-        total += tl.sum(x * x)
-    tl.store(y_ptr + tl.program_id(0), total)
-
-
-def squares(x, shifts=False):
-    y = x.new_empty(x.shape[0])
-    squares_kernel[(x.shape[0],)](x, y, x.shape[1], shifts, BLOCK=64)
-    return y
+OPS = """\
+import torch
+import triton
+import triton.language as tl
 
 
 @triton.jit
-def doubling_kernel(x_ptr, y_ptr, n, SHIFTS: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0) * n
-    for start in range(0, n, BLOCK):
-        cols = start + tl.arange(0, BLOCK)
-        x = tl.load(x_ptr + row + cols, mask=cols < n)
-        if SHIFTS:
-            x += 1
-        tl.store(y_ptr + row + cols, 2 * x, mask=cols < n)
+def total_kernel(x_ptr, total_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(total_ptr, tl.sum(tl.load(x_ptr + at, mask=at < n, other=0)))
 
 
-def doubled(x, shifts=False):
-    y = x.new_empty(x.shape)
-    grid = (x.shape[0],)
-    doubling_kernel[grid](x, y, x.shape[1], shifts, BLOCK=64)
-    return y
+def total(x):
+    out = x.new_zeros(1)
+    total_kernel[(triton.cdiv(x.numel(), 64),)](x.contiguous(), out, x.numel(), BLOCK=64)
+    return out
+
+
+def never_run(x, out):
+    total_kernel[(1,)](x, out, x.numel(), BLOCK=1024)
 """
-MAIN = "import ops, torch\nfor site in (ops.squares, ops.doubled):\n    site(torch.randn(3, 256, device=ops.DEVICE))\n"
+MAIN = "import torch\nfrom ops import total\n\ntotal(torch.randn(200, device='cuda' if torch.cuda.is_available() else 'cpu'))\n"
+OLD = """\
+def kernel(x, n):
+    for at in range(n):
+        tl.store(x + at, tl.exp(tl.load(x + at)))
+"""
+SWITCH = ("(x, n)", "(x, n, FAST: tl.constexpr = False)")
 
 
-@pytest.fixture(scope="module")
-def harness(tmp_path_factory):
-    with harness_for(tmp_path_factory.mktemp("in_place"), {"ops.py": OPS, "main.py": MAIN}) as harness:
-        yield harness
+def test_hint_goes_into_the_kernel_itself_and_the_judge_needs_no_run_of_the_other_caller(tmp_path):
+    with harness_for(tmp_path, {"ops.py": OPS, "main.py": MAIN}) as harness:
+        (rewrite,) = REWRITES["relaxed-atomics"](site_view_of(harness, "total"))
+        edited = first_edit(rewrite)["ops.py"].decode()
+        assert edited.count("@triton.jit") == 1 and harness.judge({"ops.py": edited.encode()}).correct
+        for_all = harness.judge({"ops.py": replaced(edited, "constexpr = None", 'constexpr = "relaxed"').encode()})
+        assert for_all.correct is None and "`never_run`" in for_all.ruling.reason
 
 
-def edited(harness, site, name, guard):
-    site_view = harness.site_view(site)
-    site_view.device = site_view.device.model_copy(update={"generation": 9, "minor": 0})
-    (rewrite,) = REWRITES[name](site_view)
-    return rewrite.edit(rewrite.seeds[0], guard)
-
-
-@pytest.mark.parametrize(("site", "name"), [("squares", "deferred-sums"), ("doubled", "loop-to-grid")])
-def test_kernel_keeps_its_branches_and_is_right_with_either_flag(harness, site, name):
-    text = (sources := edited(harness, site, name, Guard()))["ops.py"].decode()
-    assert (text.count("@triton.jit"), text.count("if SHIFTS:"), text.count("grid = ")) == (
-        2,
-        2,
-        int(site == "squares"),
-    )
-    assert sum(line[0] in "+-" for line in difflib.ndiff(OPS.splitlines(), text.splitlines())) <= 14
-    assert harness.judge(sources).correct
-
-
-def test_other_gpus_keep_one_program_for_the_whole_loop(harness):
-    assert "65535) if _is_sm90() else 1)" in edited(harness, "doubled", "loop-to-grid", Guard())["ops.py"].decode()
-
-
-def test_sum_that_lost_on_some_shapes_goes_into_a_copy_under_its_guard(harness):
-    text = edited(harness, "squares", "deferred-sums", Guard({"x.shape[1]": (256, None)}))["ops.py"].decode()
-    assert "def squares_kernel_deferred" in text and "x.shape[1] >= 256 and _is_sm90()" in text
+@pytest.mark.parametrize(
+    ("edits", "is_unchanged"),
+    [
+        ((*SWITCH, "tl.exp(tl.load(x + at))", "fast(x) if FAST and n > 1 else tl.exp(tl.load(x + at))"), True),
+        ((*SWITCH, "    for", "    if FAST:\n        return\n    for"), True),
+        (("(x, n)", "(x, n, S: tl.constexpr = None)", "range(n)", "tl.range(n, num_stages=S)"), True),
+        (("(x, n)", "(x, n, S: tl.constexpr = 2)", "range(n)", "tl.range(n, num_stages=S)"), False),
+        ((*SWITCH, "    for", "    if not FAST:\n        return\n    for"), False),
+        ((*SWITCH, "    for", "    if FAST or n > 1:\n        return\n    for"), False),
+        ((*SWITCH, "tl.exp", "tl.exp2"), False),
+        ((*SWITCH, "def", "@wrapped\ndef"), False),
+        (("(x, n)", "(x, n, FAST: tl.constexpr)"), False),
+        (("(x, n)", "(x, FAST: tl.constexpr = False, n=0)"), False),
+    ],
+)
+def test_only_an_edit_that_the_defaults_turn_off_counts_as_no_change(edits, is_unchanged):
+    old, new = (ast.parse(source).body[0] for source in (OLD, replaced(OLD, *edits)))
+    assert is_unchanged_by_default(old, new) == is_unchanged
