@@ -90,7 +90,7 @@ class _Pointer:
         return changed(call, keywords=keywords)
 
 
-def _pointer(kernel: Kernel, name: str, taken: set[str]) -> _Pointer:
+def _pointer(kernel: Kernel, name: str) -> _Pointer:
     """Declines unless the variable is only made, advanced, accessed and asked for its dtype, with one layout."""
     makes, advances, known_uses = list[ast.Call](), list[ast.Call](), 0
     for node in walk(kernel.node.body):
@@ -115,7 +115,7 @@ def _pointer(kernel: Kernel, name: str, taken: set[str]) -> _Pointer:
     require(is_steady and (rank := len(layouts[0]) // 2) in _AXIS_NAMES, "the layout may change, or has many axes")
     offsets = [_entries(call, 3, "offsets") for call in makes] + [_entries(call, 1, "offsets") for call in advances]
     shifted = {axis for given in offsets for axis, offset in enumerate(given) if not _is_zero(offset)}
-    indices = [fresh(f"{name}_{axis}", taken) for axis in _AXIS_NAMES[rank]]
+    indices = [fresh(f"{name}_{axis}", kernel.variables) for axis in _AXIS_NAMES[rank]]
     return _Pointer(name, indices, layouts[0][:rank], layouts[0][rank:], shifted)
 
 
@@ -147,7 +147,7 @@ def with_plain_pointers(kernel: Kernel) -> Kernel:
         return node
 
     try:
-        pointers = {name: _pointer(kernel, name, kernel.variables) for name in made}
+        pointers = {name: _pointer(kernel, name) for name in made}
         return kernel.with_body(rebuilt(kernel.node.body, lower)) if made else kernel
     except (DeclinedError, KeyError, ValueError, IndexError):
         return kernel

@@ -57,7 +57,7 @@ class DeferredSums(BodyRewrite):
         return [*before, replaced(loop.node, adds), *after]
 
     def title(self, config: Config) -> str:
-        return f"reduce the tile after the loop{self.warps_title(config)}"
+        return "reduce the tile after the loop"
 
     def reasoning(self, config: Config) -> Reasoning:
         return Reasoning(
