@@ -45,6 +45,9 @@ class TensorDomain(BaseModel):
     may_overlap: list[int] = []
     # Whether it is data that a kernel widens, which says that its sums may not fit its own dtype.
     is_widened: bool = False
+    # The indices that may be its targets, if it is logits. If it is hidden states, the weight that makes it logits.
+    targets: int | None = None
+    head: int | None = None
 
 
 class GivenTensor(TensorDomain):

@@ -20,6 +20,7 @@ Values = Literal[
     "tiny",
     "opposed",
     "lopsided",
+    "confident",
     "sparse",
     "masked",
     "infinite",

@@ -12,6 +12,7 @@ from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
 from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
 from kernelhone.kernels.domain.source import SourceEvidence
+from kernelhone.kernels.domain.stated_shapes import odd_shapes
 from kernelhone.kernels.domain.tensors import changed_together, widen
 from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.sandbox.protocol import Expectation
@@ -39,11 +40,13 @@ class Domain:
     # The tensors in which -inf acts as a mask, and those whose NaNs the baseline passes on or handles.
     maskable: list[int] = field(default_factory=list)
     takes_nan: list[int] = field(default_factory=list)
+    # The tensors from which a softmax may predict targets.
+    predicting: list[int] = field(default_factory=list)
     # The tensors that the documentation requires to be contiguous, or that every caller makes so.
     contiguous: list[int] = field(default_factory=list)
     # Whether segments may stop short of the size that they divide.
     may_end_early: bool = False
-    # The probes with another rank, or with an axis of one that is broadcast.
+    # The probes with another rank, with an axis of one that is broadcast, or with odd sizes in a stated shape.
     shapes: list[Probe] = field(default_factory=list)
     # The probes that fill a tensor's ignored elements with NaN.
     unread: list[Probe] = field(default_factory=list)
@@ -78,9 +81,14 @@ class Inference:
         self._leave_out_pairs(domain)
         self._find_special_values(domain)
         self._find_other_shapes(domain)
+        free = [name for name in self._capture.options if self._source.is_read(name) and name not in self._stated]
+        domain.shapes += self._first_sound(list(odd_shapes(self._capture, self._base, free)))
         domain.may_end_early = any(
             self._source.speaks_of_padding(tensor.name) for tensor in self._capture.domains if tensor.kind in SEGMENTS
         )
+        if self._source.may_take_a_softmax:
+            tensors = enumerate(self._capture.domains)
+            domain.predicting = [index for index, own in tensors if own.targets is not None and own.kind == "any"]
         names = [tensor.name for tensor in self._capture.domains]
         domain.contiguous = [index for index, name in enumerate(names) if self._source.is_always_contiguous(name)]
         return domain

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kernelhone.domain import SEGMENTS, Pattern, TensorDomain
 from kernelhone.evidence import INCOMING_GRADIENTS, Capture, Probe
-from kernelhone.kernels.domain.dimensions import Dimension
+from kernelhone.kernels.domain.dimensions import Dimension, with_others_cut
 from kernelhone.kernels.domain.inference import Domain, float_tensors
 from kernelhone.kernels.domain.tensors import changed_together
 from kernelhone.kernels.measure.input_generation import MAX_WIDTH
@@ -14,11 +14,14 @@ from kernelhone.kernels.measure.input_generation import MAX_WIDTH
 _MAX_TENSORS = 3
 _MAX_STRIDED_TENSORS = 8
 _MAX_TRAINABLE_TENSORS = 4
+_MAX_PREDICTING_TENSORS = 2
 _MAX_BLOCKS = 2
 _MAX_ROW_BLOCK = 256
 _MAX_RATIO = 64
 _MAX_PAIRS = 4
 _DRAWS_OF_TIES = 4
+# A sum in fp16 must drop dozens of terms before the loss stands out from the rounding of its result.
+_ROWS_OF_REPEATS = (128, 64)
 _PATTERNS: dict[str, list[Pattern]] = {
     "flags": ["flipped", "all", "none", "shuffled"],
     "indices": ["shuffled", "edges"],
@@ -162,6 +165,38 @@ def opposed_values(capture: Capture, base: Probe) -> Iterator[Probe]:
     """One tensor far below zero and the others far above it, so that every product of the two is hugely negative."""
     free = [index for index in float_tensors(capture) if capture.domains[index].kind == "any"]
     yield from (base.changed(values="opposed", only=index) for index in free[:_MAX_TENSORS])
+
+
+def many_repeats(capture: Capture, base: Probe, rows: Dimension, may_be_cut: list[Dimension]) -> Iterator[Probe]:
+    """If the dimension counts rows of indices that may repeat: ever cheaper calls with enough rows for a long sum.
+
+    The indices within a row may have to differ. Then a row adds only one term to each sum, and might as well be short.
+    """
+    names = {member.name for member in rows.members}
+    tensors = [tensor.name for tensor in capture.domains if tensor.may_repeat and f"{tensor.name}.shape[0]" in names]
+    axes = tuple(f"{name}.shape[" for name in tensors)
+    widths = [
+        other
+        for other in may_be_cut
+        if not other.overlaps(rows) and any(member.name.startswith(axes) for member in other.members)
+    ]
+    for count in _ROWS_OF_REPEATS if tensors else ():
+        *cuts, narrow = with_others_cut(rows.resized(base, count), rows, may_be_cut)
+        yield from (*cuts, narrow)
+        for width in widths:
+            yield (narrow := width.resized(narrow, 1))
+
+
+def confident_predictions(domain: Domain, base: Probe) -> Iterator[Probe]:
+    """Logits that predict their targets, where `p - 1` cancels. Smoothing hides that, so such terms are turned off."""
+    off = {
+        name: 0.0
+        for name, probes in domain.options.items()
+        if any(type(value := probe.arguments.get(name)) is float and value == 0 for probe in probes)
+    }
+    for index in domain.predicting[:_MAX_PREDICTING_TENSORS]:
+        confident = base.changed(values="confident", only=index)
+        yield from (confident, confident.changed(arguments=off))
 
 
 def _indices(capture: Capture) -> list[int]:

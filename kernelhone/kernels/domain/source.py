@@ -23,6 +23,7 @@ _ONE_DTYPE = rf"[`'\"]*(?:torch\.)?\b(?:{'|'.join(_DTYPE_WORDS.values())})\b[`'\
 # A list of dtypes, in code or in prose, as in `(torch.float16, torch.float32)` or "fp16, bf16 or fp32".
 _DTYPE_LIST = re.compile(rf"{_ONE_DTYPE}(?:(?:\s*[,/]\s*|,?\s+(?:and|or)\s+){_ONE_DTYPE})+", re.IGNORECASE)
 _CONVERTS = re.compile(r"\.to\((?:tl|torch)\.float32\)|\.float\(\)|element_ty")
+_EXPONENTIATES = re.compile(r"exp2?\(|softmax|cross_entropy")
 _FLATTENS = re.compile(r"(?:view|reshape)\(-1|flatten\(|numel\(\)|shape\[:-1\]")
 _HANDLES_NAN = re.compile(r"isnan|nan_to_num|isfinite|propagate_nan|\bNaNs?\b|\b(\w+) [!=]= \1\b")
 _ASKS_FOR_CONTIGUOUS = re.compile(r"\b(?:all|every|both)\b[^.]*\b(?:are|is|must be) contiguous", re.IGNORECASE)
@@ -64,6 +65,8 @@ class SourceEvidence:
         self._groups: list[list[Option]] = []
         self._annotations: dict[str, str] = {}
         self._is_passed_contiguous: dict[str, bool] = {}
+        # For each parameter, the names under which its callers know it.
+        self._passed_as = defaultdict[str, list[str]](list)
         for definition in [*self._own, *self._callers]:
             for node in ast.walk(definition):
                 self._read(node)
@@ -73,6 +76,10 @@ class SourceEvidence:
     def values(self, expression: str, current: Option) -> list[Option]:
         """The constants that the argument is compared with, declared with or given somewhere."""
         found = list(self._values[key_of(expression)])
+        if isinstance(current, float):
+            # The public function, which states the default, may have another name for it.
+            outer = [value for name in self._passed_as[expression] for value in self._values[name]]
+            found += [value for value in outer if type(value) in (int, float)]
         if isinstance(current, str):
             # Code may test it under another name. The strings that it is tested for then stand beside this one.
             groups = [*self._groups, *self._values.values(), *self._quoted_in_docstrings()]
@@ -159,6 +166,10 @@ class SourceEvidence:
         return bool(_FLATTENS.search(self._text))
 
     @property
+    def may_take_a_softmax(self) -> bool:
+        return bool(_EXPONENTIATES.search(self._text))
+
+    @property
     def handles_nan(self) -> bool:
         return bool(_HANDLES_NAN.search(self._text))
 
@@ -204,6 +215,9 @@ class SourceEvidence:
         is_a_wrapper = isinstance(caller, Function) and caller in self._wrappers
         for name, argument in zip(self._site.parameters, call.args, strict=False):
             self._note(name, argument)
+            is_cast = isinstance(argument, ast.Call) and last_name(argument) == "float"
+            for passed in getattr(argument, "args", []) if is_cast else [argument]:
+                self._passed_as[name].append(last_name(passed).lower())
             is_contiguous = is_a_wrapper and (last_name(argument) in {"contiguous", *made_contiguous})
             self._is_passed_contiguous[name] = is_contiguous and self._is_passed_contiguous.get(name, True)
 

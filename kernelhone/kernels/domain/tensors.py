@@ -150,7 +150,25 @@ def infer(capture: Capture, observed: list[ObservedTensor], uses: dict[int, Inte
             _describe_integers(domain, spec, seen, uses.get(index), others + stated)
         domains.append(domain)
     _find_starts(domains, observed)
+    _find_targets(domains, specs)
     return domains
+
+
+def _find_targets(domains: list[TensorDomain], specs: list[TensorSpec]) -> None:
+    """Marks the float tensors that have one index for each row: of a column, or of a row of a weight as wide."""
+    matrices = [index for index, spec in enumerate(specs) if spec.is_float and len(spec.shape) > 1]
+    vectors = [index for index, domain in enumerate(domains) if domain.kind == "indices" and len(domain.bound) == 1]
+    for index, targets in itertools.product(matrices, reversed(vectors)):
+        (*leading, width), (classes,), shape = specs[index].shape, domains[targets].bound, specs[targets].shape
+        # A sequence's last position has logits and no target.
+        if math.prod(leading) != specs[targets].elements and shape != [*leading[:-1], leading[-1] - 1]:
+            continue
+        heads = (
+            other for other in matrices if other != index and sorted(specs[other].shape) == sorted([classes, width])
+        )
+        head = None if width == classes else next(heads, None)
+        if width == classes or head is not None:
+            domains[index].targets, domains[index].head = targets, head
 
 
 def _float_kind(spec: TensorSpec, seen: ObservedTensor) -> FloatKind:

@@ -92,7 +92,7 @@ class Plan:
             *self._other_sizes(),
             *derive.other_layouts(capture, domain, base, has_backward=self.is_trained),
             *derive.other_dtypes(capture, domain, base),
-            *self._long_sums(),
+            *self._in_half_precision(),
         ]
         return _distinct(probes)
 
@@ -132,21 +132,31 @@ class Plan:
             yield from itertools.islice(filter(self._is_affordable, cuts), 1)
         yield from filter(self._is_affordable, derive.other_ratios(dimensions, self.base, constants))
 
-    def _long_sums(self) -> Iterator[Probe]:
-        """In half precision, each dimension much longer. A sum that is kept in that precision then falls behind."""
-        capture, dimensions = self._capture, self.domain.dimensions
+    def _in_half_precision(self) -> Iterator[Probe]:
+        """The inputs on which it shows that a step was rounded to 16 bits too early."""
         half = self.domain.dtypes.get("float16")
-        if not (half or Sizes(capture).has_halves):
-            return
+        if half or Sizes(self._capture).has_halves:
+            base = self.base.changed(dtypes=half.dtypes if half else {})
+            yield from self._long_sums(base)
+            yield from derive.confident_predictions(self.domain, base)
+
+    def _long_sums(self, half: Probe) -> Iterator[Probe]:
+        """Each dimension much longer. A sum that is kept in half precision then falls behind."""
+        capture, dimensions = self._capture, self.domain.dimensions
         repeats = {index: "repeated" for index, tensor in enumerate(capture.domains) if tensor.may_repeat}
-        base = self.base.changed(values="shifted", patterns=repeats, dtypes=half.dtypes if half else {})
+        base = half.changed(values="shifted", patterns=repeats)
         # With fewer places to name, indices that must differ within a row would no longer fit.
         counted = {size for index in repeats for size in capture.domains[index].bound}
         may_be_cut = [dimension for dimension in dimensions if dimension.size not in counted]
-        for dimension in (dimension for dimension in dimensions if dimension.size_in(base) < _LONG):
-            longer = (dimension.resized(base, dimension.size_in(base) * factor) for factor in (16, 8, 4))
+        for dimension in dimensions:
+            if (size := dimension.size_in(base)) >= _LONG:
+                # Its sums are long in every probe, except those over the repeats of an index.
+                yield from [base.changed(values="lopsided")] if repeats else []
+                continue
+            longer = (dimension.resized(base, size * factor) for factor in (16, 8, 4))
             cuts = (cut for probe in longer for cut in with_others_cut(probe, dimension, may_be_cut))
-            if probe := next((cut for cut in cuts if self._is_affordable(cut, 2)), None):
+            options = itertools.chain(derive.many_repeats(capture, base, dimension, may_be_cut), cuts)
+            if probe := next((option for option in options if self._is_affordable(option, 2)), None):
                 yield from (probe, probe.changed(values="lopsided"))
 
     def _is_affordable(self, probe: Probe, times: int = 1) -> bool:
@@ -195,21 +205,29 @@ class Plan:
 
     def _on_awkward_sizes(self, counted: list[Probe]) -> Iterator[Probe]:
         """Each option and each pattern of integers again, with as many sizes as possible larger and ragged at once."""
-        awkward, dimensions = self.base, self.domain.dimensions
+        # The least that is larger and is no multiple of a block, and failing that the most that is smaller.
+        awkward = self._all_resized(counted, 8, prefers_larger=True)
+        yield from with_each_option(self.base, awkward, self._singles(counted))
+        # A count of elements is odd only if every size is.
+        if any(dimension.size_in(awkward) // dimension.step % 2 == 0 for dimension in self.domain.dimensions):
+            yield self._all_resized(counted, 2, prefers_larger=False)
+
+    def _all_resized(self, counted: list[Probe], factor: int, prefers_larger: bool) -> Probe:
+        """The base with each dimension at the nearest size that has counted and is no multiple of the factor."""
+        resized, dimensions = self.base, self.domain.dimensions
         for number, dimension in enumerate(dimensions):
             # Two dimensions that add up to one axis would each set that axis.
             if not dimension.is_set_apart and any(map(dimension.overlaps, dimensions[:number])):
                 continue
             size = dimension.size_in(self.base)
             sizes = {dimension.size_in(probe) for probe in counted if probe.capture == self._capture.id}
-            # The least that is larger and is no multiple of a block, and failing that the most that is smaller.
-            odd = [new for new in sizes if new // dimension.step % 8 and new > 1]
-            odd.sort(key=lambda new: (new <= size, abs(new - size)))
-            options = (dimension.resized(awkward, new) for new in odd[:_MAX_AWKWARD_TRIES])
-            awkward = next(
-                (probe for probe in options if self._is_affordable(probe) and self._is_taken(probe)), awkward
+            ragged_sizes = [new for new in sizes if new // dimension.step % factor and new > 1]
+            ragged_sizes.sort(key=lambda new: ((new > size) != prefers_larger, abs(new - size)))
+            options = (dimension.resized(resized, new) for new in ragged_sizes[:_MAX_AWKWARD_TRIES])
+            resized = next(
+                (probe for probe in options if self._is_affordable(probe) and self._is_taken(probe)), resized
             )
-        return with_each_option(self.base, awkward, self._singles(counted))
+        return resized
 
     def _is_taken(self, probe: Probe) -> bool:
         """Whether the baseline takes the probe. On a GPU a run would need compiling, so only the host code is asked."""

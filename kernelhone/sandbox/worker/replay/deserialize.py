@@ -17,11 +17,11 @@ import torch
 from .. import loader
 from ..record.serialize import describe
 from ..runtime.guarded_memory import Arena, raw_bytes, span, view_of
-from . import integers, perturb
+from . import integers, perturb, predictions
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 _HALVES = (torch.float16, torch.bfloat16)
-_FREE: dict[str, Any] = {"name": "", "kind": "any", "bound": [], "longest": None}
+_FREE: dict[str, Any] = {"name": "", "kind": "any", "bound": [], "longest": None, "targets": None}
 
 
 @functools.lru_cache(maxsize=4)
@@ -99,7 +99,8 @@ class Deserialized:
         self.regions: dict[int, torch.Tensor] = {}
         # For each captured length that was the longest of a tensor, the longest that it has now.
         self._longest: dict[int, int] = {}
-        self._build(sizes, pieces)
+        self._storages = list(zip(pieces, sizes, strict=True))
+        self._build()
 
     def _invent(self, given: dict[str, Any], storage: int) -> tuple[torch.Tensor, int]:
         """Adds a tensor that the workload never passed as if it had been captured. Returns a sample and its size."""
@@ -128,23 +129,30 @@ class Deserialized:
         """The probe's entry for one of the call's tensors."""
         return self._probe[field].get(str(index)) if self._is_call else None
 
-    def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
-        probe = self._probe
+    def _raw(self, storage: int) -> torch.Tensor:
+        piece, size = self._storages[storage]
+        return piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
+
+    def _build(self) -> None:
+        probe, sizes = self._probe, [size for _, size in self._storages]
         floats = sorted({spec["storage"] for spec in self._specs if "float" in spec["dtype"]})
         largest = max(floats, key=sizes.__getitem__, default=None)
         changes_layout = probe["layout"] != "captured" or any(
             probe[field] for field in ("sizes", "dimensions", "patterns", "dtypes", "unread")
         )
-        for number, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
-            raw = piece if piece.numel() == size else piece.repeat(-(-size // piece.numel()))[:size]
+        for number in range(len(sizes)):
+            raw = self._raw(number)
             specs = {index: spec for index, spec in enumerate(self._specs) if spec["storage"] == number}
             values = "fresh" if probe["values"] == "opposed" and not self._is_call else probe["values"]
-            if values in perturb.EXTREME and number in floats:
+            if values == "confident" and not self._is_call:
+                # As under a loss scale, which keeps the small gradients of good predictions from underflowing.
+                values = "large"
+            elif values in perturb.EXTREME and number in floats:
                 chosen = number == largest if probe["only"] is None else probe["only"] in specs
                 values = values if chosen and (self._is_call or values in ("large", "tiny")) else "fresh"
             elif values == "opposed" and probe["only"] not in specs:
                 values = "opposing" if all(self._domains[index]["kind"] == "any" for index in specs) else "fresh"
-            if changes_layout:
+            if changes_layout or (probe["values"] == "confident" and self._is_call):
                 self._build_views(raw, specs, values)
             else:
                 self._build_storage(raw, specs, values)
@@ -192,20 +200,35 @@ class Deserialized:
             self._longest[domain["longest"]] = max(int(lengths.max()), self._longest.get(domain["longest"], 0))
         return built
 
+    def _drawn(self, tensor: torch.Tensor, shape: list[int], values: str, index: int) -> torch.Tensor:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return self._integers(tensor, shape, values, index)
+        domain = self._domains[index]
+        drawn = perturb.redraw(perturb.resize(tensor, shape), values, self._seed + index, domain["kind"])
+        if values != "confident" or domain["targets"] is None:
+            return drawn
+        targets = self._fresh(domain["targets"])
+        if domain["head"] is None:
+            return predictions.confident_logits(drawn, targets)
+        weight = self._fresh(domain["head"])
+        return predictions.confident_states(drawn, weight if weight.shape[1] == shape[-1] else weight.T, targets)
+
+    def _fresh(self, index: int) -> torch.Tensor:
+        """What another tensor holds under this probe, before its precision is changed."""
+        spec = self._specs[index]
+        raw, dtype = self._raw(spec["storage"]), getattr(torch, spec["dtype"])
+        view = view_of(raw, dtype, spec["offset"], spec["shape"], spec["strides"])
+        return self._drawn(view, self._shapes[index], "fresh", index)
+
     def _contents(self, tensor: torch.Tensor, shape: list[int], values: str, index: int) -> torch.Tensor:
-        is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-        if is_integer:
-            drawn = self._integers(tensor, shape, values, index)
-        else:
-            resized = perturb.resize(tensor, shape)
-            drawn = perturb.redraw(resized, values, self._seed + index, self._domains[index]["kind"])
+        drawn = self._drawn(tensor, shape, values, index)
         if dtype := self._own("dtypes", index):
             drawn = drawn.to(getattr(torch, dtype))
         if ranges := self._own("unread", index):
             drawn = drawn.clone(memory_format=torch.contiguous_format)
             for start, stop in ranges:
                 drawn.view(-1)[start:stop] = float("nan")
-        if self._precision.nan_as is not None and not is_integer and drawn.element_size() > 1:
+        if self._precision.nan_as is not None and drawn.is_floating_point() and drawn.element_size() > 1:
             drawn = drawn.masked_fill(drawn.isnan(), self._precision.nan_as)
         if self._precision.jitter:
             drawn = perturb.jitter(drawn, *self._precision.jitter)
@@ -284,7 +307,7 @@ class Deserialized:
 class MetaDeserialized(Deserialized):
     """A capture as meta tensors, which have any size and no memory. Make it under torch's fake tensor mode."""
 
-    def _build(self, sizes: list[int], pieces: list[torch.Tensor]) -> None:
+    def _build(self) -> None:
         for index, spec in enumerate(self._specs):
             strides, _ = perturb.lay_out(self._shapes[index], spec["strides"], self._layout(index))
             dtype = getattr(torch, spec["dtype"])

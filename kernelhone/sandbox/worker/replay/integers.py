@@ -69,6 +69,10 @@ class Integers:
         if kind == "flags":
             return self._flags(resized)
         is_special = (resized < 0) | torch.isin(resized, torch.tensor(self.domain["special"], dtype=torch.int64))
+        if self.pattern == "repeated" and is_special.flatten()[0] and not is_special.all():
+            # A lopsided sum has its large term in the first place, so that is not left to padding.
+            resized, is_special = resized.contiguous().clone(), is_special.contiguous()
+            resized.view(-1)[0], is_special.view(-1)[0] = resized[~is_special][0], False
         ordinary = self._lengths(resized) if kind == "lengths" else self._indices(resized, ~is_special)
         special = resized.masked_fill(resized.eq(end := self._old_bound or 0), self._moved(end))
         built = torch.where(is_special, special, ordinary).contiguous()

@@ -22,7 +22,7 @@ _DRAWS = {
     "lopsided": (1.0, 1 / 8),
 }
 # These go to one tensor at a time. On every input at once, they would make any matmul of the inputs ill-conditioned.
-EXTREME = ("distant", "far negative", "large", "huge", "tiny", "masked", "infinite", "nan")
+EXTREME = ("distant", "far negative", "large", "huge", "tiny", "masked", "infinite", "nan", "confident")
 _SAMPLE_ELEMENTS = 1 << 14
 _NAN_COUNT = 5
 _LOPSIDED_RATIO = 4096
