@@ -13,6 +13,7 @@ from kernelhone.evidence import Launch, Probe
 from kernelhone.kernels.analysis.dataflow import Flow
 from kernelhone.kernels.analysis.printing import printed
 from kernelhone.kernels.analysis.switches import is_unchanged_by_default
+from kernelhone.kernels.constants.places import OPTIONS
 from kernelhone.kernels.launch.gpu_test import gpu_test
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.overrides import anchor
@@ -82,6 +83,12 @@ class Rewrite(Change):
         ideal = self.compiled.num_warps if elements is None else elements / self.warp_elements
         self.seeds = [seed | {"num_warps": nearest(self.search_space["num_warps"], ideal)} for seed in self.seeds]
 
+    def vary_stages(self) -> None:
+        """Lets the tuner choose `num_stages`, where the change lets the compiler pipeline a matmul's operands."""
+        if self.call_site.kernel.has_dot and "num_warps" in self.search_space:
+            self.search_space["num_stages"] = [2, 3, 4]
+            self.seeds = [seed | {"num_stages": 3} for seed in self.seeds]
+
     def guard_terms(self, launches: list[Launch]) -> dict[str, int] | None:
         """The host expressions that a guard could test, with their values in a call that made these launches.
 
@@ -125,7 +132,7 @@ class Rewrite(Change):
     def _edit(self, config: Config, guard: Guard, suffix: str) -> Sources:
         patch = PatchBuilder(self.call_site, guard, suffix, self.has_own_launch)
         self.apply(config, patch)
-        self.set_warps(config, patch)
+        self._set_options(config, patch)
         return patch.finish(self.site_view.device)
 
     def needs_a_copy(self, guard: Guard) -> bool:
@@ -142,9 +149,11 @@ class Rewrite(Change):
             return False
         return bool(edited and is_unchanged_by_default(kernel.node, parse(edited).definition(kernel.symbol.name)))
 
-    def set_warps(self, config: Config, patch: PatchBuilder) -> None:
-        if self.new_warps(config):
-            patch.overrides.set("num_warps", str(config["num_warps"]))
+    def _set_options(self, config: Config, patch: PatchBuilder) -> None:
+        give = patch.give if self.has_own_launch else patch.overrides.set
+        for option in OPTIONS:
+            if config.get(option, now := getattr(self.compiled, option)) != now:
+                give(option, str(config[option]))
 
     def new_warps(self, config: Config) -> bool:
         return config.get("num_warps", self.compiled.num_warps) != self.compiled.num_warps

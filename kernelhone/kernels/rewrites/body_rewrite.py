@@ -5,10 +5,10 @@ Under a guard, the new body is a copy with its own launch, unless the launch can
 
 import ast
 from abc import abstractmethod
+from collections.abc import Sequence
 
 from kernelhone.errors import require
 from kernelhone.kernels.analysis.dataflow import Flow
-from kernelhone.kernels.constants.places import OPTIONS
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.patch_builder import PatchBuilder
 from kernelhone.kernels.launch.site_view import LaunchInstance, SiteView
@@ -23,6 +23,10 @@ from kernelhone.kernels.transforms.fp32_accumulation import with_wide_sums
 MAX_PROGRAMS = 65535
 # The largest tile that a rewrite may build by stacking the kernel's own tiles.
 MAX_ELEMENTS = 16384
+
+
+def _branches(body: Sequence[ast.AST]) -> int:
+    return sum(isinstance(node, ast.If | ast.IfExp) for node in walk(body))
 
 
 class BodyRewrite(Rewrite):
@@ -51,17 +55,17 @@ class BodyRewrite(Rewrite):
             self._widen_sums()
         self._blocks: dict[str, int] = {}
         call_site = self.call_site
-        written = call_site.kernel.body
-        # The new body would lose the author's helpers or block pointers.
-        self._is_lowered = call_site.whole_kernel is not call_site.kernel or bool(calls(written, "make_block_ptr"))
+        written, self.body = call_site.kernel.body, self.flow.kernel.node.body
+        is_lowered = call_site.whole_kernel is not call_site.kernel or bool(calls(written, "make_block_ptr"))
+        # The new body would lose the author's helpers, block pointers or branches.
+        self._drops_code = is_lowered or _branches(self.body) < _branches([written])
         # A `while` loop becomes a `for` loop, which the compiler may unroll.
-        compiles_alike = not (self._is_lowered or any(isinstance(node, ast.While) for node in ast.walk(written)))
+        compiles_alike = not (self._drops_code or any(isinstance(node, ast.While) for node in ast.walk(written)))
         # A kernel needs no copy if, outside the guard, it can run with a count of 1 as fast as before.
         is_neutral = compiles_alike and self.is_as_fast_with_a_count_of_one() and not call_site.may_run_others
         is_own = (call_site.has_new_kernel or is_neutral) and not call_site.other_users
         needs_no_new_condition = {*self.conditions} <= self.call_site.established
         self.has_own_launch = not (self.has_neutral_count and is_own and needs_no_new_condition)
-        self.body = self.flow.kernel.node.body
         is_readable = self.flow.is_followed if self.keeps_shapes else self.flow.is_understood
         require(is_readable, "the kernel uses what the analysis cannot follow")
 
@@ -71,8 +75,7 @@ class BodyRewrite(Rewrite):
 
     def is_as_fast_with_a_count_of_one(self) -> bool:
         """Stacking tiles turns branches into masks, which run both arms. Other code compiles as it did."""
-        kernel = self.flow.kernel
-        return not (kernel.helpers or any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(kernel.body)))
+        return not (self.flow.kernel.helpers or _branches(self.body))
 
     def applies_to(self, flow: Flow) -> bool:
         """Whether the rewrite is valid with more of the kernel's branches left in, so that it can be made in place."""
@@ -97,11 +100,7 @@ class BodyRewrite(Rewrite):
         return set()
 
     def needs_a_copy(self, guard: Guard) -> bool:
-        old, new = (
-            sum(isinstance(node, ast.If | ast.IfExp) for node in walk(body))
-            for body in (self.call_site.whole_kernel.node.body, self.body)
-        )
-        drops_the_authors_code = (new < old or self._is_lowered) and not self.call_site.has_new_kernel
+        drops_the_authors_code = self._drops_code and not self.call_site.has_new_kernel
         return self.has_own_launch and bool(guard or self.call_site.other_users or drops_the_authors_code)
 
     def keep_blocks_small(self) -> None:
@@ -113,17 +112,6 @@ class BodyRewrite(Rewrite):
                 self._blocks[operand(self.host_argument(name))] = 2 * size
         if self.has_own_launch:
             self.conditions += [f"{block} <= {most}" for block, most in self._blocks.items()]
-
-    def vary_stages(self) -> None:
-        """Lets the tuner choose `num_stages`, where the change lets the compiler pipeline a matmul's operands."""
-        if self.call_site.kernel.has_dot and "num_warps" in self.search_space:
-            self.search_space["num_stages"] = [2, 3, 4]
-            self.seeds = [seed | {"num_stages": 3} for seed in self.seeds]
-
-    def set_warps(self, config: Config, patch: PatchBuilder) -> None:
-        for option in OPTIONS:
-            if config.get(option, now := getattr(self.compiled, option)) != now:
-                (patch.give if self.has_own_launch else patch.overrides.set)(option, str(config[option]))
 
     def count(self, name: str, value: int, patch: PatchBuilder) -> tuple[str, str]:
         """Adds a constexpr that counts rows or iterations. Returns its name in the kernel, and its code on the host."""

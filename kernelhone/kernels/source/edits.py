@@ -47,6 +47,15 @@ def _without_blank_lines(block: Sequence[Any], moved: Any) -> list[Any]:
     ]
 
 
+def _body_of(compound: Any) -> Any:
+    """The statements of its block. The first takes over the comments before it."""
+    if isinstance(compound.body, cst.SimpleStatementSuite):
+        raise DeclinedError("a block stands on the line of its header")
+    first, *rest = compound.body.body
+    first = first.with_changes(leading_lines=[*compound.leading_lines, *first.leading_lines])
+    return cst.FlattenSentinel([first, *rest]) if rest else first
+
+
 class Edits:
     def __init__(self, source: SourceFile) -> None:
         self._module, self._positions, self._by_line, self._printer = _parse(source.content)
@@ -111,9 +120,9 @@ class Edits:
 
         self._changes[self._statement(statement)].append(nested)
 
-    def unnest(self, loop: ast.For) -> None:
-        """Replaces a loop with the one statement of its body."""
-        self._changes[self._statement(loop)].append(lambda node: node.body.body[0])
+    def unnest(self, statement: ast.For | ast.If) -> None:
+        """Replaces a loop or a branch with its body."""
+        self._changes[self._statement(statement)].append(_body_of)
 
     def edited(self, statement: ast.stmt) -> Any:
         return self._statement(statement).visit(_Apply(self))
