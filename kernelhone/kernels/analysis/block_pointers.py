@@ -21,7 +21,8 @@ from kernelhone.kernels.source.ast_builders import (
 from kernelhone.kernels.source.module import calls, last_name, loads
 
 _AXIS_NAMES = {1: ["index"], 2: ["rows", "cols"]}
-_PADDING = {"": "0", "zero": "0", "nan": "float('nan')"}
+# An integer cannot be cast to fp8.
+_PADDING = {"": "0.0", "zero": "0.0", "nan": "float('nan')"}
 
 
 def _entries(call: ast.Call, position: int | None, name: str) -> list[ast.expr]:
@@ -78,15 +79,18 @@ class _Pointer:
 
     def accessed(self, call: ast.Call) -> ast.Call:
         tests = []
-        for axis in (int(ast.unparse(entry)) for entry in _entries(call, None, "boundary_check")):
+        axes = {str(axis): axis for axis in range(len(self.indices))}
+        checked = [ast.unparse(entry) for entry in _entries(call, None, "boundary_check")]
+        option = getattr(argument(call, None, "padding_option") or ast.Constant(""), "value", None)
+        require(axes.keys() >= {*checked} and option in _PADDING, "the checked axes or the padding are not written out")
+        for axis in (axes[entry] for entry in checked):
             tests += [f"({self.index(axis)} >= 0)"] if axis in self.shifted else []
             tests.append(f"({self.index(axis)} < {operand(self.shape[axis])})")
-        padding = _PADDING[getattr(argument(call, None, "padding_option") or ast.Constant(""), "value", "?")]
         keywords = [keyword for keyword in call.keywords if keyword.arg not in ("boundary_check", "padding_option")]
         if tests:
             keywords.append(ast.keyword("mask", expression(" & ".join(tests))))
         if tests and last_name(call) == "load":
-            keywords.append(ast.keyword("other", expression(padding)))
+            keywords.append(ast.keyword("other", expression(_PADDING[str(option)])))
         return changed(call, keywords=keywords)
 
 
@@ -114,6 +118,8 @@ def _pointer(kernel: Kernel, name: str) -> _Pointer:
     )
     require(is_steady and (rank := len(layouts[0]) // 2) in _AXIS_NAMES, "the layout may change, or has many axes")
     offsets = [_entries(call, 3, "offsets") for call in makes] + [_entries(call, 1, "offsets") for call in advances]
+    blocks = [_entries(call, 4, "block_shape") for call in makes]
+    require(all(len(given) == rank for given in [*offsets, *blocks]), "the offsets or the block are not written out")
     shifted = {axis for given in offsets for axis, offset in enumerate(given) if not _is_zero(offset)}
     indices = [fresh(f"{name}_{axis}", kernel.variables) for axis in _AXIS_NAMES[rank]]
     return _Pointer(name, indices, layouts[0][:rank], layouts[0][rank:], shifted)
@@ -149,5 +155,5 @@ def with_plain_pointers(kernel: Kernel) -> Kernel:
     try:
         pointers = {name: _pointer(kernel, name) for name in made}
         return kernel.with_body(rebuilt(kernel.node.body, lower)) if made else kernel
-    except (DeclinedError, KeyError, ValueError, IndexError):
+    except DeclinedError:
         return kernel

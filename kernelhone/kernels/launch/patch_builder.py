@@ -8,7 +8,7 @@ from kernelhone.kernels.launch.call_site import CallSite
 from kernelhone.kernels.launch.gpu_test import define_gpu_test, gpu_test, import_torch
 from kernelhone.kernels.launch.guards import Guard
 from kernelhone.kernels.launch.overrides import TRITON_DEFAULTS, Overrides, merged
-from kernelhone.kernels.source.ast_builders import fresh, is_written, names_in, operand, substituted, walk
+from kernelhone.kernels.source.ast_builders import expression, fresh, is_written, names_in, operand, substituted, walk
 from kernelhone.kernels.source.edits import Edits
 from kernelhone.kernels.source.module import last_name, loads, parse, stores
 from kernelhone.ledger import Sources
@@ -116,15 +116,15 @@ class PatchBuilder:
         meta = self._call_site.grid_parameter
         self.launch.replace(self._call_site.subscript, f"lambda {meta}: ({listed})" if meta else f"({listed})")
         if self.launch is self.call_site:
-            self._remove_old_grid()
+            self._remove_old_grid(loads(expression(f"({', '.join([*old, listed])})")))
 
-    def _remove_old_grid(self) -> None:
+    def _remove_old_grid(self, still_read: set[str]) -> None:
         """Removes the variable that held the grid, if only this launch read it."""
         call_site, grid = self._call_site, self._call_site.subscript
         match isinstance(grid, ast.Name) and call_site.definition(grid.id):
             case ast.Assign([ast.Name(name)], ast.Tuple() | ast.Lambda()) as statement:
                 uses = [node for node in ast.walk(call_site.function) if isinstance(node, ast.Name) and node.id == name]
-                if len(uses) == 2:
+                if len(uses) == 2 and name not in still_read:
                     self.call_site.remove(statement)
 
     def import_torch(self) -> None:

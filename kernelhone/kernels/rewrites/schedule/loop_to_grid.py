@@ -52,7 +52,8 @@ class LoopToGrid(BodyRewrite):
         self.vary_warps(flow.widest)
 
     def is_as_fast_with_a_count_of_one(self) -> bool:
-        return True
+        """A loop whose bounds are known when it is compiled can be unrolled, which the new loop cannot."""
+        return not any(all(map(self.flow.is_static, loop.call.args)) for loop in self.flow.loops)
 
     def applies_to(self, flow: Flow) -> bool:
         try:

@@ -57,6 +57,10 @@ class SeveralRows(BodyRewrite):
         self.vary_warps(self.elements(self.seeds[0]) / (2 if self._width > 4 * self.warp_elements else 1))
         self.keep_blocks_small()
 
+    def is_as_fast_with_a_count_of_one(self) -> bool:
+        """In a loop, a narrow tile with a second axis can get a layout in which every thread loads all of it."""
+        return not self.flow.loops and super().is_as_fast_with_a_count_of_one()
+
     @property
     def key(self) -> str:
         return f"axis {self._axis}: {super().key}"
