@@ -49,7 +49,9 @@ def reason_to_skip(site: Site, profile: Profile, is_named: bool = False) -> str:
         return ""
     has_many_launches = not site.kernels or any(len(capture.launches) >= _MANY_LAUNCHES for capture in site.captures)
     device_is_idle = profile.busy_fraction is not None and 1 - profile.busy_fraction >= HOPELESSLY_IDLE
-    if device_is_idle and not has_many_launches:
+    # Profiling slows the host, so the site's own replays must not say otherwise.
+    outlasts_its_host = site.cost is not None and site.cost.device_us > site.cost.host_us
+    if device_is_idle and not has_many_launches and not outlasts_its_host:
         return "the host is the limit"
     if _net_roof_fraction(site) >= AT_ROOFLINE:
         return "at the roofline"

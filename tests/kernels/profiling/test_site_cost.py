@@ -51,3 +51,10 @@ def test_share_of_a_site_includes_its_library_calls(tmp_path):
         (site,), (kernel,) = harness.profile.sites, harness.profile.kernels
     assert kernel.share < 0.3 and site.share > 0.8
     assert max(site.cost.others_us, key=site.cost.others_us.get) == "cuBLAS"
+
+
+@pytest.mark.parametrize(("host_us", "reason"), [(500, "the host is the limit"), (20, "")])
+def test_idle_gpu_skips_a_site_only_if_its_replays_wait_for_the_host_too(host_us, reason):
+    site, profile = with_cost("layer_norm")
+    profile.busy_fraction, site.cost.host_us = 0.2, host_us
+    assert reason_to_skip(site, profile) == reason

@@ -61,22 +61,23 @@ def changed_lines(variant: Variant[Change]) -> int:
     return count
 
 
+def _net_saving_us(variant: Variant[Change], whole_us: float | None) -> float:
+    """The time that the variant saves, less what its lines would have to save."""
+    return variant.saved_us - (whole_us * _SHARE_PER_LINE * changed_lines(variant) if whole_us else 0)
+
+
 def leaders(variants: list[Variant[Change]], whole_us: float | None) -> list[Change]:
     """The best rewrite, and after it the best of those that are independent, to be judged along with it.
 
-    `variants` are sorted with the best first. A rewrite is left out if its gain is not worth its lines.
+    `variants` are sorted with the fastest first. A longer patch comes first only if its lead is worth its lines.
     """
     best_of: dict[Change, Variant[Change]] = {}
     for variant in worth_judging(variants):
         best_of.setdefault(variant.rewrite, variant)
+    net_us = {rewrite: _net_saving_us(variant, whole_us) for rewrite, variant in best_of.items()}
     found: list[Change] = []
-    for rewrite, variant in best_of.items():
-        if not all(_are_independent(rewrite, leader) for leader in found):
-            continue
-        if (
-            not whole_us
-            or variant.wins_a_shape
-            or variant.saved_us / whole_us >= changed_lines(variant) * _SHARE_PER_LINE
-        ):
+    for rewrite in sorted(net_us, key=lambda rewrite: -net_us[rewrite]):
+        is_worth_its_lines = net_us[rewrite] >= 0 or best_of[rewrite].wins_a_shape
+        if is_worth_its_lines and all(_are_independent(rewrite, leader) for leader in found):
             found.append(rewrite)
     return found[:_MAX_TOGETHER]

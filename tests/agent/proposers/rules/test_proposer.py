@@ -4,6 +4,7 @@ import pytest
 
 import kernelhone
 from kernelhone.agent.proposers.base import Proposal
+from kernelhone.agent.proposers.rules.choosing import leaders
 from kernelhone.agent.proposers.rules.proposer import BuiltinProposer
 from kernelhone.agent.proposers.rules.timing_cache import save_baseline_times
 from kernelhone.errors import WorkerLostError
@@ -232,6 +233,18 @@ def test_gain_on_calls_that_are_a_sliver_of_the_site_is_not_judged(harness):
     sliver = Variant(rewrite, {}, times_us={"small": (10, 5)})
     assert worth_judging([sliver, Variant(rewrite, {}, times_us={"small": (10, 10), "large": (100, 100)})]) == [sliver]
     assert not worth_judging([sliver, Variant(rewrite, {}, times_us={"small": (10, 10), "large": (1000, 1000)})])
+
+
+@pytest.mark.parametrize(("new_us", "first"), [(79.9, "launch-options"), (70, "several-rows")])
+def test_longer_patch_leads_only_if_its_lead_is_worth_its_lines(harness, new_us, first):
+    site_view = harness.site_view("centre")
+    site_view.device = site_view.device.model_copy(update={"sm_count": 1})
+    (long,), (short,) = (REWRITES[name](site_view) for name in ("several-rows", "launch-options"))
+    variants = [
+        Variant(long, long.seeds[0], times_us={"call": (100, new_us)}),
+        Variant(short, short.current | {"num_warps": 1}, times_us={"call": (100, 80)}),
+    ]
+    assert [rewrite.name for rewrite in leaders(variants, 100)] == [first]
 
 
 @pytest.mark.parametrize(
