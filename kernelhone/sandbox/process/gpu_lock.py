@@ -66,11 +66,17 @@ def held(drained: bool = False) -> Iterator[None]:
     """
     with contextlib.ExitStack() as stack:
         if not _is_mine():
-            with contextlib.suppress(OSError), contextlib.ExitStack() as draining:
-                timing = _opened(stack, "timing")
-                _wait_until(lambda: not _is_intermission(timing) and _try_lock(timing, fcntl.LOCK_EX), _PATIENCE_S)
+            with contextlib.suppress(OSError), contextlib.ExitStack() as waiting:
+                timing, queue = _opened(stack, "timing"), _opened(waiting, "queue")
+
+                def is_granted() -> bool:
+                    """Whoever is next holds the queue's lock, so a run cannot take the GPU twice ahead of it."""
+                    is_next = _try_lock(queue, fcntl.LOCK_EX)
+                    return is_next and not _is_intermission(timing) and _try_lock(timing, fcntl.LOCK_EX)
+
+                _wait_until(is_granted, _PATIENCE_S)
                 if drained:
-                    work = _opened(draining, "work")
+                    work = _opened(waiting, "work")
                     _wait_until(lambda: _try_lock(work, fcntl.LOCK_EX), _DRAIN_S)
             _held.gpu = True
             stack.callback(vars(_held).clear)

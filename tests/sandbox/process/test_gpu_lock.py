@@ -120,3 +120,21 @@ def test_untimed_work_that_goes_on_is_given_up_on(monkeypatch):
     monkeypatch.setattr(gpu_lock, "_DRAIN_S", 0.05)
     with other_run("used"), gpu_lock.held(drained=True):
         assert not is_taken()
+
+
+def test_run_that_gives_the_card_up_cannot_take_it_again_ahead_of_one_that_waits(monkeypatch):
+    polled, order = threading.Event(), []
+    monkeypatch.setattr(gpu_lock, "_POLL_S", 0.2)
+    monkeypatch.setattr(cancel, "check", polled.set)
+
+    def time_once():
+        with gpu_lock.held():
+            order.append("waiting")
+
+    with gpu_lock.held():
+        (other := threading.Thread(target=time_once)).start()
+        polled.wait()
+    with gpu_lock.held():
+        order.append("returning")
+    other.join()
+    assert order == ["waiting", "returning"]
