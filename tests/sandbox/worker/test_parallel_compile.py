@@ -123,3 +123,12 @@ compile_all(64, 16, 32, 8, limit_s=1)
 print(json.dumps([builders(), ["64" in key for _, key in given_up]]))
 """
     assert run(tmp_path, script) == [["fork"] * 3, [True]]
+
+
+def test_what_a_dry_launch_returns_can_be_kept_and_launched(tmp_path):
+    script = """
+with launches.noting(dry=True) as noted:
+    fill[(1, 1, 1)](x, 16)[(3, 1, 1)](x, 16)
+print(json.dumps([launch["grid"] for launch in noted.launches]))
+"""
+    assert run(tmp_path, script) == [[1, 1, 1], [3, 1, 1]]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from triton.compiler.compiler import CompiledKernel
 
@@ -23,7 +25,10 @@ def test_kept_binary_is_compiled_once_and_launched_itself_unless_the_hook_change
         events.append(("anew", num_warps, value))
 
     launches = precompiled.Launches(dispatch, compile_and_run)
-    kept = launches.deferred("kernel", {"BLOCK": 64, "num_warps": 2}, lambda: events.append("compiled") or "binary")
+    kernel = SimpleNamespace(arg_names=["value", "BLOCK", "num_stages"])
+    kept = launches.deferred(
+        kernel, {"BLOCK": 64, "num_warps": 2, "num_stages": 4}, lambda: events.append("compiled") or "binary"
+    )
     assert not events
     for _ in range(2):
         kept[4, 1, 1](7)

@@ -141,13 +141,13 @@ def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
     kept_binaries = precompiled.Launches(dispatch, run)
 
     def intercepted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if not warmup:
-            return dispatch(kernel, args, kwargs, grid, run)
+        launched = None if warmup else dispatch(kernel, args, kwargs, grid, run)
         if interpreting():
-            return kept_binaries.deferred(kernel, kwargs, lambda: None)
+            return kept_binaries.deferred(kernel, kwargs, lambda: None) if warmup else launched
+        # The repository may keep what a launch returns, and launch that next time.
         if getattr(thread_state, "is_dry", False):
             return kept_binaries.deferred(kernel, kwargs, PendingLaunch(kernel, args, kwargs, grid, run).compiler())
-        return run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        return run(kernel, *args, grid=grid, warmup=True, **kwargs) if warmup else launched
 
     owner.run = intercepted
     hide_from_dynamo(intercepted)

@@ -17,13 +17,14 @@ Dispatch = Callable[[Any, tuple[Any, ...], dict[str, Any], Any, Callable[..., An
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
-def _options_among(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in _OPTIONS if given.get(name)}
+def _options_among(given: dict[str, Any], kernel: Any) -> dict[str, Any]:
+    """An option that is also a parameter of the kernel is left out, as the launch passes it by position."""
+    return {name: given[name] for name in _OPTIONS if given.get(name) and name not in kernel.arg_names}
 
 
 @dataclass
 class Deferred:
-    """What `warmup` gives where compiling would be wasted or slow: under the interpreter, and in a dry run.
+    """Stands for a binary where compiling would be wasted or slow: under the interpreter, and in a dry run.
 
     The repository may keep it, so it compiles as it was asked to once something needs the binary.
     """
@@ -49,10 +50,12 @@ class Launches:
         def _(launcher_of: Callable[..., Any], compiled: Any, grid: Any) -> Any:
             if not isinstance(kernel := getattr(compiled.src, "fn", None), JITFunction):
                 return launcher_of(compiled, grid)
-            return self._launcher(kernel, _options_among(compiled.metadata._asdict()), lambda: compiled, grid)
+            options = _options_among(compiled.metadata._asdict(), kernel)
+            return self._launcher(kernel, options, lambda: compiled, grid)
 
     def deferred(self, kernel: Any, kwargs: dict[str, Any], compile_it: Callable[[], Any]) -> Deferred:
-        return Deferred(functools.partial(self._launcher, kernel, _options_among(kwargs)), functools.cache(compile_it))
+        launcher = functools.partial(self._launcher, kernel, _options_among(kwargs, kernel))
+        return Deferred(launcher, functools.cache(compile_it))
 
     def _launcher(
         self, kernel: Any, options: dict[str, Any], binary: Callable[[], Any], grid: Any
