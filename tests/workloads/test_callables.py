@@ -82,3 +82,23 @@ def test_function_outside_any_repository_is_profiled_in_a_copy(tmp_path):
 def test_bad_argument_is_an_input_error(call, cause):
     with pytest.raises(kernelhone.InputError, match=cause):
         call()
+
+
+def test_alias_of_a_method_and_the_newest_class_without_methods_are_written_out(tmp_path):
+    options = "import dataclasses\n\n@dataclasses.dataclass\nclass Options:\n    scale: int = {}\n"
+    code = """\
+        class Scaling:
+            @classmethod
+            def apply(cls, x):
+                return x * Options().scale
+
+        scaled = Scaling.apply
+    """
+    show = """\
+        from IPython.display import Markdown
+        from kernelhone.kernels.callables.definitions import module_of
+
+        exec(module_of(["scaled"]), module := {"__name__": "os"})
+        Markdown(str(module["scaled"](7)))
+    """
+    assert notebook(tmp_path, options.format(2), code, options.format(3), show).split()[-1] == "21"

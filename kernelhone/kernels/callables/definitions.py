@@ -26,8 +26,19 @@ def _code_files(value: Any) -> list[str]:
     return [value.__code__.co_filename] if inspect.isfunction(value) and value.__module__ == "__main__" else []
 
 
+def _own_files() -> list[str]:
+    """The running script, or the notebook's cells with the newest first. A cell has no time of modification."""
+    if script := getattr(sys.modules["__main__"], "__file__", None):
+        return [script]
+    return [file for file, entry in reversed(linecache.cache.items()) if entry[1:2] == (None,)]
+
+
 def _definition(name: str, value: Any) -> tuple[ast.stmt, str] | None:
-    for file in _code_files(value):
+    files = _code_files(value)
+    if inspect.isclass(value) and value.__module__ == "__main__":
+        # A class without methods has no code that would name its file or cell.
+        files += [file for file in _own_files() if f"class {name}" in "".join(linecache.getlines(file))]
+    for file in files:
         lines = linecache.getlines(file)
         for node in reversed(ast.parse("".join(lines)).body):
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
@@ -77,12 +88,16 @@ def module_of(names: list[str]) -> str:
         if name in seen or name not in namespace:
             return
         seen.add(name)
-        if found := _definition(name, namespace[name]):
+        value = namespace[name]
+        if found := _definition(name, value):
             for used in _global_names(*found):
                 add(used)
             definitions.append(found[1])
+        elif inspect.ismethod(value) and inspect.isclass(value.__self__) and value.__self__.__name__ in namespace:
+            add(owner := value.__self__.__name__)
+            definitions.append(f"{name} = {owner}.{value.__name__}")
         else:
-            bindings.append(_binding(name, namespace[name]))
+            bindings.append(_binding(name, value))
 
     for name in names:
         add(name)
