@@ -1,14 +1,12 @@
-"""Prints the microseconds for which one `call()` of the `bench.py` in this folder keeps the GPU busy."""
+"""Prints the GPU time of one `call()` of the `bench.py` in this folder, in microseconds and from a cold L2."""
 
 import runpy
 import statistics
 import sys
 from collections.abc import Callable
 
-import torch
-
+from kernelhone.evals.suites.subjects.speed import stopwatch
 from kernelhone.sandbox.process import gpu_lock
-from kernelhone.sandbox.worker.record.cupti import kernel_times
 
 CALLS = 7
 
@@ -19,8 +17,7 @@ def main() -> None:
     call()
     with gpu_lock.held(drained=True):
         call()
-        torch.cuda.synchronize()
-        print(statistics.median(sum(kernel_times(call).values()) for _ in range(CALLS)))
+        print(statistics.median(stopwatch.times_us(lambda: call, CALLS)))
 
 
 if __name__ == "__main__":
