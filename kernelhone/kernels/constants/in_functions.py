@@ -60,8 +60,9 @@ def variables(function: Function, frame: Frame, passed: Collection[str]) -> Iter
             if uses := [node for node in uses if node.lineno >= function.body[0].lineno]:
                 yield Expression(name, value, file, Anchor(function, earliest(function.body, [*uses])), (*uses,))
         elif not (_counts_parts(assigned, named) or any(map(_reads_a_size, assigned))):
-            literal = assigned[0] if len(assigned) == 1 and isinstance(assigned[0], ast.Constant) else None
             is_computed = name in own and not (assigned and all(map(_is_chosen_from_literals, assigned)))
+            taken = [option for option in assigned if isinstance(option, ast.Constant) and option.value == value]
+            literal = taken[0] if len(taken) == 1 and not is_computed else None
             yield from (Variable(name, value, file, anchor, "", literal, is_computed) for anchor in anchors(name))
     for dictionary in frame.dictionaries.keys() & (own | parameters):
         for name, value in frame.dictionaries[dictionary].items():

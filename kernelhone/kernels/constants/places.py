@@ -39,7 +39,7 @@ class Variable(Place):
     """A local variable, or with `dictionary`, an entry of one. It is set again just before it is first read."""
 
     dictionary: str = ""
-    # The number that is assigned to it, if that is its only assignment.
+    # The number that it was given, if it only ever gets one of a few that are written out.
     literal: ast.Constant | None = None
     is_computed: bool = False
 
