@@ -97,6 +97,8 @@ class Sketch(BaseModel):
     projections: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     # The epsilon of the dtype, or 0 for integers.
     epsilon: FiniteFloat
+    # If it is of the change to an input, the projections of what that input holds afterwards.
+    afterwards: tuple[FiniteFloat, ...] = ()
 
 
 class Sketches(BaseModel):
@@ -128,6 +130,7 @@ class SiteCalls(BaseModel):
     timed: list[CapturedGroup]
     others: list[CapturedGroup]
     changing_globals: list[str]
+    takes_second_derivatives: bool = False
     summaries: list[CallSummary]
 
 
@@ -312,6 +315,7 @@ class ObservedTensor(BaseModel):
     """The values of one captured tensor. Masks, such as -inf, are left out of `lowest` and `highest`."""
 
     name: str
+    aliases: list[str] = []
     requires_grad: bool
     lowest: float = 0
     highest: float = 0

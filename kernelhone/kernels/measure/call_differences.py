@@ -107,5 +107,9 @@ def _pairs(ours: Sketches, theirs: Sketches, inputs: Collection[str]) -> dict[st
 def _distance(ours: Sketch, theirs: Sketch) -> float:
     if ours.non_finite != theirs.non_finite:
         return math.inf
-    apart = math.dist(ours.projections, theirs.projections) / math.sqrt(len(ours.projections))
+    apart = math.dist(ours.projections, theirs.projections)
+    if ours.afterwards and theirs.afterwards:
+        # A buffer for results may have held anything before. State that has drifted differs less in its change.
+        apart = min(apart, math.dist(ours.afterwards, theirs.afterwards))
+    apart /= math.sqrt(len(ours.projections))
     return apart / (max(ours.norm, theirs.norm) or apart) if apart else 0

@@ -10,6 +10,7 @@ from kernelhone.errors import InputError
 from kernelhone.evidence import Interpreter
 from kernelhone.kernels.profiling.timing_mode import read_metric
 from kernelhone.ledger import Run
+from kernelhone.sandbox.process import credentials
 from kernelhone.sandbox.process.output import keep_log
 from kernelhone.sandbox.protocol import InstalledPackage, Outcome, Trace, TracedFusion, TracedLaunch
 from kernelhone.sandbox.requests import Executor
@@ -112,7 +113,11 @@ def trace_workload(executor: Executor, run: Run, log: Callable[[str], None]) -> 
             _last_lines(real, 5),
         )
     modules = {file: name for interpreter in reversed(interpreters) for file, name in interpreter.modules.items()}
-    return Tracing(real, eager.traces, interpreters[0].model_copy(update={"modules": modules}))
+    # This is stored with the run, and a script may have loaded keys into its environment.
+    environment = credentials.without_secrets(interpreters[0].environment)
+    return Tracing(
+        real, eager.traces, interpreters[0].model_copy(update={"modules": modules, "environment": environment})
+    )
 
 
 def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:

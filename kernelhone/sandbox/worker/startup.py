@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from . import imports, job, versions
-from .record import reads, seeds, stopping
+from .record import environment, reads, seeds, stopping
 
 
 def start() -> None:
@@ -26,6 +26,7 @@ def start() -> None:
     job.report("start", {})
     if mode == "trace":
         reads.install()
+        environment.install()
     if mode == "capture":
         seeds.install()
     # A marked line can run before Triton is imported, so its hook is found late.

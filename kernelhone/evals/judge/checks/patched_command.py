@@ -189,7 +189,8 @@ def _fault(
         if suspect.distance > _MARGIN * apart_alone:
             return (
                 f"in the command, call {suspect.number + 1} of `{site.root.name}` {suspect.what}, unlike the baseline "
-                "on the same inputs. Alone that call is right, so the patch carries state between calls"
+                "on the same inputs. Alone that call is right, so the patch carries state between calls, "
+                "or depends on some that a replay lacks"
             )
     if suspect in comparison.suspects and suspect.has_same_inputs and not suspect.is_far:
         comparison.suspects.remove(suspect)

@@ -68,21 +68,31 @@ def _finite(values: torch.Tensor) -> torch.Tensor:
     return values.nan_to_num(0, 0, 0).clamp(-1e100, 1e100)
 
 
+def _projected(values: torch.Tensor) -> torch.Tensor:
+    rows, columns = _weights(values.device).unbind()
+    if values.numel() <= _WIDTH:
+        return values @ columns[: values.numel()]
+    matrix = torch.nn.functional.pad(values, (0, -values.numel() % _WIDTH)).view(-1, _WIDTH)
+    return (matrix @ columns * rows[: len(matrix)]).sum(0)
+
+
 def sketch(snapshot: torch.Tensor, before: torch.Tensor | None = None) -> dict[str, Any]:
     """A `protocol.Sketch` of a result. For a modified input, it is of the change from `before`."""
     values = _as_doubles(snapshot)
     non_finite = values.numel() - values.isfinite().sum()
     values = written = _finite(values)
+    parts = [values]
     if before is not None:
-        values = values - _finite(_as_doubles(before))
-        written = written * (values != 0)
-    rows, columns = _weights(values.device)
-    if values.numel() <= _WIDTH:
-        projected = values @ columns[: values.numel()]
-    else:
-        matrix = torch.nn.functional.pad(values, (0, -values.numel() % _WIDTH)).view(-1, _WIDTH)
-        projected = (matrix @ columns * rows[: len(matrix)]).sum(0)
-    count, norm, *projections = torch.cat([torch.stack([non_finite.double(), written.norm()]), projected]).tolist()
+        parts = [values - _finite(_as_doubles(before)), values]
+        written = written * (parts[0] != 0)
+    figures = torch.cat([torch.stack([non_finite.double(), written.norm()]), *map(_projected, parts)])
+    count, norm, *projections = figures.tolist()
     is_rounded = snapshot.is_floating_point() or snapshot.is_complex()
     epsilon = torch.finfo(snapshot.dtype).eps if is_rounded else 0
-    return {"non_finite": int(count), "norm": norm, "projections": projections, "epsilon": epsilon}
+    return {
+        "non_finite": int(count),
+        "norm": norm,
+        "projections": projections[:_PROJECTIONS],
+        "epsilon": epsilon,
+        "afterwards": projections[_PROJECTIONS:],
+    }

@@ -16,11 +16,10 @@ from .. import imports, job
 from ..errors import explain
 from ..runtime.compile_time import Pauses, before_gpu_timers, recording_graph
 from ..triton_compat import compiler, launch_hook, patching, quick_autotuning
-from . import cuda_graphs, gpu_leases, installed, ranks, reads, stacks, stopping
+from . import cuda_graphs, environment, gpu_leases, installed, ranks, reads, stacks, stopping
 from .cupti import Timeline, summarize
 from .fusions import FusionFinder
 
-_COPIED_VARIABLE_PREFIXES = ("TRITON_", "CUDA_", "PYTORCH_", "TORCH_", "LD_")
 _SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.tensor")
 
 
@@ -101,11 +100,7 @@ class Tracer:
             "path": [job.portable(os.path.abspath(entry)) for entry in sys.path],
             "argv": [job.portable(argument) for argument in sys.argv],
             "cwd": job.portable(os.getcwd()),
-            "environment": {
-                name: job.portable(value)
-                for name, value in os.environ.items()
-                if name.startswith(_COPIED_VARIABLE_PREFIXES)
-            },
+            "environment": environment.needed(),
             # Python forgets a script's file before it runs the exit hooks.
             "modules": job.loaded_modules(),
             "preload": [name for name in _SLOW_IMPORTS if name in sys.modules],
@@ -124,10 +119,14 @@ class Tracer:
         modules = {} if launched else self.first_modules
         modules = modules | (self.interpreter or {}).get("modules", {}) | job.loaded_modules()
         names = set(self.device_names.values())
+        if self.interpreter:
+            # A later call may be the first to read a variable.
+            variables = environment.needed() | self.interpreter["environment"]
+            self.interpreter |= {"modules": modules, "installed": _installed(), "environment": variables}
         job.report(
             "trace",
             {
-                "interpreter": self.interpreter and self.interpreter | {"modules": modules, "installed": _installed()},
+                "interpreter": self.interpreter,
                 "launches": [
                     {
                         "kernel": {"file": file, "name": name},
