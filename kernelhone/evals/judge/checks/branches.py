@@ -112,8 +112,8 @@ def _stretch(file: str, first: Any, last: Any, term: str = "") -> SourceSpan:
     )
 
 
-def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[str]) -> Iterator[Branch]:
-    """Yields the arms whose code or test is not among the `known` syntax, or that use a `changed` variable."""
+def _branches(symbol: Symbol, function: Function, known: set[str], earlier: list[ast.AST]) -> Iterator[Branch]:
+    """Yields the arms whose code or test is not among the `known` syntax, or whose values the edit may change."""
     kernels = (node for node in ast.walk(function) if isinstance(node, Function) and is_kernel(node))
     owners = {node: kernel.name for kernel in kernels for statement in kernel.body for node in ast.walk(statement)}
     conditionals = [node for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp)]
@@ -121,6 +121,7 @@ def _branches(symbol: Symbol, function: Function, known: set[str], changed: set[
     for test, arm in _arms(function):
         is_new = any(ast.dump(statement) not in known for statement in arm)
         has_new_test = test is not None and ast.dump(test) not in known
+        changed = changed_names(earlier, function, arm[0]) if earlier else set()
         is_affected = test is not None and any(changed & (loads(part) | stores(part)) for part in arm)
         if (is_new or has_new_test or is_affected) and not isinstance(arm[-1], ast.Raise | ast.Pass):
             does_work = isinstance(arm[0], ast.expr) or any(is_launch(node) for part in arm for node in ast.walk(part))
@@ -191,8 +192,7 @@ class Additions:
             for node in (
                 definition for definition in after.symbols.get(symbol.name, []) if isinstance(definition, Function)
             ):
-                earlier = before.symbols.get(symbol.name, [])
-                self.branches += _branches(symbol, node, known, changed_names(earlier, node) if earlier else set())
+                self.branches += _branches(symbol, node, known, [*before.symbols.get(symbol.name, [])])
                 self.thresholds += _thresholds(symbol.file, after, node, known)
                 self.thresholds += _limits_of_types(node, known)
                 self._comparisons += [

@@ -1,11 +1,13 @@
 """Decides whether an edit can affect an arm whose own code it leaves alone, and whether a call can reach that arm."""
 
 import ast
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kernelhone.evidence import Site
+from kernelhone.kernels.source.ast_builders import walk
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.kernels.source.module import Function, is_launch, last_name, loads, parameters, stores
 
@@ -13,29 +15,58 @@ from kernelhone.kernels.source.module import Function, is_launch, last_name, loa
 _BEYOND_PROBES = re.compile(
     r"isinstance|hasattr|getattr|version|dtype|element_ty|is_compiling|autocast|is_cuda|capability", re.IGNORECASE
 )
+# How tests come out, by their syntax.
+Outcomes = dict[str, bool]
 
 
-def _parts(function: ast.AST) -> list[ast.AST]:
-    """The simple statements of a function, and the headers of its loops as assignments."""
-    parts: list[ast.AST] = []
-    for node in ast.walk(function):
-        if isinstance(node, ast.For):
-            # What a loop computes depends on its range.
-            parts.append(ast.Tuple([node.iter, *(ast.Name(name, ast.Store()) for name in sorted(stores(node)))]))
-        elif isinstance(node, ast.stmt) and not hasattr(node, "body"):
-            parts.append(node)
-    return parts
+def _parts(node: ast.AST, outcomes: Outcomes) -> Iterator[ast.AST]:
+    """The simple statements that can run under those outcomes, and the headers of loops as assignments."""
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and (outcome := outcomes.get(ast.dump(node.test))) is not None:
+        children = [*(node.body if outcome else node.orelse)]
+    if isinstance(node, ast.For):
+        # What a loop computes depends on its range.
+        yield ast.Tuple([node.iter, *(ast.Name(name, ast.Store()) for name in sorted(stores(node)))])
+    elif isinstance(node, ast.stmt) and not hasattr(node, "body"):
+        yield node
+    for child in (child for child in children if not isinstance(child, ast.expr)):
+        yield from _parts(child, outcomes)
 
 
-def changed_names(before: Iterable[ast.AST], after: Function) -> set[str]:
-    """The function's variables whose values the edit may change."""
-    old, new = [part for node in before for part in _parts(node)], _parts(after)
+def _outcomes_around(function: Function, inner: ast.AST) -> Outcomes:
+    """The tests around a node that come out alike throughout a call, since they read only unchanged parameters."""
+    steady = {*parameters(function)} - stores(ast.Module(function.body, []))
+    return {
+        ast.dump(node.test): outcome
+        for node in ast.walk(function)
+        if isinstance(node, ast.If) and loads(node.test) <= steady and _is_plain(node.test)
+        for outcome, arm in ((True, node.body), (False, node.orelse))
+        if inner in walk(arm)
+    }
+
+
+def _is_plain(test: ast.expr) -> bool:
+    return not any(isinstance(node, ast.Call | ast.Attribute | ast.Subscript) for node in ast.walk(test))
+
+
+def changed_names(before: Iterable[ast.AST], after: Function, arm: ast.AST) -> set[str]:
+    """The function's variables whose values the edit may change, in a call that runs that arm."""
+    outcomes = _outcomes_around(after, arm)
+    old, new = [part for node in before for part in _parts(node, outcomes)], list(_parts(after, outcomes))
     old_dumps, new_dumps = set(map(ast.dump, old)), set(map(ast.dump, new))
     edited = [part for part in [*old, *new] if (ast.dump(part) in old_dumps) != (ast.dump(part) in new_dumps)]
     changed = set().union(*map(stores, edited))
     while more := set().union(*(stores(part) for part in new if loads(part) & changed)) - changed:
         changed |= more
     return changed
+
+
+def _passed(call: ast.Call, names: list[str]) -> list[tuple[str, ast.AST]]:
+    """What the call passes by position. From an unpacked argument on, any of them may go to any parameter."""
+    plain = list(itertools.takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args))
+    rest, by_keyword = ast.Tuple(call.args[len(plain) :]), {keyword.arg for keyword in call.keywords}
+    later = [(name, rest) for name in names[len(plain) :] if name not in by_keyword]
+    return [*zip(names, plain, strict=False), *later]
 
 
 class ArgumentFlow:
@@ -64,7 +95,7 @@ class ArgumentFlow:
             return [(str(key.value), value) for key, value in pairs if isinstance(key, ast.Constant)]
         if isinstance(node, ast.Call):
             callee = self._functions.get(last_name(node.func.value if is_launch(node) else node))  # type: ignore[attr-defined]
-            return zip(parameters(callee), node.args, strict=False) if callee else []
+            return _passed(node, parameters(callee)) if callee else []
         return []
 
     def depends_on_arguments(self, condition: str) -> bool:

@@ -12,7 +12,9 @@ from kernelhone.evals.judge.case import GateInput
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.analysis.switches import is_unchanged_by_default
 from kernelhone.kernels.profiling import tables
+from kernelhone.kernels.source.ast_builders import walk
 from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.imports import reachable
 from kernelhone.kernels.source.module import MODULE, Function, is_kernel, is_launch, parse
 from kernelhone.records import GateResult
 from kernelhone.sandbox.repo.against import is_test_file
@@ -177,6 +179,20 @@ def _is_unreached_triton(case: GateInput, symbol: Symbol) -> bool:
     return not _in_driver(case, symbol) and any(_is_kernel(case, used) for used in _reach(case, [symbol]))
 
 
+def _without_mere_holders(case: GateInput, users: set[Symbol]) -> set[Symbol]:
+    """A kernel's users, but with the code that launches through a table or an alias in place of that."""
+
+    def is_code(symbol: Symbol) -> bool:
+        return symbol.name == MODULE or any(isinstance(node, Function) for node in _nodes(case, symbol))
+
+    def launches(symbol: Symbol) -> bool:
+        return _is_kernel(case, symbol) or any(map(is_launch, walk(_nodes(case, symbol))))
+
+    holders = {user for user in users if not (is_code(user) or launches(user))}
+    through = reachable(holders, lambda symbol: set() if is_code(symbol) else case.after.users(symbol))
+    return users - holders | set(filter(launches, through))
+
+
 def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
     """Pairs each edited symbol of a site with the code outside every checked site that also uses it."""
     edited, reached = set(case.candidate.symbols), _reach(case, _entries(case.sites))
@@ -194,6 +210,8 @@ def _outside_users(case: GateInput) -> list[tuple[Symbol, Symbol]]:
         definitions = (code[symbol.file].definition(symbol.name) for code in (case.before, case.after))
         if _is_kernel(case, symbol) and is_unchanged_by_default(*definitions):
             users &= edited
+        elif _is_kernel(case, symbol):
+            users = _without_mere_holders(case, users - reached - edited) | users & (reached | edited)
         launcher = any(is_launch(child) for node in _nodes(case, symbol) for child in ast.walk(node))
         # The callers of a launcher are safe too, unless one of them was edited along with it.
         if not launcher or users & edited:
