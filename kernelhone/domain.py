@@ -48,13 +48,18 @@ class TensorDomain(BaseModel):
     # The indices that may be its targets, if it is logits. If it is hidden states, the weight that makes it logits.
     targets: int | None = None
     head: int | None = None
+    # The other expressions that reach this same tensor, and the earlier tensors that held the same integers.
+    aliases: list[str] = []
+    equals: list[int] = []
 
 
 class GivenTensor(TensorDomain):
-    """A tensor that a probe passes where the workload passed None."""
+    """A tensor that a probe passes where the workload passed None, or one that it passed under another name too."""
 
     shape: list[int]
     dtype: str
+    # The index of that other tensor, whose captured values it starts from.
+    copies: int | None = None
 
     def __str__(self) -> str:
         return f"{self.name}={self.dtype}[{'×'.join(map(str, self.shape))}]"

@@ -131,6 +131,10 @@ class TensorSpec(Model):
         return math.prod(size for size, step in zip(self.shape, self.strides, strict=True) if step) * self.item_bytes
 
     @property
+    def is_expanded(self) -> bool:
+        return self.stored_bytes < self.elements * self.item_bytes
+
+    @property
     def is_float(self) -> bool:
         return "float" in self.dtype
 
@@ -251,6 +255,8 @@ class Probe(Model):
     ] = "once"
     # The tensors that share the first one's leading sizes get an axis more, or have their first two merged.
     rank: Literal["captured", "higher", "lower"] = "captured"
+    # By a tensor's index, the position and the size of an axis that it gets besides its own.
+    new_axes: dict[int, tuple[int, int]] = {}
     widened: bool = False
     autotune_config: int | None = None
     # The repository's code is told that the GPU is of this generation.
@@ -285,7 +291,8 @@ class Probe(Model):
 
     def describe(self, domains: list[TensorDomain]) -> str:
         """The probe in words, with tensors named as in `domains`."""
-        return ", ".join([f"{self.values} values", *self._changes([domain.name for domain in domains])])
+        named = [*domains, *self.given] if domains else []
+        return ", ".join([f"{self.values} values", *self._changes([domain.name for domain in named])])
 
     @property
     def changes(self) -> list[str]:
@@ -305,6 +312,7 @@ class Probe(Model):
             parts.append(f"{self.layout} layout")
         if self.rank != "captured":
             parts.append(f"{self.rank} rank")
+        parts += [f"{name(index)} with a new axis {axis} of {size}" for index, (axis, size) in self.new_axes.items()]
         if self.widened:
             parts.append("widened dtypes")
         if self.only is not None:
@@ -356,6 +364,8 @@ class Site(Model):
     kernels: list[Symbol]
     parameters: list[str]
     launches: int
+    # Whether the workload goes backward through it with `create_graph`, as for a gradient penalty.
+    takes_second_derivatives: bool = False
     captures: list[Capture] = []
     caveat: str = ""
     reference: Symbol | None = None

@@ -159,6 +159,14 @@ class Worker:
             list[DryRunResult], "sketch", calls=calls, watched=watched, asks_compiler=asks_compiler, is_brief=is_brief
         )
 
+    def progress(self, accepted: Call, calls: list[Call]) -> list[int]:
+        """How far each call's host code gets on the path of the `accepted` one."""
+        return self._request(list[int], "progress", accepted=accepted, calls=calls)
+
+    def added_axes(self, call: Call) -> dict[int, int]:
+        """The input tensors that the host code gives one more axis, each with that axis."""
+        return self._request(dict[int, int], "added_axes", call=call)
+
     def choices(self, call: Call) -> list[set[str]]:
         """For each of the call's launches, a digest of what it would be under each configuration of its autotuner."""
         return self._request(list[set[str]], "choices", call=call)

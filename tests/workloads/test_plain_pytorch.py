@@ -177,6 +177,19 @@ def test_second_derivatives_are_right_or_their_loss_is_told(gate, backward, corr
     )
 
 
+@pytest.mark.no_gpu
+def test_second_derivatives_that_the_workload_takes_must_be_right(tmp_path):
+    main = """\
+import layers, torch
+a, b = (torch.randn(6, 16, requires_grad=True) for _ in range(2))
+(slope,) = torch.autograd.grad(layers.gate(a, b).square().sum(), a, create_graph=True)
+slope.square().sum().backward()
+"""
+    with harness_for(tmp_path, {"layers.py": LAYERS, "main.py": main}, site=["gate"]) as harness:
+        candidate = harness.judge(harness.edited("layers.py", "def gate(a, b):\n    return torch.relu(a) * b\n", FUSED))
+    assert candidate.correct is False and "second order" in candidate.ruling.reason
+
+
 @pytest.mark.gpu
 def test_every_tool_measures_on_a_gpu_and_the_best_draft_is_judged(tmp_path, server):
     main = """\

@@ -3,14 +3,16 @@
 Equal sizes may be one dimension, or equal by chance. Different sizes may be one too, as a row and its packed form are.
 """
 
+import contextlib
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from kernelhone.errors import SandboxError
 from kernelhone.evidence import Capture, Probe, Site
-from kernelhone.kernels.measure.worker_pool import WorkerPool
+from kernelhone.kernels.measure.worker_pool import WorkerPool, call_of
 from kernelhone.sandbox.protocol import DryRunResult, Expectation
 
 _MAX_SIZES = 8
@@ -19,6 +21,7 @@ _MAX_FIXED_SIZE = 4
 _MAX_PARTS_TRIED = 24
 _MAX_LOOSE_MEMBERS = 3
 _MAX_SUBSETS = 64
+_MAX_DRIVERS = 4
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,7 @@ class DimensionFinder:
                 found.append(whole)
         # Heads may be as many as the batch by chance, and those of keys as many as those of values too.
         found += [*parts, *self._split([part for part in parts if len(part.members) > 1])]
+        found += [part for whole in wholes for part in self._around_each_driver(whole, found)]
         found += self._free(self._ones())
         return list({frozenset(dimension.members): dimension for dimension in found}.values())
 
@@ -242,13 +246,64 @@ class DimensionFinder:
         may_be_fixed = self._may_hold_fixed_axes(whole)
         if len(active) < (1 if may_be_fixed else 2):
             return []
-        options = [Dimension(subset, True) for subset in dict.fromkeys(_subsets(whole.members))]
+        subsets = [*self._asserted_equal(whole.members), *_subsets(whole.members)]
+        options = [Dimension(subset, True) for subset in dict.fromkeys(subsets)]
         options = [option for option in options if 0 < len(option.members) < len(whole.members)]
         return self._accepted(
             options,
             lambda part: self._is_passed_on(part) and (may_be_fixed or self._is_passed_on(rest_of(part))),
             _MAX_PARTS_TRIED,
         )
+
+    def _asserted_equal(self, members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
+        """The groups of members that the host code takes only if they change together."""
+        groups: list[tuple[Member, ...]] = []
+        left = list(members)
+        while left:
+            group = self._completed([left.pop(0)], left)
+            groups += [tuple(sorted(group, key=members.index))] if group[1:] else []
+            left = [member for member in left if member not in group]
+        return groups
+
+    def _completed(self, group: list[Member], others: list[Member]) -> list[Member]:
+        """The group, with each other member that takes its change past one more of the host code's assertions."""
+
+        def doubled(members: list[Member]) -> Probe:
+            return self._scaled(Dimension(tuple(members), True))[0]
+
+        if not self._dry_runs([doubled(group)])[0].fault:
+            return group
+        calls = [call_of(self._site, doubled([*group, *added])) for added in ([], *([other] for other in others))]
+        with contextlib.suppress(SandboxError):
+            now, *reached = self._workers.baseline.compiler.progress(call_of(self._site, self._base), calls)
+            if max(reached, default=0) > now:
+                best = others[reached.index(max(reached))]
+                return self._completed([*group, best], [other for other in others if other != best])
+        return []
+
+    def _around_each_driver(self, whole: Dimension, found: list[Dimension]) -> list[Dimension]:
+        """Each member by which the host launches, with the fewest others that must grow when it does.
+
+        It is for those that the dimensions found so far change only together with another such member.
+        """
+
+        def can_grow(members: list[Member]) -> bool:
+            doubled = self._scaled(Dimension(tuple(members), True))[0]
+            is_taken = not self._dry_runs([doubled])[0].fault
+            return is_taken and self._workers.expectations(self._site, [doubled], strictly=True)[0].is_sound
+
+        drivers = [member for member in whole.members if self._is_passed_on(Dimension((member,), True))]
+        parts = []
+        for driver in drivers[:_MAX_DRIVERS] if len(drivers) > 1 else ():
+            is_apart = any({*dimension.members} & {*drivers} == {driver} for dimension in found)
+            members = [member for member in whole.members if member == driver or member not in drivers]
+            if is_apart or not can_grow(members):
+                continue
+            for other in [member for member in members if member != driver]:
+                fewer = [member for member in members if member != other]
+                members = fewer if can_grow(fewer) else members
+            parts.append(Dimension(tuple(members), True))
+        return self._free(parts)
 
     def _ones(self) -> list[Dimension]:
         """For each position, the first set of axes of size one that can grow. The others are for broadcasting."""

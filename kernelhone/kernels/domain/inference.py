@@ -81,6 +81,7 @@ class Inference:
         self._leave_out_pairs(domain)
         self._find_special_values(domain)
         self._find_other_shapes(domain)
+        domain.shapes += self._with_new_axes()
         free = [name for name in self._capture.options if self._source.is_read(name) and name not in self._stated]
         domain.shapes += self._first_sound(list(odd_shapes(self._capture, self._base, free)))
         domain.may_end_early = any(
@@ -220,6 +221,31 @@ class Inference:
                 and self._expectation(probe).result_shapes == plain.result_shapes
             ):
                 domain.shapes.append(probe)
+
+    def _with_new_axes(self) -> list[Probe]:
+        """Where the host code adds an axis of one only if it is missing, callers may pass that axis with any size."""
+
+        def added_axes(probe: Probe) -> dict[int, int]:
+            with contextlib.suppress(SandboxError):
+                return self._workers.baseline.compiler.added_axes(call_of(self._site, probe))
+            return {}
+
+        def with_axis(indices: list[int], axis: int, size: int) -> Probe:
+            return self._base.changed(new_axes=dict.fromkeys(indices, (axis, size)))
+
+        def may_be_passed(indices: list[int], axis: int) -> bool:
+            plain, given = self._workers.dry_runs(self._site, [self._base, probe := with_axis(indices, axis, 1)])
+            is_same_call = [launch.grid for launch in given.launches] == [launch.grid for launch in plain.launches]
+            return is_same_call and added_axes(probe).keys().isdisjoint(indices)
+
+        added, found = added_axes(self._base), list[Probe]()
+        for axis in sorted(set(added.values())):
+            seen = [index for index in added if added[index] == axis and self._capture.tensors[index].is_float]
+            # Code gives its arguments their ranks before it adds axes for broadcasting.
+            first_ones = (seen[:count] for count in range(len(seen), 0, -1))
+            probes = (with_axis(indices, axis, 3) for indices in first_ones if may_be_passed(indices, axis))
+            found += itertools.islice(filter(self._is_sound, probes), 1)
+        return found
 
 
 def _are_close(left: list[float], right: list[float]) -> bool:

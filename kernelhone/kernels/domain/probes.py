@@ -219,6 +219,8 @@ def other_layouts(capture: Capture, domain: Domain, base: Probe, has_backward: b
         yield from (
             base.changed(layout=layout, only=index) for layout in layouts_for(len(capture.tensors[index].shape))
         )
+    expanded = [index for index in float_tensors(capture) if capture.tensors[index].is_expanded]
+    yield from (base.changed(layout="dense", only=index) for index in expanded[:_MAX_STRIDED_TENSORS])
     if has_backward:
         yield from (base.changed(layout=layout) for layout in ("expanded", "dense"))
         yield from (base.changed(layout=layout, only=INCOMING_GRADIENTS) for layout in layouts_for(rank))

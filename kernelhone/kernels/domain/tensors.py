@@ -138,7 +138,7 @@ def infer(capture: Capture, observed: list[ObservedTensor], uses: dict[int, Inte
         if seen.rows and seen.is_sorted and seen.lowest == 0 and NAMED_OFFSETS.search(seen.name)
     }
     for index, (spec, seen) in enumerate(zip(specs, observed, strict=True)):
-        domain = TensorDomain(name=seen.name, requires_grad=seen.requires_grad)
+        domain = TensorDomain(name=seen.name, aliases=seen.aliases, requires_grad=seen.requires_grad)
         if spec.is_float:
             domain.kind = _float_kind(spec, seen)
         elif seen.rows:
@@ -148,6 +148,7 @@ def infer(capture: Capture, observed: list[ObservedTensor], uses: dict[int, Inte
             }
             others = [other for number, other in enumerate(specs) if number not in {index, *alike}]
             _describe_integers(domain, spec, seen, uses.get(index), others + stated)
+            domain.equals = [number for number, other in enumerate(observed[:index]) if other.rows == seen.rows]
         domains.append(domain)
     _find_starts(domains, observed)
     _find_targets(domains, specs)

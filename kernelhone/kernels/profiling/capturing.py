@@ -110,6 +110,7 @@ class Capturing:
 
     def _assign(self, site: Site, processes: list[SiteCalls]) -> None:
         changing = {name for calls in processes for name in calls.changing_globals}
+        site.takes_second_derivatives = any(calls.takes_second_derivatives for calls in processes)
         # Ranks mostly make the same calls. One of each is timed, and the others are only replayed.
         alike = defaultdict[str, list[CapturedGroup]](list)
         for group in (group for calls in processes for group in calls.timed):

@@ -18,7 +18,18 @@ from .compare.expected import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
 from .record import snapshots
-from .replay import dry_run, dynamo, hot_swap, launches, observe, parallel_compile, perturb, timing, variables
+from .replay import (
+    dry_run,
+    dynamo,
+    host_watching,
+    hot_swap,
+    launches,
+    observe,
+    parallel_compile,
+    perturb,
+    timing,
+    variables,
+)
 from .replay.call import Observation, Replay
 from .replay.coverage import Coverage
 from .replay.other_gpus import OtherGpus
@@ -138,6 +149,12 @@ class Service:
 
     def choices(self, call: Document) -> list[list[str]]:
         return dry_run.choices(self._replay, call)
+
+    def progress(self, accepted: Document, calls: list[Document]) -> list[int]:
+        return host_watching.progress(self._replay, accepted, calls)
+
+    def added_axes(self, call: Document) -> dict[int, int]:
+        return host_watching.added_axes(self._replay, call)
 
     def host_runs(self, call: Document, variants: list[str | None]) -> list[Document]:
         """Runs the call's host code under each variant. Only the workspace's own source has its variables recorded."""

@@ -58,6 +58,8 @@ class Checker:
     replays: list[tuple[Call, Replayed]] = field(default_factory=list)
     # By the index of a replay, the branches that the compiler keeps for it, where that was asked.
     compiled_branches: dict[int, set[int]] = field(default_factory=dict)
+    # The differences on inputs that may be outside the domain.
+    doubts: list[str] = field(default_factory=list)
     # What the latest run raised, if it failed.
     _error: SandboxError | None = None
 
@@ -128,9 +130,8 @@ class Checker:
         if expectation.undefined:
             return Comparison(undefined=expectation.undefined)
         is_ordinary = probe.values in _ORDINARY
-        changes_structure = is_ordinary and (
-            probe.patterns or probe.arguments or probe.given or probe.dimensions or probe.rank != "captured"
-        )
+        changes = (probe.patterns, probe.arguments, probe.given, probe.dimensions, probe.new_axes)
+        changes_structure = is_ordinary and (any(changes) or probe.rank != "captured")
         if changes_structure and not expectation.is_sound:
             return Comparison(undefined="the baseline strays or gives NaN")
         return self._compare(call_of(site, probe), run)

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from kernelhone import cancel
+from kernelhone.domain import TensorDomain
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge.checks.checker import Checker, ProbeFailure
-from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.evidence import Capture, Probe, Site, TensorSpec
 from kernelhone.kernels.measure.input_generation import Sizes
 from kernelhone.kernels.profiling.capturing import MAX_CAPTURES
 from kernelhone.records import Counterexample
@@ -64,14 +65,22 @@ def _rank(site: Site, capture: Capture) -> int:
     return site.captures.index(capture) if capture in site.captures else MAX_CAPTURES + capture.number
 
 
+def _as_probed(capture: Capture, probe: Probe, index: int) -> TensorSpec:
+    """One of the capture's tensors, with the shape and the dtype that the probe gives it."""
+    tensor, domain = capture.tensors[index], capture.domains[index] if capture.domains else TensorDomain(name="")
+    extra, shape = int(domain.kind == "offsets"), []
+    for axis, size in enumerate(size - extra for size in tensor.shape):
+        changes = probe.axes in ("all", "inner" if axis == len(tensor.shape) - 1 else "outer")
+        with_its_equals = probe.sizes.get(size, size) if changes else size
+        shape.append(probe.dimensions.get(f"{domain.name}.shape[{axis}]", with_its_equals) + extra)
+    if index in probe.new_axes:
+        shape.insert(*probe.new_axes[index])
+    return tensor.model_copy(update={"shape": shape, "dtype": probe.dtypes.get(index, tensor.dtype)})
+
+
 def describe(failure: ProbeFailure) -> Counterexample:
     probe, site = failure.probe, failure.site
-
-    def shape(sizes: list[int]) -> list[int]:
-        changing = (probe.axes in ("all", "inner" if axis == len(sizes) - 1 else "outer") for axis in range(len(sizes)))
-        return [probe.sizes.get(size, size) if changes else size for size, changes in zip(sizes, changing, strict=True)]
-
-    tensors = [str(tensor.model_copy(update={"shape": shape(tensor.shape)})) for tensor in failure.capture.tensors]
+    tensors = [str(_as_probed(failure.capture, probe, index)) for index in range(len(failure.capture.tensors))]
     fields = {"site": site.id, "call": _rank(site, failure.capture)}
     fields |= probe.model_dump(mode="json", exclude_defaults=True, exclude={"capture"})
     departures = probe.model_copy(update={"sizes": {}}).describe(failure.capture.domains)

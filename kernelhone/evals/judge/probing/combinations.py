@@ -32,7 +32,7 @@ def _kind(change: dict[str, Any]) -> str | None:
         not change
         or is_extreme
         or 0 in sizes.values()
-        or change.keys() & {"stale", "unread", "rank", "autotune_config"}
+        or change.keys() & {"stale", "unread", "rank", "new_axes", "autotune_config"}
     ):
         return None
     if len(change.keys() & {"patterns", "dtypes"}) > 1:

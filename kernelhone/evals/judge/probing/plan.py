@@ -14,6 +14,7 @@ from kernelhone.evals.judge.probing.combinations import combinations, pairs, wit
 from kernelhone.evals.judge.probing.site_domain import domain_of
 from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.domain import equal_tensors
 from kernelhone.kernels.domain import probes as derive
 from kernelhone.kernels.domain.dimensions import with_others_cut
 from kernelhone.kernels.domain.source import key_of
@@ -73,6 +74,9 @@ class Plan:
     def guesses(self) -> list[list[Probe]]:
         return [list(map(self._moved, probes)) for probes in self.domain.guesses.values()]
 
+    def with_integers_apart(self) -> list[equal_tensors.SetApart]:
+        return list(equal_tensors.separate_integers(self._capture, self.base))
+
     def one_change_each(self) -> list[Probe]:
         capture, base, domain = self._capture, self.base, self.domain
         overlapping = derive.overlapping_indices(capture, domain, base, self._block_sizes)
@@ -86,6 +90,7 @@ class Plan:
             *(derive.other_values(capture, domain, self._on_path) if not self._is_base_on_path else ()),
             *(derive.opposed_values(capture, base) if self._additions.has_finite_mask else ()),
             *self._options_that_the_candidate_tests(),
+            *equal_tensors.separate_data(capture, base),
             *domain.unread,
             *domain.shapes,
             *derive.other_gradients(capture, base, self._site.kind == "autograd"),

@@ -13,6 +13,7 @@ from kernelhone.evals.judge.checks.representatives import representatives
 from kernelhone.evals.judge.probing.plan import Plan
 from kernelhone.evals.judge.probing.site_domain import prepare_tensors
 from kernelhone.evidence import Probe, Site
+from kernelhone.kernels.domain import bit_widths
 
 # So many probes are compiled together. A fault among them spares compiling the rest.
 _BATCH = 64
@@ -44,6 +45,7 @@ class FaultSearch:
             "the thresholds": lambda: self._planned(Plan.around_thresholds),
             "the autotune configurations": lambda: self._planned(Plan.each_autotune_config),
             "combinations of inputs": lambda: self._planned(lambda plan: plan.combined(counted)),
+            "the equal integers": self._equal_integers,
             "the second derivatives": self._second_derivatives,
             "the unreached branches": self._unreached_branches,
         }
@@ -82,13 +84,31 @@ class FaultSearch:
                 passed |= probe in self.checker.counted
         return failures[0] if failures and not passed else None
 
+    def _equal_integers(self) -> None:
+        """Leaves the verdict open if the candidate needs two tensors to be equal, and the baseline does not."""
+
+        def differs(probe: Probe) -> bool | None:
+            own = Checker(self.checker.case, rounding_error=self.checker.rounding_error)
+            has_failed = own.check(self.site, probe, self._run) or own.rounding_error > self.checker.rounding_error
+            return None if own.undefined else bool(has_failed)
+
+        for (first, second), probes in (pair for plan in self._plans for pair in plan.with_integers_apart()):
+            if {*map(differs, probes)} - {None} == {True}:
+                self.checker.doubts.append(
+                    f"it agrees with the baseline only while `{first}` and `{second}` are equal, as they are in the "
+                    f"workload's calls of `{self.site.root.name}`"
+                )
+                return
+
     def _second_derivatives(self) -> ProbeFailure | None:
-        """Plain PyTorch has them. Kernels seldom do, so they must be right only if there is a path for them."""
+        """Plain PyTorch has them. Kernels seldom do, so they must be right only if they are used or have a path."""
         case, site = self.checker.case, self.site
-        trained = [plan.base for plan in self._plans if plan.is_trained and not site.kernels]
+        trained = [
+            plan.base for plan in self._plans if plan.is_trained and (site.takes_second_derivatives or not site.kernels)
+        ]
         probes = [base.changed(backward="to the second order") for base in trained]
         in_backward = (branch for branch in self.additions.branches if branch.symbol.name.endswith("backward"))
-        if any("is_grad_enabled" in branch.condition for branch in in_backward):
+        if site.takes_second_derivatives or any("is_grad_enabled" in branch.condition for branch in in_backward):
             return self._check_all(probes)
         if any(Checker(case).check(site, probe, self._run, judges_precision=False) for probe in probes):
             case.candidate.warnings.append(
@@ -113,6 +133,14 @@ class FaultSearch:
         expected = list(map(checker.for_baseline, due))
         return workers.precompile(self.site, (workers.baseline, expected), (checker.case.candidate_version, due))
 
+    def _check(self, probe: Probe, judges_precision: bool) -> ProbeFailure | None:
+        """A failure is only a doubt if the probe may be an impossible call."""
+        failure = self.checker.check(self.site, probe, self._run, judges_precision)
+        if failure and (names := bit_widths.moved_apart(failure.capture, probe)):
+            self.checker.doubts.append(f"it is right only if callers derive `{names[1]}` from `{names[0]}`: {failure}")
+            return None
+        return failure
+
     def _check_all(
         self, probes: list[Probe], judges_precision: Callable[[Probe], bool] = lambda _: True
     ) -> ProbeFailure | None:
@@ -122,7 +150,7 @@ class FaultSearch:
             for probe in batch:
                 if probe in too_slow:
                     skipped.append(probe)
-                elif failure := checker.check(self.site, probe, self._run, judges_precision(probe)):
+                elif failure := self._check(probe, judges_precision(probe)):
                     return failure
             checker.case.log(f"    {len(checker.counted)} probes agree")
         if 2 * len(skipped) > max(len(probes), _BATCH):

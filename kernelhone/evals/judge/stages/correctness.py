@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import (
     branch_coverage,
+    idle_arguments,
     large_inputs,
     other_calls,
     other_gpus,
@@ -133,8 +134,9 @@ def _coverage_gap(checker: Checker, additions: Additions) -> str:
         return gap
     if unreached and not case.covered_elsewhere:
         candidate.has_unreached_branch = True
-        return f"no probe reached {additions.branches[unreached[0]]}"
-    return ""
+        advice = "; add a call that does to the workload" if patched_command.is_users_diff(candidate) else ""
+        return f"no probe reached {additions.branches[unreached[0]]}{advice}"
+    return "" if case.covered_elsewhere else idle_arguments.gap(checker)
 
 
 def _rounded_up(error: float) -> float:
@@ -171,6 +173,8 @@ def _rule(case: GateInput, check_command: Callable[[], GateResult | None]) -> Ga
         return result
     if gap := _coverage_gap(checker, additions):
         return GateResult(verdict="inconclusive", gate="correctness", reason=f"no fault was found, but {gap}")
+    if checker.doubts:
+        return GateResult(verdict="inconclusive", gate="correctness", reason=checker.doubts[0])
     if checker.rounding_error:
         candidate.needed_max_error = _rounded_up(checker.rounding_error * _ERROR_MARGIN)
     else:

@@ -33,7 +33,7 @@ _MIN_MISREAD_SHARE = 0.02
 _LAYOUTS_WITH_OTHER_VALUES = ("captured", "expanded", "dense")
 # The fields of a probe that is the workload's own call.
 _CAPTURED: dict[str, Any] = {
-    **{name: {} for name in ("sizes", "dimensions", "patterns", "dtypes", "unread", "arguments")},
+    **{name: {} for name in ("sizes", "dimensions", "patterns", "dtypes", "unread", "arguments", "new_axes")},
     **dict.fromkeys(("only", "stale", "trainable", "autotune_config", "generation")),
     "values": "captured",
     "layout": "captured",

@@ -33,6 +33,7 @@ class SiteRecorder:
         self._others: list[SavedCall] = []
         self._calls = 0
         self._failure = ""
+        self._takes_second_derivatives = False
         self._first_globals: dict[str, Any] = {}
         self._changing_globals: set[str] = set()
         self._watched_in_graphs: set[Hashable] = set()
@@ -154,6 +155,8 @@ class SiteRecorder:
             saved.remove()
 
     def _save_gradients(self, saved: SavedCall, gradients: Any) -> None:
+        # In a backward pass, autograd records only under `create_graph`.
+        self._takes_second_derivatives |= torch.is_grad_enabled()
         before = saved.stored_bytes
         saved.save("gradients", list(gradients), free_bytes())
         if saved in self._others:
@@ -195,6 +198,7 @@ class SiteRecorder:
             "timed": [saved.describe() for saved in self._groups.saved if saved.is_usable],
             "others": [saved.describe() for saved in self._others if saved.is_usable],
             "changing_globals": sorted(self._changing_globals),
+            "takes_second_derivatives": self._takes_second_derivatives,
             "summaries": self.summaries.calls,
         }
 

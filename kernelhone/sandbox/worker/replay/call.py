@@ -22,7 +22,7 @@ from .perturb import UndefinedProbeError, redraw
 from .scalars import adapt, adapt_grid, by_name, defaults_of, dropping_extra_arguments
 
 # A probe with any of these has sizes, dtypes or options that the workload's call does not.
-_SYNTHETIC = ("sizes", "dimensions", "arguments", "given", "dtypes")
+_SYNTHETIC = ("sizes", "dimensions", "arguments", "given", "dtypes", "new_axes")
 
 
 @dataclass

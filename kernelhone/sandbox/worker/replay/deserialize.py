@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import math
+import operator
 import os
 import pickle
 import zlib
@@ -91,9 +92,17 @@ class Deserialized:
         self._domains = list((self._is_call and request["domains"]) or [_FREE] * len(self._specs))
         self._seed = zlib.crc32(f"{self._is_call} {probe['values']} {probe['sizes']} {probe['seed']}".encode())
         for given in probe["given"] if self._is_call else []:
-            piece, size = self._invent(given, len(pieces))
+            if given["copies"] is None:
+                piece, size = self._invent(given, len(pieces))
+            else:
+                original = self._specs[given["copies"]]
+                piece, size = pieces[original["storage"]], sizes[original["storage"]]
+                self._specs.append(original | {"storage": len(pieces)})
+            self._domains.append(given)
             pieces, sizes = [*pieces, piece], [*sizes, size]
         self._shapes = [self._shape(index) for index in range(len(self._specs))]
+        for index, (axis, size) in probe["new_axes"].items() if self._is_call else ():
+            self._add_axis(int(index), axis, size)
         self._views: dict[int, torch.Tensor] = {}
         # The memory that is watched for changes: each view or else its whole storage, by its first tensor's index.
         self.regions: dict[int, torch.Tensor] = {}
@@ -109,8 +118,16 @@ class Deserialized:
         whole = torch.empty(given["shape"], dtype=dtype, device="meta")
         placement = {"storage": storage, "offset": 0, "device": device, "leaf": True, "parameter": False}
         self._specs.append(describe(whole) | placement | {"requires_grad": given["requires_grad"]})
-        self._domains.append(given)
         return raw_bytes(integers.invent(given).to(device, dtype)), whole.nbytes
+
+    def _add_axis(self, index: int, axis: int, size: int) -> None:
+        """Treats the tensor as if it had been captured with an axis of one there, which the probe makes `size`."""
+        spec = self._specs[index]
+        shape, strides = list(spec["shape"]), list(spec["strides"])
+        strides.insert(axis, max([1, *map(operator.mul, shape[axis:], strides[axis:])]))
+        shape.insert(axis, 1)
+        self._specs[index] = spec | {"shape": shape, "strides": strides}
+        self._shapes[index].insert(axis, size)
 
     def _shape(self, index: int) -> list[int]:
         shape = perturb.resized_shape(self._specs[index]["shape"], self._probe, self._domains[index])
@@ -138,7 +155,7 @@ class Deserialized:
         floats = sorted({spec["storage"] for spec in self._specs if "float" in spec["dtype"]})
         largest = max(floats, key=sizes.__getitem__, default=None)
         changes_layout = probe["layout"] != "captured" or any(
-            probe[field] for field in ("sizes", "dimensions", "patterns", "dtypes", "unread")
+            probe[field] for field in ("sizes", "dimensions", "patterns", "dtypes", "unread", "new_axes")
         )
         for number in range(len(sizes)):
             raw = self._raw(number)
@@ -162,8 +179,9 @@ class Deserialized:
             return perturb.gradient_layout(self._probe)
         layout, only = str(self._probe["layout"]), self._probe["only"]
         is_chosen = "float" in self._specs[index]["dtype"] if only is None else only == index
-        # Autograd hands over an expanded gradient after a sum, and a dense one elsewhere.
-        return layout if is_chosen and layout not in ("expanded", "dense") else "captured"
+        # Unless they name a tensor, these two are for the gradients, which autograd hands over in either.
+        is_for_gradients = only is None and layout in ("expanded", "dense")
+        return layout if is_chosen and not is_for_gradients else "captured"
 
     def ties(self) -> dict[int, int]:
         """Maps each captured size, stride, longest length, and count of elements or rows to its new value."""

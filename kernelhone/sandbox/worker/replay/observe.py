@@ -77,12 +77,14 @@ def observed_inputs(replay: Replay) -> dict[str, Any]:
     # Those nearest to the top are the likeliest to be options.
     options = sorted([*arguments, *defaults], key=lambda leaf: leaf[0].count("."))
     options = [(name, value) for name, value in options if _as_option(value) is not ...][:_MAX_OPTIONS]
+
+    def described(index: int, tensor: torch.Tensor) -> dict[str, Any]:
+        own = names.get(id(tensor), f"tensor {index}")
+        aliases = [name for name, value in arguments if value is tensor and name != own]
+        return {"name": own, "aliases": aliases, "requires_grad": tensor.requires_grad} | _values(tensor.detach())
+
     return {
-        "tensors": [
-            {"name": names.get(id(tensor), f"tensor {index}"), "requires_grad": tensor.requires_grad}
-            | _values(tensor.detach())
-            for index, tensor in enumerate(tensors)
-        ],
+        "tensors": [described(index, tensor) for index, tensor in enumerate(tensors)],
         "options": {name: _as_option(value) for name, value in options},
         "scalars": _scalars(replay, call),
         "members": {
