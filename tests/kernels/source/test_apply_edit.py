@@ -57,6 +57,70 @@ def test_edit_that_does_not_fit_says_why(edit, words):
         apply(Edit(file="ops.py", **edit), b"a = 1\na = 1\n")
 
 
+MEMBERS = b"""class Norm(Function):
+    @staticmethod
+    def forward(ctx, x):
+        def inner():
+            pass
+
+A, B = 1, 2
+if A:
+    def f(): pass
+else:
+    def f(): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("new", "words"),
+    [
+        ("    @staticmethod\n    def forward(ctx, x): pass", "`forward` belongs inside `Norm`"),
+        ("def forward(ctx, x): pass", "`forward` belongs inside `Norm`"),
+        ("@staticmethod\ndef backward(ctx, x): pass", "belongs inside a class"),
+        ("def inner(): pass", "belongs inside `forward`"),
+        ("class Norm(Module):\n    def forward(self): pass", "bases or decorators of `Norm`"),
+        ("@final\nclass Norm(Function):\n    pass", "bases or decorators of `Norm`"),
+        ("A = 3", "together with other names"),
+        ("def f(): return 1", "the file defines `f` more than once"),
+        ("C = 1\nC = 2", "it defines `C` more than once"),
+    ],
+)
+def test_definition_with_no_clear_place_is_refused(new, words):
+    with pytest.raises(DraftError, match=words):
+        apply(Edit(file="ops.py", new=new), MEMBERS)
+
+
+def test_function_may_share_a_methods_name_if_the_edit_uses_it():
+    new = "def forward(x):\n    return 7\nclass Norm(Function):\n    def forward(x):\n        return forward(x)\n"
+    assert run(apply(Edit(file="ops.py", new=new), b"Function = object\n" + MEMBERS))["Norm"].forward(0) == 7
+
+
+ONE, TWO = (f"def f():\n    return {number}\n" for number in (1, 2))
+TENFOLD, HUNDREDFOLD = (f"f = times({factor})(f)\n" for factor in (10, 100))
+
+
+@pytest.mark.parametrize(
+    ("present", "new", "result"),
+    [
+        ("", TWO + TENFOLD, 20),
+        (ONE, TWO + TENFOLD, 20),
+        (ONE, TENFOLD, 10),
+        (ONE + TENFOLD, TWO, 20),
+        (ONE + TENFOLD, HUNDREDFOLD, 100),
+        (ONE + TENFOLD, TWO + HUNDREDFOLD, 200),
+    ],
+)
+def test_function_and_the_assignment_that_wraps_it_are_replaced_apart(present, new, result):
+    content = f"times = lambda factor: lambda g: lambda: factor * g()\n{present}result = f()\n".encode()
+    edited = apply(Edit(file="ops.py", new=new), content)
+    assert run(edited)["result"] == result and edited.count(b"def f") == 1
+
+
+def test_comprehensions_variable_is_no_definition():
+    edited = apply(Edit(file="ops.py", new="SIZES = [2 * n for n in (1, 2)]\nn = 5"), b"SIZES = [n for n in (1, 2)]\n")
+    assert (run(edited)["SIZES"], run(edited)["n"]) == ([2, 4], 5)
+
+
 @given(
     st.lists(st.lists(st.integers(-5, 5000), min_size=1, max_size=8), min_size=1, max_size=4),
     st.sampled_from(["", "'µ×', "]),
