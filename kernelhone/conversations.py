@@ -1,6 +1,7 @@
 """The stored messages to and from a model, and what they cost."""
 
 import itertools
+import math
 from typing import Any, Literal
 
 from pydantic import model_validator
@@ -76,6 +77,8 @@ class Message(Model):
     answers: str = ""
     # What a server wants back with its reply, such as encrypted reasoning, by the model and API that it is for.
     echo: dict[str, Any] = {}
+    # What a reply with an echo was billed, reasoning included. It takes as much of each later prompt.
+    echo_tokens: int = 0
     # How many candidates the ledger held when the reply was acted on. A replay keeps to that order.
     after: int = 0
 
@@ -90,13 +93,20 @@ class Draft(Model):
     # The time of the site's calls in its try and its speed-up there, if it was correct and could be timed.
     time_us: float | None = None
     speedup: float = 1
+    # Whether its error in that try was within the policy.
+    is_precise: bool = True
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Sorts the better of two drafts first. An imprecise one can at best be offered, however fast it is."""
+        return not self.is_precise, self.time_us or math.inf
 
 
 class Work(Model):
     """What the tools remember of one author's work on one site."""
 
     draft: Draft = Draft()
-    # The fastest draft that has not been submitted.
+    # The best draft that has not been submitted.
     best: Draft | None = None
     # The tries of the present hypothesis since the last one that was faster than all before it.
     stalled_tries: int = 0

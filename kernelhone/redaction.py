@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -50,8 +50,12 @@ def redact(text: str) -> str:
         name, value = found[1].strip("\"':= "), found[3]
         return found[1] + found[2] + HIDDEN if _looks_random(value) and _is_secret(name, value) else found[0]
 
-    text = _known(frozenset(_patterns)).sub(HIDDEN, text)
-    return _NAMED_VALUE.sub(hidden, _KNOWN_FORMAT.sub(HIDDEN, text))
+    return _NAMED_VALUE.sub(hidden, _KNOWN_FORMAT.sub(HIDDEN, redact_known(text)))
+
+
+def redact_known(text: str) -> str:
+    """Hides the keys whose values are known, and nothing for its look alone."""
+    return _known(frozenset(_patterns)).sub(HIDDEN, text)
 
 
 def redacted_lines(text: str) -> list[str]:
@@ -61,16 +65,16 @@ def redacted_lines(text: str) -> list[str]:
     return [line if line in kept else HIDDEN for line in lines]
 
 
-def redact_document(document: Any) -> Any:
+def redact_document(document: Any, hide: Callable[[str], str] = redact) -> Any:
     """Redacts each string of a JSON document. It must be done before encoding, which escapes characters."""
     if isinstance(document, dict):
         # The names of fields stay, whatever a key may spell.
-        names = [name if str(name).isidentifier() else redact_document(name) for name in document]
-        return dict(zip(names, map(redact_document, document.values()), strict=True))
+        names = [name if str(name).isidentifier() else redact_document(name, hide) for name in document]
+        return dict(zip(names, (redact_document(value, hide) for value in document.values()), strict=True))
     if isinstance(document, list | tuple):
         pairs = zip([None, *document], document, strict=False)
-        return [HIDDEN if _is_secret_option(before, item) else redact_document(item) for before, item in pairs]
-    return redact(document) if isinstance(document, str) else document
+        return [HIDDEN if _is_secret_option(before, item) else redact_document(item, hide) for before, item in pairs]
+    return hide(document) if isinstance(document, str) else document
 
 
 def remember_value(value: str) -> None:
@@ -121,8 +125,9 @@ def _forms(value: str) -> set[str]:
 
 
 def _looks_random(value: str) -> bool:
-    """Whether a value mixes letters and digits, and not in the way that a name such as `stride_dim0` does."""
-    parts = re.split(r"[_-]", value)
+    """Whether a value mixes letters and digits, and not in the way that `stride_dim0` or `hidden_size//2` does."""
+    # No form of base64 has both an underscore and a slash or a plus.
+    parts = re.split(r"[_+/-]" if "_" in value else "-", value)
     is_identifier = len(parts) > 1 and all(re.fullmatch(r"[A-Za-z]*(\d{1,3}[A-Za-z]?)?", part) for part in parts)
     return bool(re.search(r"\d", value) and re.search(r"[A-Za-z]", value) and not is_identifier)
 

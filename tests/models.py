@@ -163,6 +163,17 @@ def _unanswered(request):
     return called ^ answered
 
 
+def _has_malformed_call(request):
+    """Whether a call's arguments are no JSON object, which llama.cpp and vLLM refuse."""
+    items = request.get("messages") or request["input"]
+    calls = [call["function"] for item in items for call in item.get("tool_calls", [])]
+    calls += [item for item in items if item.get("type") == "function_call"]
+    try:
+        return not all(isinstance(json.loads(call["arguments"]), dict) for call in calls)
+    except ValueError:
+        return True
+
+
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -179,6 +190,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request := json.loads(body))
         self.server.keys.add(self.headers["authorization"] or self.headers["api-key"])
         assert not _unanswered(request)
+        if _has_malformed_call(request):
+            return self._send(error(400, "Unterminated string starting at: line 1 column 10"))
         entry = self.server.script.pop(0) if self.server.script else self._stop(request)
         entry = entry(request) if callable(entry) else entry
         if not isinstance(entry, Raw):

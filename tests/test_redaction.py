@@ -73,7 +73,11 @@ def test_innocent_command_is_left_alone(line):
 def test_source_is_left_alone():
     text = '+@triton.autotune(configs, key=["n"])\n+k(N_TOKEN=stride_token_dim0, token=next_token1234(x), api_key=args.key)'
     package = Path(kernelhone.__file__).parent
-    for source in [text, *(file.read_text() for file in package.glob("kernels/samples/*.py"))]:
+    for source in [
+        text,
+        "dict(stride_token=hidden_size//2, n_token=hidden_size+1)",
+        *(file.read_text() for file in package.glob("kernels/samples/*.py")),
+    ]:
         assert redact(source) == source
 
 

@@ -13,7 +13,7 @@ from kernelhone.agent.jobs.protocol import JobMessage, ModelReply, ModelRequest
 from kernelhone.agent.llm.errors import RequestFailure
 from kernelhone.agent.llm.transport import Transport
 from kernelhone.errors import JobLostError
-from kernelhone.redaction import redact_document
+from kernelhone.redaction import redact, redact_document, redact_known
 
 Send = Callable[[JobMessage], None]
 _FORWARDED_OPTIONS = {"messages", "max_tokens", "max_completion_tokens", "temperature", "stream", "stream_options"}
@@ -75,13 +75,13 @@ class ProxyServer:
                 for chunk in self._transport.chunks(request):
                     if number not in self._active:
                         return
-                    self._send(ModelReply(number=number, chunks=[self._redacted(chunk)]))
+                    self._send(ModelReply(number=number, chunks=[self._redacted(chunk, redact_known)]))
                 self._send(ModelReply(number=number))
             except RequestFailure as failure:
                 status, body, headers = failure.args
                 waits = {name: headers[name] for name in ("retry-after", "retry-after-ms") if name in (headers or {})}
-                self._send(ModelReply(number=number, failure=(status, self._redacted(body), waits)))
+                self._send(ModelReply(number=number, failure=(status, self._redacted(body, redact), waits)))
 
-    def _redacted(self, document: Any) -> Any:
+    def _redacted(self, document: Any, hide: Callable[[str], str]) -> Any:
         """Hides keys, since a server may quote one in an error."""
-        return redact_document(json.loads(json.dumps(document, default=str)))
+        return redact_document(json.loads(json.dumps(document, default=str)), hide)

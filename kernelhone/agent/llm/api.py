@@ -1,5 +1,6 @@
 """What the two APIs of a model's server have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,8 @@ class Reply:
     usage: Usage | None = None
     # The characters that have arrived, reasoning and arguments included.
     length: int = 0
+    # For each index that a stream has given to the pieces of a call, that call's position in `calls`.
+    positions: dict[str, int] = field(default_factory=dict)
 
 
 class Api(ABC):
@@ -63,6 +66,18 @@ def counted(usage: Document, prompt_name: str, reply_name: str) -> Usage:
         cache_write_tokens=details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens") or 0,
         reply_tokens=max(usage.get(reply_name) or 0, (usage.get("total_tokens") or 0) - prompt_tokens),
     )
+
+
+def valid_arguments(arguments: str) -> str:
+    """A call's arguments as a strict JSON object. llama.cpp and vLLM refuse a prompt that holds any other."""
+    try:
+        document = json.loads(arguments, strict=False)
+        strict = json.dumps(document, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return "{}"
+    if not isinstance(document, dict):
+        return "{}"
+    return arguments if arguments.isprintable() else strict.decode()
 
 
 def text_of(content: Any) -> str:

@@ -13,7 +13,9 @@ from kernelhone.settings import Settings
 _WANTS_THE_OTHER_API = re.compile(
     r"v1/responses|responses (api|endpoint)|not a chat model|OperationNotSupported|operation is unsupported", re.I
 )
-_REFUSES_ECHOES = re.compile(r"encrypted.content|reasoning_content|extra_content|item (with id )?'?rs_", re.I)
+_REFUSES_ECHOES = re.compile(
+    r"encrypted.content|reasoning_(content|details)|extra_content|item (with id )?'?rs_|invalid .?signature.? in", re.I
+)
 _REFUSES_TOOLS = re.compile(r"\btools?\b|tool[_ ]choice|function.?(call|declaration)", re.I)
 # The words by which a complaint names an option, where they are more than its name.
 _NAMED_AS = {"reasoning_effort": "reasoning.effort|thinking", "include": "include|encrypted.content"}

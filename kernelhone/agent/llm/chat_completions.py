@@ -3,11 +3,13 @@
 import json
 import secrets
 
-from kernelhone.agent.llm.api import FILTERED, TOO_LONG, Api, Document, Reply, counted, text_of
+from kernelhone.agent.llm.api import FILTERED, TOO_LONG, Api, Document, Reply, counted, text_of, valid_arguments
 from kernelhone.agent.llm.errors import RequestFailure
 from kernelhone.conversations import Message, ToolCall
 
 _ENDINGS = {"length": TOO_LONG, "content_filter": FILTERED}
+# The kinds of `reasoning_details` that are streamed in pieces, and the field of each that grows.
+_STREAMED_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ChatCompletions(Api):
@@ -32,8 +34,11 @@ class ChatCompletions(Api):
         text, reasoning = text_of(part.get("content")), text_of(part.get("reasoning_content"))
         reply.text += text
         reply.length += len(text) + len(reasoning or text_of(part.get("reasoning")))
-        reply.echo = reply.echo or {"reasoning_content": "", "extra_content": {}, "positions": {}}
-        reply.echo["reasoning_content"] += reasoning
+        reply.echo = reply.echo or {}
+        if reasoning:
+            reply.echo["reasoning_content"] = reply.echo.get("reasoning_content", "") + reasoning
+        for piece in part.get("reasoning_details") or []:
+            _add_to_details(piece, reply.echo.setdefault("reasoning_details", []))
         for piece in part.get("tool_calls") or []:
             _add_to_calls(piece, reply)
         if ending := choice.get("finish_reason") or ("message" in choice and "stop"):
@@ -42,9 +47,20 @@ class ChatCompletions(Api):
             reply.usage = counted(chunk["usage"], "prompt_tokens", "completion_tokens")
 
 
+def _add_to_details(piece: Document, details: list[Document]) -> None:
+    """Joins the pieces of a block of reasoning, since its signature comes last and holds only for the whole."""
+    last, field = details[-1] if details else {}, _STREAMED_FIELDS.get(piece.get("type", ""), "")
+    is_alike = all(last.get(name) == piece.get(name) for name in ("type", "index"))
+    if not (field and is_alike) or (last.get("signature") and piece.get(field)):
+        details.append(dict(piece))
+        return
+    joined = text_of(last.get(field)) + text_of(piece.get(field))
+    last |= {name: value for name, value in piece.items() if value} | {field: joined}
+
+
 def _add_to_calls(piece: Document, reply: Reply) -> None:
     """A call may come in pieces that share an index. Some servers give no index, or the same one to every call."""
-    function, positions, index = piece.get("function") or {}, reply.echo["positions"], str(piece.get("index"))
+    function, positions, index = piece.get("function") or {}, reply.positions, str(piece.get("index"))
     known = reply.calls[positions[index]] if index in positions else None
     if not known or (function.get("name") and piece.get("id") != known.id):
         positions[index] = len(reply.calls)
@@ -55,7 +71,7 @@ def _add_to_calls(piece: Document, reply: Reply) -> None:
     reply.length += len(arguments)
     # Gemini refuses a call that comes back without its signature.
     if piece.get("extra_content"):
-        reply.echo["extra_content"][call.id] = piece["extra_content"]
+        reply.echo.setdefault("extra_content", {})[call.id] = piece["extra_content"]
 
 
 def _sent(message: Message, echo: Document) -> Document:
@@ -63,11 +79,12 @@ def _sent(message: Message, echo: Document) -> Document:
     if message.role == "tool":
         sent["tool_call_id"] = message.answers
     for call in message.calls:
-        whole: Document = {"id": call.id, "type": "function", "function": call.model_dump(exclude={"id"})}
+        function = {"name": call.name, "arguments": valid_arguments(call.arguments)}
+        whole: Document = {"id": call.id, "type": "function", "function": function}
         if signature := echo.get("extra_content", {}).get(call.id):
             whole["extra_content"] = signature
         sent.setdefault("tool_calls", []).append(whole)
-    # DeepSeek refuses a turn of tool calls that comes back without its reasoning.
-    if message.calls and echo.get("reasoning_content"):
-        sent["reasoning_content"] = echo["reasoning_content"]
+    # DeepSeek, and Gemini through OpenRouter, refuse a turn of tool calls that comes back without its reasoning.
+    if message.calls:
+        sent |= {name: echo[name] for name in ("reasoning_content", "reasoning_details") if echo.get(name)}
     return sent

@@ -14,7 +14,7 @@ from kernelhone.agent.llm.token_budget import most_usage
 from kernelhone.agent.llm.transport import DirectTransport, Transport
 from kernelhone.conversations import Message, Usage
 from kernelhone.errors import ModelError
-from kernelhone.redaction import redact
+from kernelhone.redaction import redact, redact_document, redact_known
 from kernelhone.settings import Settings
 
 MAX_TRIES = 6
@@ -29,6 +29,8 @@ class Client:
     def __init__(self, settings: Settings, log: Callable[[str], None], transport: Transport | None = None) -> None:
         self._transport, self._settings, self._log = transport or DirectTransport(settings), settings, log
         self.host = self._transport.host
+        # Once this is turned off, a request that fails is not sent again.
+        self.retries = True
         self._capabilities = ServerCapabilities.guess(settings, self._transport.prefers_responses)
 
     def complete(
@@ -51,10 +53,14 @@ class Client:
                     charge_lost(reply.usage or most_usage(prompt))
                 if not self._capabilities.learn(prompt, request, failure):
                     self._wait(failure, tries := tries + 1)
+                if not self.retries:
+                    raise ModelError(f"{self.host} failed: {redact(str(failure))}") from None
                 continue
             message = Message(role="assistant", text=reply.text, cut=reply.cut, calls=[] if reply.cut else reply.calls)
-            message.echo = {echo_key: reply.echo} if echo_key and reply.echo and message.calls else {}
-            return _redacted(message), self._usage(prompt, reply, charge_lost)
+            usage = self._usage(prompt, reply, charge_lost)
+            if echo_key and reply.echo and message.calls:
+                message.echo, message.echo_tokens = {echo_key: reply.echo}, usage.reply_tokens
+            return _redacted(message), usage
 
     def _usage(self, prompt: Prompt, reply: Reply, charge_lost: Callable[[Usage], None]) -> Usage:
         if not (reply.usage and reply.usage.prompt_tokens):
@@ -86,7 +92,7 @@ class Client:
             raise ModelError(f"{self.host} {how}: {complaint}")
         self._log(f"{self.host}: {complaint}; trying again in {wait_s:.0f} s")
         until = time.monotonic() + wait_s
-        while (left_s := until - time.monotonic()) > 0:
+        while self.retries and (left_s := until - time.monotonic()) > 0:
             cancel.check()
             time.sleep(min(0.1, left_s))
 
@@ -102,7 +108,7 @@ class Client:
             except (AttributeError, LookupError, TypeError, ValueError):
                 raise RequestFailure(None, "its answer is not a model's reply") from None
             if show and reply.text != shown:
-                show(redact(reply.text))
+                show(redact_known(reply.text))
             # No tokenizer packs this many characters into the limit.
             if reply.length > 8 * limit:
                 self._capabilities.limit_was_ignored(request)
@@ -116,7 +122,8 @@ class Client:
 
 
 def _redacted(message: Message) -> Message:
-    calls = [call.model_copy(update={"arguments": redact(call.arguments)}) for call in message.calls]
-    clean = message.model_copy(update={"text": redact(message.text), "calls": calls})
-    # An echo repeats the reply's own words.
-    return clean if clean == message else clean.model_copy(update={"echo": {}})
+    """What only looks like a key in a reply is the model's own code, since no prompt has shown it one."""
+    hide = redact_known if message.role == "assistant" else redact
+    calls = [call.model_copy(update={"arguments": hide(call.arguments)}) for call in message.calls]
+    echo = {key: redact_document(given, hide) for key, given in message.echo.items()}
+    return message.model_copy(update={"text": hide(message.text), "calls": calls, "echo": echo})

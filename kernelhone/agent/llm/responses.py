@@ -1,6 +1,6 @@
 """The Responses API, without which some models cannot both reason and call tools. The server stores nothing."""
 
-from kernelhone.agent.llm.api import FILTERED, TOO_LONG, Api, Document, Reply, counted, text_of
+from kernelhone.agent.llm.api import FILTERED, TOO_LONG, Api, Document, Reply, counted, text_of, valid_arguments
 from kernelhone.agent.llm.errors import RequestFailure
 from kernelhone.conversations import Message, ToolCall
 
@@ -10,7 +10,8 @@ class Responses(Api):
     limit_names = ("max_output_tokens",)
 
     def messages(self, messages: list[Message], echo_key: str) -> Document:
-        return {"input": [item for message in messages for item in _items(message, echo_key)], "store": False}
+        items = [_valid(item) for message in messages for item in _items(message, echo_key)]
+        return {"input": items, "store": False}
 
     def options(self, tools: list[Document], effort: str | None, streams: bool) -> Document:
         return {
@@ -50,6 +51,10 @@ def _read_whole(response: Document, reply: Reply) -> None:
     if response.get("status") == "incomplete":
         reason = (response.get("incomplete_details") or {}).get("reason")
         reply.cut = FILTERED if reason == "content_filter" else TOO_LONG
+
+
+def _valid(item: Document) -> Document:
+    return item | {"arguments": valid_arguments(item["arguments"])} if item.get("type") == "function_call" else item
 
 
 def _items(message: Message, echo_key: str) -> list[Document]:

@@ -21,7 +21,12 @@ def least(text: str) -> int:
 
 
 def size(messages: list[Message]) -> int:
-    return sum(most(message.text + "".join(call.arguments for call in message.calls)) for message in messages)
+    return sum(map(_size_of, messages))
+
+
+def _size_of(message: Message) -> int:
+    written = most(message.text + "".join(call.arguments for call in message.calls))
+    return max(written, message.echo_tokens + _MESSAGE_TOKENS) if message.calls else written
 
 
 def _stub(message: Message) -> Message:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kernelhone.agent.llm import client, transport
+from kernelhone.agent.llm import client, tokens, transport
 from kernelhone.agent.llm.api import Prompt
 from kernelhone.agent.llm.errors import NoToolsError
 from kernelhone.agent.llm.parsing import read_reply
@@ -67,10 +67,67 @@ def test_calls_go_back_with_what_the_server_wants_of_them(ask, server, api):
         ("look", {"at": "x" * 100}),
         ("look", {}),
     ]
-    messages = [*PROMPT, reply, *(Message(role="tool", text="seen", answers=call.id) for call in reply.calls)]
-    ask(error(400, "The encrypted content could not be verified"), "done", messages=messages, tools=TOOLS)
+    ask(error(400, "The encrypted content could not be verified"), "done", messages=answered(reply), tools=TOOLS)
     echo = "'encrypted_content': 'thought 1'" if api == "responses" else "'extra_content': {'signature': 1}"
     assert [echo in str(request) for request in server.requests] == [False, True, False]
+
+
+def answered(reply):
+    return [*PROMPT, reply, *(Message(role="tool", text="seen", answers=call.id) for call in reply.calls)]
+
+
+def reasoned(*deltas):
+    """A reply that makes one call after those pieces of reasoning, and is billed 900 tokens."""
+    call = {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "look", "arguments": "{}"}}]}
+    usage = {"choices": [], "usage": {"prompt_tokens": 200, "completion_tokens": 900}}
+    return Raw(200, [*({"choices": [{"delta": part}]} for part in [*deltas, call]), delta("", "tool_calls"), usage])
+
+
+@pytest.mark.parametrize(("field", "is_sent_back"), [("reasoning_content", True), ("reasoning", False)])
+def test_reasoning_takes_room_in_a_prompt_if_it_is_sent_back(ask, field, is_sent_back):
+    reply = ask(reasoned({field: "Hm."}), tools=TOOLS)
+    assert (tokens.size([reply]) > 900) == is_sent_back
+    messages = answered(reply.model_copy(update={"rank": 2}))
+    assert not tokens.fit(messages, tokens.size(PROMPT) + 500)[2].echo
+
+
+def test_reasoning_details_go_back_in_whole_blocks(ask, server):
+    text, summary = ({"type": f"reasoning.{kind}", "index": 0} for kind in ("text", "summary"))
+    encrypted = [{"type": "reasoning.encrypted", "index": 0, "data": data} for data in ("one", "two")]
+    pieces = [text | {"text": "Let ", "signature": ""}, text | {"text": "me."}, text | {"signature": "signed"}]
+    pieces += [text | {"text": "More."}, summary | {"summary": "In "}, summary | {"summary": "short."}, *encrypted]
+    reply = ask(reasoned(*({"reasoning_details": [piece]} for piece in pieces)), tools=TOOLS)
+    ask(error(400, "Invalid `signature` in `thinking` block"), "done", messages=answered(reply), tools=TOOLS)
+    whole = [text | {"text": "Let me.", "signature": "signed"}, pieces[3], summary | {"summary": "In short."}]
+    assert [request["messages"][2].get("reasoning_details") for request in server.requests[1:]] == [
+        whole + encrypted,
+        None,
+    ]
+
+
+def test_malformed_arguments_go_back_as_json_objects(ask, server, api):
+    written = ['{"at": "op', "", "[1]", '{"at": NaN}', '{"at": "\\ud800"}', '{"at": "a\nb"}', '{"at":1}']
+    reply = ask(Calls(*(("look", arguments) for arguments in written)), tools=TOOLS)
+    assert [call.arguments for call in reply.calls] == written
+    for message in (reply, reply.model_copy(update={"echo": {}})):
+        ask("done", messages=answered(message), tools=TOOLS)
+        items = server.requests[-1].get("input") or [
+            call["function"] for call in server.requests[-1]["messages"][2]["tool_calls"]
+        ]
+        assert [item["arguments"] for item in items if "arguments" in item] == [
+            *["{}"] * 5,
+            '{"at": "a\\nb"}',
+            '{"at":1}',
+        ]
+
+
+def test_only_known_keys_are_hidden_in_a_reply_and_its_signature_stays(ask, server, api):
+    code = "f(stride_token=stride0x1y2z3w4)"
+    reply = ask(Calls(("look", {"at": f"{code} # {KEY}"})), tools=TOOLS)
+    ask("done", messages=answered(reply), tools=TOOLS)
+    for kept in (reply.model_dump_json(), json.dumps(server.requests[1])):
+        assert f"{code} # [hidden]" in kept and KEY not in kept
+        assert ("thought 1" if api == "responses" else "signature") in kept
 
 
 @pytest.mark.parametrize("index", [{}, {"index": 0}])
