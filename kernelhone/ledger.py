@@ -81,6 +81,8 @@ class Run(Model):
     command: list[str]
     cwd: str
     settings: Settings
+    # What tells its repository from an unrelated one that has had the same path.
+    root_commit: str = ""
     # The digests of the files of a patch that was given to be verified.
     offered: dict[str, str] = {}
     offered_record: Record | None = None

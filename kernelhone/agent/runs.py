@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelhone.agent import handover, preflight, runner, single_file, working_tree
+from kernelhone.agent import handover, memory, preflight, runner, single_file, working_tree
 from kernelhone.agent.jobs.job_client import run_as_job
 from kernelhone.agent.proposers import edits_to_proposal
 from kernelhone.agent.proposers.base import Proposer
@@ -105,6 +105,7 @@ def _created(
         command=location.command,
         cwd=str(location.folder.relative_to(repo)),
         settings=settings.model_copy(update={"workloads": []}),
+        root_commit=memory.root_commit(repo),
         offered_record=request.record,
         wish=request.user_request,
         receives=request.receives,

@@ -1,5 +1,6 @@
 """What one run learned reaches the next, and another repository's code does not."""
 
+import shutil
 import stat
 
 import pytest
@@ -7,11 +8,12 @@ import pytest
 from kernelhone import cache
 from kernelhone.agent import memory
 from kernelhone.errors import InputError
+from kernelhone.kernels.scratch.scratch_repo import init_repo
 from kernelhone.kernels.source.codebase import Codebase
 from kernelhone.records import Candidate, GateResult, Interval, Origin
 from kernelhone.settings import Settings, load_settings
 from tests.harness import harness_for
-from tests.repos import ADD, RUN_ADD, write
+from tests.repos import ADD, RUN_ADD, git, make_repo, write
 
 
 @pytest.fixture(scope="module")
@@ -32,16 +34,28 @@ def test_another_repository_learns_only_of_built_in_rewrites_unless_the_user_all
         harness.ledger.save(Candidate(number=number, title=f"secret {number}", origin=origin, **common, **ending))
     memory.keep_lessons(harness.ledger, harness.run.model_copy(update={"profile": harness.profile}), code)
 
-    def recalled(repo, device=device, **settings):
-        return memory.recall(repo, device, site, code, Settings(**settings))
+    def recalled(repo, device=device, run=harness.run, **settings):
+        return memory.recall(memory.identity(repo, run), device, site, code, Settings(**settings))
 
     assert [lesson.is_win for lesson in recalled(harness.ledger.repo)] == [True, True, False]
     (shared,) = recalled(tmp_path)
+    assert recalled(harness.ledger.repo, run=harness.run.model_copy(update={"root_commit": "another"})) == [shared]
     assert (shared.idea, shared.speedup) == ("The built-in pipelining.", 2)
     assert "secret" not in shared.site + shared.outcome + shared.diff
     assert recalled(tmp_path, share_memory=True) == recalled(harness.ledger.repo)
     assert recalled(tmp_path, memory=False) == recalled(tmp_path, device.model_copy(update={"name": "another"})) == []
     assert stat.S_IMODE(cache.location().stat().st_mode) == 0o600
+
+
+def test_repository_is_told_from_others_that_have_had_its_path(tmp_path):
+    first = memory.root_commit(repo := make_repo(tmp_path / "workspace", {"ops.py": ADD}))
+    git(repo, "commit", "--quiet", "--allow-empty", "-m", "Go on")
+    assert memory.root_commit(repo) == first
+    shutil.rmtree(repo)
+    second = memory.root_commit(make_repo(repo, {"ops.py": ""}))
+    shutil.rmtree(repo / ".git")
+    uncommitted = memory.root_commit(init_repo(repo))
+    assert len({first, second, uncommitted, ""}) == 4 and memory.root_commit(init_repo(repo)) == uncommitted
 
 
 def test_repository_cannot_allow_sharing(tmp_path):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from kernelhone.agent import memory
 from kernelhone.agent.jobs.gpu_slots import GpuSlot
 from kernelhone.agent.jobs.job_client import JobClient, Log
 from kernelhone.agent.jobs.scheduler import Task
@@ -86,6 +87,7 @@ def new_run(journal: Journal, workload: Workload, settings: dict[str, Any], **fi
     command = [workload_python(), *words] if is_script else words
     ledger, cwd = Ledger.create(repo), str(folder.relative_to(repo))
     known = {"id": ledger.run_id, "batch": journal.batch.id, "timed": not workload.tests}
+    known |= {"root_commit": memory.root_commit(repo)}
     return ledger, Run.model_validate(known | fields | {"command": command, "cwd": cwd, "settings": own})
 
 

@@ -149,7 +149,7 @@ def callers(context: ProposalContext) -> str:
 
 def lessons(context: ProposalContext, settings: Settings) -> str:
     view = context.site_view
-    found = memory.recall(context.reader.repo, view.device, view.site, Codebase(view.code.base), settings)
+    found = memory.recall(context.reader.identity(), view.device, view.site, Codebase(view.code.base), settings)
     return render("lessons", lessons=found)
 
 

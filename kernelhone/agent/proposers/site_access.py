@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from kernelhone.agent import memory
 from kernelhone.agent.tune_candidate import CandidateTuner
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.memory import max_growth_bytes
@@ -28,6 +29,10 @@ class SourceReader:
     @property
     def repo(self) -> Path:
         return self._ledger.repo
+
+    def identity(self) -> str:
+        """The name under which the repository's lessons are kept."""
+        return memory.identity(self.repo, self._ledger.run())
 
     def candidate_count(self) -> int:
         """The number of the run's candidates, at all sites."""
