@@ -11,8 +11,8 @@ from kernelhone.agent.prompts import render
 from kernelhone.agent.proposers import prompt_context
 from kernelhone.agent.proposers.base import ProposalContext
 from kernelhone.agent.proposers.tools import calls
-from kernelhone.agent.proposers.tools.workbench import Workbench, new_work
-from kernelhone.conversations import Draft, Work
+from kernelhone.agent.proposers.tools.workbench import Workbench, draft_from, new_work
+from kernelhone.conversations import Work
 from kernelhone.errors import InputError, SandboxError, StorageError
 from kernelhone.evals.judge import gates
 from kernelhone.evidence import Profile, Site
@@ -101,8 +101,7 @@ class Session:
         """A workbench that starts from the current best, or from the candidate of that number."""
         work = new_work(context := self._proposal_context(site), self.ledger)
         if number:
-            candidate = self._in_scope(site, number)
-            work.draft = Draft(files=candidate.draft, after=number, title=candidate.title, record=candidate.record)
+            work.draft = draft_from(context, self.ledger, self._in_scope(site, number))
         return Workbench(context, work, self.ledger, self._context.all_skills)
 
     def _own_workbench(self, site: str) -> Workbench:

@@ -152,7 +152,7 @@ class ModelProposer:
     def _best_unsubmitted(self, context: ProposalContext) -> Proposal | None:
         """A gain that a try has shown is not lost because its conversation ended, or time ran out."""
         drafted = [conversation for conversation in self._about(context.site_view.site.id) if conversation.best]
-        for conversation in sorted(drafted, key=lambda other: other.best.time_us or 0 if other.best else 0):
+        for conversation in sorted(drafted, key=lambda other: (other.best or other.draft).rank):
             turn = self._turn(context, conversation)
             with contextlib.suppress(DraftError):
                 is_over = conversation.closed or context.tester.out_of_time()

@@ -41,7 +41,7 @@ class RequestPool:
         self._ledger, self._settings, self._log = ledger, settings, log
         self._client = None if settings.replay else Client(settings, log, transport)
         self.takes_tools = settings.model_tools and settings.context_tokens >= _LEAST_CONTEXT_FOR_TOOLS
-        # Conversations by their site and number: those with a request, and those that wait for tokens to be released.
+        # Conversations by their site and number: those with a request, and those that wait for the others to end.
         self._sent: set[tuple[str, int]] = set()
         self._held_back: set[tuple[str, int]] = set()
         self._failures: list[Exception] = []
@@ -56,6 +56,9 @@ class RequestPool:
     def send(self, conversation: Conversation) -> None:
         """Starts the conversation's next request. It raises `SpentError` if the caps will never allow that."""
         with self._lock:
+            if self._failures:
+                self._held_back.add((conversation.site, conversation.line))
+                return
             try:
                 prompt = prompt_of(conversation, self._settings, self._ledger.usage())
             except SpentError:
@@ -93,6 +96,9 @@ class RequestPool:
                 pass
             except Exception as error:
                 self._failures.append(error)
+                self._client.retries = False
+                if len(self._failures) == 1 and len(self._sent) > 1:
+                    self._log(f"waiting for the replies under way, since {redact(str(getattr(error, 'cause', error)))}")
                 # A request that the server refused has cost nothing.
                 cost = Usage() if isinstance(error, ModelError) else reserved
             with self._lock:
@@ -108,9 +114,9 @@ class RequestPool:
             self._ledger.save_conversation(conversation)
 
     def check(self) -> None:
-        """Raises if the run was cancelled or a request has failed."""
+        """Raises if the run was cancelled or if a request has failed and the others, which are paid for, have ended."""
         cancel.check()
-        if self._failures:
+        if self._failures and not self._sent:
             raise self._failures[0]
 
     def wait(self) -> None:

@@ -120,7 +120,8 @@ class Turn:
         self.log(f"  a reply was refused: {error.cause[:200]}")
         self.conversation.refusals.append(error.cause)
         if (tries := self._tries_left()) > 0:
-            self._tell(call, render("refused", why=error) + "\n\n" + render("again", tries=tries), rank=1)
+            refusal = render("refused", why=error, is_one_call=bool(call) and self.conversation.uses_tools)
+            self._tell(call, refusal + "\n\n" + render("again", tries=tries), rank=1)
         else:
             self.conversation.closed = f"the model's last reply was refused: {error.cause[:200]}"
 

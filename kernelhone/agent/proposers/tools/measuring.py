@@ -48,6 +48,15 @@ class Tried:
         return sum(capture.calls * old_us for capture, old_us, _ in self.times_us) / self.time_us
 
 
+def _agreement(checker: Checker) -> str:
+    """What to say of a probe on which the draft did not fail."""
+    if checker.undefined:
+        return "The judge does not count that call, so your draft was not compared on it."
+    if checker.rounding_error:
+        return f"Your draft has an error of {checker.rounding_error:.2g} there, which is more than the policy allows."
+    return "Your draft agrees."
+
+
 @dataclass
 class Measuring:
     """Measures the draft that `case` holds. If that changes nothing, it is the current best."""
@@ -133,7 +142,7 @@ class Measuring:
         lines = ["The original is well defined there."]
         if self.case.edited:
             failure = (checker := Checker(self.case)).check(self._site, probe, self._version.runner.run)
-            lines.append(f"Your draft is wrong: {failure.fault}." if failure else "Your draft agrees.")
+            lines.append(f"Your draft is wrong: {failure.fault}." if failure else _agreement(checker))
             if not failure and (idle := self._unlaunched(checker)):
                 lines.append(f"This call does not run {', '.join(f'`{name}`' for name in idle)}.")
             if failure and failure.cost_a_worker:

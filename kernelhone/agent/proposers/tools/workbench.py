@@ -108,9 +108,11 @@ class Workbench:
         is_progress = not tried.fault
         if tried.times_us:
             work.draft.time_us, work.draft.speedup = tried.time_us, tried.speedup
-            is_progress = tried.time_us * _CLEAR_GAIN < (work.least_us or math.inf)
-            work.least_us = min(tried.time_us, work.least_us or math.inf)
-            if tried.speedup >= MIN_GAIN and tried.time_us < ((work.best and work.best.time_us) or math.inf):
+            work.draft.is_precise = not tried.rounding_error
+            is_progress = work.draft.is_precise and tried.time_us * _CLEAR_GAIN < (work.least_us or math.inf)
+            if work.draft.is_precise:
+                work.least_us = min(tried.time_us, work.least_us or math.inf)
+            if tried.speedup >= MIN_GAIN and (not work.best or work.draft.rank < work.best.rank):
                 work.best = work.draft.model_copy()
         work.stalled_tries = 0 if is_progress else work.stalled_tries + 1
         stalled = render("stalled", tries=MAX_STALLED_TRIES) if work.stalled_tries >= MAX_STALLED_TRIES else ""
@@ -156,13 +158,16 @@ class Workbench:
         """What the judge found. The draft is now the candidate, unless that was out of scope."""
         work = self.work
         if "scope" in candidate.passed:
-            work.draft = Draft(
-                files=candidate.draft, after=candidate.number, title=candidate.title, record=candidate.record
-            )
-            work.best, work.stalled_tries, work.least_us = None, 0, None
-        if candidate.is_win:
-            self._see_the_best()
-        return prompt_context.verdict(self.context, candidate)
+            work.draft, work.stalled_tries, work.least_us = draft_from(self.context, self.store, candidate), 0, None
+            if work.best and work.best.files == candidate.draft:
+                work.best = None
+        verdict = prompt_context.verdict(self.context, candidate)
+        if not candidate.is_win:
+            return verdict
+        self._see_the_best()
+        submitted, judged = self.store.sources(candidate.draft), self._code(self._view().sources)
+        diff = self.diff(submitted, {file: judged.content(file) for file in [*submitted, *candidate.files]})
+        return f"{verdict}\n\n{render('tuned', diff=diff)}" if diff else verdict
 
     def news(self) -> str:
         """Tells of the wins of others at this site since the author last heard, if there are any."""
@@ -178,6 +183,12 @@ class Workbench:
     def _see_the_best(self) -> None:
         view = View.latest(self.context.reader)
         self.work.seen, self.work.after = self.store.store(view.sources), view.after
+
+
+def draft_from(context: ProposalContext, store: Store, candidate: Candidate) -> Draft:
+    """The draft that goes on from a candidate. A win goes on as it was tuned, since tries are timed against that."""
+    files = store.store(context.reader.as_judged(candidate)) if candidate.is_win else candidate.draft
+    return Draft(files=files, after=candidate.number, title=candidate.title, record=candidate.record)
 
 
 def new_work(context: ProposalContext, store: Store) -> Work:

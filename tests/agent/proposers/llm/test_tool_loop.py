@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -89,6 +90,37 @@ def test_notes_outlive_a_full_context_and_turns_are_bounded(add_repo, server):
     last = str(server.requests[-1]["messages"])
     assert "Your notes: blocks are too small" in last and "+    tl.store(out_ptr + offsets, y + x" in last
     assert "call_1_0" not in last and "You have 1 more reply" in last
+
+
+def test_failed_request_stops_the_run_only_once_the_others_have_their_replies(add_repo, server):
+    def refused(request):
+        wait_until(lambda: len(server.requests) == 3)
+        return error(400, "Invalid prompt: flagged", "invalid_prompt")
+
+    def late(request):
+        wait_until(lambda: len(server.requests) == 3)
+        time.sleep(1.5)
+        return Calls(HYPOTHESIS)
+
+    server.script += [refused, late, error(429, "slow down", retry_after="200")]
+    result = kernelhone(add_repo, *OPTIMIZE, **VARIABLES | {"KERNELHONE_DRAFTS": "3"})
+    assert result.returncode == 2 and "flagged" in result.stderr.rpartition("error:")[2]
+    ledger = Ledger.find(add_repo, None)
+    assert sorted(len(conversation.replies) for conversation in ledger.conversations()) == [0, 0, 1]
+    assert len(server.requests) == 3 and ledger.usage().requests == 1
+
+
+def test_model_is_told_the_truth_about_its_draft(add_repo, server):
+    halved = "(x.to(tl.float16) + y.to(tl.float16)).to(tl.float32)"
+    server.script += [
+        Calls(HYPOTHESIS, edit("x + y", halved), ("probe", {"probe": {"values": "fresh"}})),
+        Calls(edit("return out", "return out  # kept", restart=True), SUBMIT),
+    ]
+    optimize(add_repo)
+    assert "agrees" not in server.told(1) and server.told(1).count("more than the policy allows") == 2
+    assert "Nothing was submitted, because it changes no code" in server.told(2) and "none of" not in server.told(2)
+    ledger = Ledger.find(add_repo, None)
+    assert ledger.run().root_commit and b"# kept" in ledger.sources(ledger.conversations()[0].draft.files)["ops.py"]
 
 
 def test_model_is_asked_before_the_rules_begin_and_hears_of_their_win(add_repo, server):
