@@ -83,6 +83,7 @@ def time_sites(context: Context, sites: list[Site]) -> None:
             except SandboxError as error:
                 outcome = f"it fails: {error}"
         site.compiled_speedup = None if isinstance(outcome, str) else outcome
+        context.save()
         context.log(f"  {outcome}" if isinstance(outcome, str) else f"  {outcome:.2f}× in its microbenchmark")
 
 
@@ -94,7 +95,12 @@ def offer(context: Context) -> None:
         wins = [win.alone.ratio for win in ledger.candidates() if win.is_win and win.site == site.id and win.alone]
         return (site.compiled_speedup or 0) >= MIN_GAIN * math.prod(wins)
 
-    if run.compile_offer or not (sites := list(filter(beats_the_wins, context.profile.sites))):
+    sites = list(filter(beats_the_wins, context.profile.sites))
+    # A resumed search may have overtaken the offer.
+    if run.compile_offer and run.compile_offer.sites != [site.id for site in sites]:
+        run.compile_offer = None
+        ledger.compile_patch.unlink(missing_ok=True)
+    if run.compile_offer or not sites:
         return
     context.log("timing torch.compile end to end")
     context.close()

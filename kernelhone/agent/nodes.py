@@ -51,7 +51,8 @@ def repair_captures(context: Context) -> None:
     known, folder = context.run.profile, context.ledger.captures
     if not (known and any(site.captures for site in known.sites)) or captures.are_intact(folder):
         return
-    context.log("the captures are damaged or cannot be verified, so they are made again")
+    fault = "are damaged or cannot be verified" if folder.exists() else "were not kept"
+    context.log(f"the captures {fault}, so they are made again")
     try:
         fresh, workers = _profiled(context)
     except cancel.OutOfTime:
@@ -62,8 +63,19 @@ def repair_captures(context: Context) -> None:
 
 
 def profile(context: Context) -> None:
-    if (run := context.run).profile:
-        return
+    run = context.run
+    if not run.profile:
+        _make_profile(context)
+    # The search begins by loading skills, and a run that was stopped before that may have sites left to time.
+    if run.profile and run.kind == "optimize" and not run.skills:
+        sites = [site for site in run.profile.sites if not (site.compiled_speedup or _reason_to_skip(context, site))]
+        with context.time_plan().proposing(), contextlib.suppress(cancel.OutOfTime):
+            compile_offer.time_sites(context, sites)
+        context.save()
+
+
+def _make_profile(context: Context) -> None:
+    run = context.run
     try:
         found, context.open_workers = (context.given_profile, None) if context.given_profile else _profiled(context)
     except cancel.OutOfTime:
@@ -80,9 +92,6 @@ def profile(context: Context) -> None:
     if run.kind == "optimize":
         reasons = {site.id: _reason_to_skip(context, site) for site in found.sites}
         run.passes = [Skip(site=site_id, why=why) for site_id, why in reasons.items() if why]
-        context.save()
-        with context.time_plan().proposing(), contextlib.suppress(cancel.OutOfTime):
-            compile_offer.time_sites(context, [site for site in found.sites if not reasons[site.id]])
     context.save()
 
 
@@ -124,7 +133,8 @@ def pick_site(context: Context) -> str | None:
     candidates, model = context.ledger.candidates(), context.proposer.model
     site_ids = [site.id for site in open_sites(context.profile, candidates, context.run.passes)]
     for skip in context.run.passes:
-        if model and not skip.move:
+        # The conversations that time has ended stay open, for `resume`.
+        if model and not (skip.move or skip.ran_out_of_time):
             model.abandon(skip.site, skip.why)
     while site_ids and not context.search_is_over():
         if site_id := context.proposer.choose(site_ids, candidates):
@@ -302,7 +312,7 @@ def deliver(context: Context) -> None:
 
 
 def _verdict(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str, bool]:
-    """The run's verdict, the reason for it, and whether the budget ran out before the judge had finished."""
+    """The run's verdict, the reason for it, and whether the budget ran out before it was settled."""
     if not context.run.profile:
         return "inconclusive", f"{_UNPROFILED}, so nothing was checked", True
     for candidate in candidates:
@@ -312,16 +322,20 @@ def _verdict(context: Context, candidates: list[Candidate]) -> tuple[Verdict, st
     if (nearest := offers.best(context.profile, candidates) or cut_short) and nearest.ruling:
         what = "is offered" if nearest.offer else "was being judged"
         reason = f"no change was accepted, and candidate {nearest.number} {what}: {nearest.ruling.reason}"
-        return "inconclusive", reason, bool(nearest.left_for_later)
-    return *_without_a_win(context, candidates), False
+        return "inconclusive", reason, bool(nearest.left_for_later) or _search_is_unfinished(context, candidates)
+    return *_without_a_win(context, candidates), _search_is_unfinished(context, candidates)
+
+
+def _search_is_unfinished(context: Context, candidates: list[Candidate]) -> bool:
+    run = context.run
+    is_open = any(skip.ran_out_of_time for skip in run.passes) or open_sites(context.profile, candidates, run.passes)
+    return bool(is_open) and run.kind == "optimize" and not run.receives
 
 
 def _without_a_win(context: Context, candidates: list[Candidate]) -> tuple[Verdict, str]:
-    skips = context.run.passes
-    is_open = any(skip.ran_out_of_time for skip in skips) or open_sites(context.profile, candidates, skips)
     if context.run.compile_offer:
         return "inconclusive", f"no change was accepted, and {context.run.compile_offer}"
-    unfinished = bool(is_open) and not context.run.receives
+    unfinished = _search_is_unfinished(context, candidates)
     reason = "the budget ran out before a change was found" if unfinished else "nothing worth changing was found"
     if not context.profile.device.can_time:
         return "unmeasured", f"{reason}; there is no GPU here, so nothing was timed"

@@ -86,5 +86,13 @@ def opened(
         saver = stack.enter_context(checkpoints.opened(ledger.checkpoints, run.id, log))
         yield GraphRunner(context, build_graph(context).compile(checkpointer=saver))
     # What is in memory may never have reached the disk.
-    if run.finished and ledger.run().finished and not run.can_go_on:
+    if run.finished and ledger.run().finished:
+        _clear_work(ledger, run)
+
+
+def _clear_work(ledger: Ledger, run: Run) -> None:
+    """Keeps what `resume` needs. Captures can take gigabytes, so they stay only for a change that awaits a verdict."""
+    if not run.can_go_on:
         shutil.rmtree(ledger.work, ignore_errors=True)
+    elif not any(candidate.is_win or candidate.left_for_later for candidate in ledger.candidates()):
+        shutil.rmtree(ledger.captures, ignore_errors=True)

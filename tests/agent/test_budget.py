@@ -2,23 +2,27 @@
 
 import shlex
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from kernelhone import cancel
-from kernelhone.agent import nodes, runs
+from kernelhone.agent import compile_offer, nodes, runs
+from kernelhone.agent.context import Context
 from kernelhone.agent.session import Session
 from kernelhone.agent.time_plan import TimePlan
 from kernelhone.errors import InputError
 from kernelhone.evals.judge import gates
 from kernelhone.evals.judge.stages.end_to_end import expected_s
 from kernelhone.kernels.tuning.search import Search
-from kernelhone.ledger import Run, Skip
+from kernelhone.ledger import Ledger, Run, Skip
 from kernelhone.publish.documents import document
 from kernelhone.publish.page import render_page
 from kernelhone.publish.summary import render_report, render_summary
 from kernelhone.settings import Settings
+from tests.agent.test_runs import Scripted
+from tests.models import HYPOTHESIS, Calls, edit
 from tests.publish import ledgers
 from tests.repos import make_patch, write
 
@@ -94,6 +98,50 @@ def test_budget_ends_a_proposer_that_waits_for_a_process(add_repo):
 
     run = finished_within(1, runs.Request("optimize", add_repo, COMMAND, {}), Waits()).run()
     assert (run.verdict, run.reason.partition(";")[0]) == ("unmeasured", "the budget ran out before a change was found")
+
+
+def test_conversation_that_the_budget_ends_goes_on_when_resumed(add_repo, server, monkeypatch, quick_correctness):
+    time_is_up, has_ended = threading.Event(), threading.Event()
+
+    def too_late(request):
+        time_is_up.set()
+        has_ended.wait(60)
+        return "late"
+
+    server.script += [Calls(HYPOTHESIS, edit("x + y", "y + x")), too_late, Calls(("submit", {}))]
+    flags = {"model": "m", "rules": False, "drafts": 1, "isolation": False}
+    with monkeypatch.context() as clock:
+        clock.setattr(Context, "search_is_over", lambda _: time_is_up.is_set())
+        ledger = runs.start(runs.Request("optimize", add_repo, COMMAND, flags), print)
+    has_ended.set()
+    assert ledger.run().reason.endswith(f"go on with `kernelhone resume {ledger.run_id} --budget 10m`")
+    assert ledger.pinned.exists() and not ledger.captures.exists()
+    result = document(runs.resume(add_repo, None, "5m", print))
+    assert server.requests[2] == server.requests[1] and len(server.requests) == 3
+    assert b"y + x" in ledger.patch.read_bytes() and not result["ran_out_of_time"] and not ledger.work.exists()
+
+
+def test_search_that_the_budget_ends_after_a_win_is_finished(add_repo, monkeypatch, quick_correctness):
+    monkeypatch.setattr(Context, "search_is_over", lambda context: bool(context.ledger.accumulated()))
+    request = runs.Request("optimize", add_repo, COMMAND, {"isolation": False})
+    ledger = runs.start(request, print, Scripted(("x + y", "y + x")))
+    assert ledger.patch.exists() and not ledger.run().ran_out_of_time and not ledger.work.exists()
+
+
+def test_run_that_is_stopped_while_it_times_torch_compile_times_it_when_resumed(add_repo, monkeypatch):
+    timed = []
+
+    def time_sites(context, sites):
+        timed.append([site.root.name for site in sites])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(compile_offer, "time_sites", time_sites)
+    with pytest.raises(KeyboardInterrupt):
+        runs.start(runs.Request("optimize", add_repo, COMMAND, {}), print)
+    assert Ledger.find(add_repo, None).run().profile
+    with pytest.raises(KeyboardInterrupt):
+        runs.resume(add_repo, None, None, print)
+    assert timed == [["add"], ["add"]]
 
 
 def test_search_leaves_a_win_the_time_for_its_pairs_unless_an_outside_agent_drives_it():

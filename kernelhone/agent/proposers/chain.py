@@ -61,6 +61,9 @@ class ProposerChain:
             outcome = self._ask_in_turn(context)
             if isinstance(outcome, Proposal) or outcome.move:
                 return outcome
+            # The site stays open, for the model's last draft and for `resume`.
+            if outcome.ran_out_of_time:
+                return None
             self._exhausted[site_id] = _wins_at(site_id, context.candidates)
         return Skip(site=site_id, why=why) if (why := model.endings(site_id)) else None
 
