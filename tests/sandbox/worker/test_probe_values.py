@@ -43,3 +43,9 @@ def test_repeated_indices_do_not_start_with_padding():
     built = Integers(captured, domain, [6], 9, "repeated", seed=0).build("lopsided")
     assert built[1] == -1 and built[0] >= 0 and (built == built[0]).sum() > 1
     assert captured[0] == -1
+
+
+def test_permutation_can_be_cut_to_a_part_that_did_not_hold_zero():
+    domain = TensorDomain(name="pages", kind="permutation", bound=[8], distinct="everywhere").model_dump()
+    built = Integers(torch.tensor([[5, 2, 7, 0], [3, 6, 1, 4]]), domain, [2, 1], 2, None, seed=0).build("fresh")
+    assert sorted(built.flatten().tolist()) == [0, 1]

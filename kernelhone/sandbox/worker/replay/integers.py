@@ -159,7 +159,7 @@ class Integers:
             return indices
         seen = indices[is_ordinary]
         # A table's first entry may be kept for padding, so zero is used only where it was seen or is asked for.
-        low = 0 if self.pattern == "edges" else min(1, int(seen.min()))
+        low = 0 if self.pattern == "edges" or domain["kind"] == "permutation" else min(1, int(seen.min()))
         stop = int(seen.max()) + 1 if self.bound is None else self.bound
         # A bound is a guess, which only a probe of the edges need trust.
         if self.bound == self._old_bound and self.pattern != "edges":
