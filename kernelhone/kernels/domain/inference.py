@@ -174,6 +174,7 @@ class Inference:
                 kinds[index] in ("any", "positive", "log_probabilities")
                 and with_mask.is_sound
                 and not with_mask.spreads_infinity
+                and not self._source.is_said_to_be_finite(self._capture.domains[index].name)
             ):
                 domain.maskable.append(index)
             if not with_nan.undefined and (with_nan.has_nan or self._source.handles_nan):

@@ -36,6 +36,7 @@ _INDEX_PAST_THE_END = re.compile(
     r"out.of.range|outside (of )?(the range )?\[|\b(ids?|index|indices)\b[^.]*\b(or more|or above|>=)", re.IGNORECASE
 )
 _POSITIVE = re.compile(r"positive|non-?negative|in [(\[]0,|>=? 0\b", re.IGNORECASE)
+_SPEAKS_OF_INFINITY = re.compile(r"\binf(s|inity|inities|inite)?\b|\b(non-?|not )finite", re.IGNORECASE)
 _NAMED_SPECIAL = re.compile(r"ignore|pad\w*_(id|ind|slot|tok)|sentinel|null", re.IGNORECASE)
 _QUOTED = re.compile(r"[\"'](\w+)[\"']")
 _CALLER_DEPTH = 2
@@ -160,6 +161,13 @@ class SourceEvidence:
 
     def is_said_to_be_positive(self, expression: str) -> bool:
         return self._is_said_of(expression, _POSITIVE)
+
+    def is_said_to_be_finite(self, expression: str) -> bool:
+        """Whether a docstring asks for that, as in "finite fp16 logits", and none has a use for infinities."""
+        name, text = re.escape(key_of(expression)), " ".join(" ".join(self._docstrings).split())
+        before = rf"\b(?<!one )(?<!some )finite (?:(?:{_ONE_DTYPE}|or|and),? )*`?{name}\b"
+        after = rf"\b{name}`? (?:is|are|must be) (?:all )?finite\b"
+        return bool(re.search(f"{before}|{after}", text, re.IGNORECASE)) and not _SPEAKS_OF_INFINITY.search(text)
 
     @property
     def flattens_leading_axes(self) -> bool:
