@@ -80,7 +80,7 @@ def _solve(request: runs.Request, score: KernelBenchScore, log: runs.Log) -> Pro
         entry = ProblemResult(
             problem=request.command[0],
             verdict=run.verdict,
-            reason=run.reason if candidates else run.passes[0].why,
+            reason=run.passes[0].why if run.passes and not candidates else run.reason,
             is_correct=any(candidate.correct for candidate in candidates),
             written_by=sorted({candidate.origin.proposer for candidate in candidates if candidate.correct}),
             model_new=ledger.model_new if ledger.model_new.exists() else None,
