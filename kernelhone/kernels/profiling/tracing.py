@@ -1,10 +1,12 @@
 """Runs the unmodified workload, and says clearly when it gives nothing to work on."""
 
 import os
+import re
 import shlex
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from kernelhone.errors import InputError
 from kernelhone.evidence import Interpreter
@@ -113,11 +115,26 @@ def trace_workload(executor: Executor, run: Run, log: Callable[[str], None]) -> 
             _last_lines(real, 5),
         )
     modules = {file: name for interpreter in reversed(interpreters) for file, name in interpreter.modules.items()}
-    # This is stored with the run, and a script may have loaded keys into its environment.
-    environment = credentials.without_secrets(interpreters[0].environment)
+    environment = _settings_among(traces[0].variables, executor.base, modules) | interpreters[0].environment
     return Tracing(
         real, eager.traces, interpreters[0].model_copy(update={"modules": modules, "environment": environment})
     )
+
+
+def _settings_among(variables: dict[str, str], base: Path, files: Collection[str]) -> dict[str, str]:
+    """The variables that the workload set, and that are safe to store with the run.
+
+    A script may load keys into its environment, so a value must be a number, a path in the checkout, or in the source.
+    """
+
+    def is_plain(value: str) -> bool:
+        if re.fullmatch(r"-?[\d.]{0,7}|\{workspace\}[\w./-]*", value):
+            return True
+        quoted = re.compile(b"[\"']" + re.escape(os.fsencode(value)) + b"[\"']")
+        return any(quoted.search((base / file).read_bytes()) for file in files if (base / file).is_file())
+
+    own = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+    return {name: value for name, value in credentials.without_secrets(own).items() if is_plain(value)}
 
 
 def succeeded(outcome: Outcome, command: list[str], how: str = "") -> Outcome:

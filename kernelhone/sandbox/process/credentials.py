@@ -19,7 +19,13 @@ _NAME = re.compile(
 _VALUE = re.compile(
     r"://[^/\s]+@|PRIVATE KEY|^(sk-|gh[pousr]_|github_pat_|glpat-|xox\w-|AKIA|eyJ)[\w.-]{12}|^hf_\w{30}"
 )
+# Such a value is no secret, even under a name like `USE_TWO_PASS`.
+_SWITCH = re.compile(r"\d{1,3}|true|false|on|off|yes|no", re.IGNORECASE)
 
 
 def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not (_NAME.search(name) or _VALUE.search(value))}
+    return {
+        name: value
+        for name, value in environment.items()
+        if _SWITCH.fullmatch(value) or not (_NAME.search(name) or _VALUE.search(value))
+    }

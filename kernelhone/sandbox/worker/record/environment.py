@@ -36,10 +36,11 @@ def install() -> None:
     kind.__getitem__ = noting
 
 
-def needed() -> dict[str, str]:
-    """The present values of the libraries' variables, and of those that the repository's code has read."""
-    return {
-        name: job.portable(value)
-        for name, value in os.environ.items()
-        if name.startswith(_OF_LIBRARIES) or (name in _read and not name.startswith(_NEVER_COPIED))
-    }
+def of_libraries() -> dict[str, str]:
+    return {name: job.portable(value) for name, value in os.environ.items() if name.startswith(_OF_LIBRARIES)}
+
+
+def of_the_repository() -> dict[str, str]:
+    """The present values of the variables that the repository's code has read."""
+    names = [name for name in list(_read) if name in os.environ and not name.startswith(_NEVER_COPIED)]
+    return {name: job.portable(os.environ[name]) for name in names}

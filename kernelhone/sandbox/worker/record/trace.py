@@ -100,7 +100,7 @@ class Tracer:
             "path": [job.portable(os.path.abspath(entry)) for entry in sys.path],
             "argv": [job.portable(argument) for argument in sys.argv],
             "cwd": job.portable(os.getcwd()),
-            "environment": environment.needed(),
+            "environment": environment.of_libraries(),
             # Python forgets a script's file before it runs the exit hooks.
             "modules": job.loaded_modules(),
             "preload": [name for name in _SLOW_IMPORTS if name in sys.modules],
@@ -120,9 +120,7 @@ class Tracer:
         modules = modules | (self.interpreter or {}).get("modules", {}) | job.loaded_modules()
         names = set(self.device_names.values())
         if self.interpreter:
-            # A later call may be the first to read a variable.
-            variables = environment.needed() | self.interpreter["environment"]
-            self.interpreter |= {"modules": modules, "installed": _installed(), "environment": variables}
+            self.interpreter |= {"modules": modules, "installed": _installed()}
         job.report(
             "trace",
             {
@@ -138,6 +136,7 @@ class Tracer:
                 ],
                 "replays": [{"stack": _lines(stack), "count": count} for stack, count in self.replays.items()],
                 "reads": {file: list(map(_lines, found)) for file, found in reads.found.items()},
+                "variables": environment.of_the_repository(),
                 "packages": self.packages,
                 "installed": {
                     name: installed.describe(name)

@@ -96,7 +96,8 @@ def fill_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
 def fill(x):
     block, out = int(os.environ.get("FILL_BLOCK", 64)), x.new_zeros(x.shape)
     fill_kernel[(triton.cdiv(x.numel(), block),)](x.contiguous(), out, x.numel(), BLOCK=block)
-    return out if os.getenv("FILL_API_KEY") else out + 0
+    names = ("FILL_API_KEY", "FILL_PWD", "FILL_TWO_PASS", "FILL_VENDOR")
+    return out if all([os.getenv(name) for name in names]) else out + 0
 
 
 class Registry:
@@ -105,7 +106,8 @@ class Registry:
 MAIN = """\
 import os
 
-os.environ |= {"FILL_BLOCK": "16", "FILL_API_KEY": "opensesame", "UNRELATED": "1"}
+os.environ |= {"FILL_BLOCK": "16", "FILL_API_KEY": "opensesame", "FILL_PWD": "sesame"[::-1], "UNRELATED": "1"}
+os.environ |= {"FILL_TWO_PASS": "1", "FILL_VENDOR": "acme"}
 
 import torch
 
@@ -181,10 +183,9 @@ def test_launch_through_a_table_still_counts_as_a_caller(harness):
     assert judged.correct is None and "`never_run`" in judged.ruling.reason
 
 
-def test_only_variables_that_the_repository_reads_are_kept_and_never_a_key(harness):
-    assert {"FILL_BLOCK", "FILL_API_KEY", "UNRELATED"} & harness.profile.interpreter.environment.keys() == {
-        "FILL_BLOCK"
-    }
+def test_only_settings_that_the_repository_reads_are_kept_and_never_a_key(harness):
+    kept = {name for name in harness.profile.interpreter.environment if name.startswith(("FILL_", "UNRELATED"))}
+    assert kept == {"FILL_BLOCK", "FILL_TWO_PASS", "FILL_VENDOR"}
 
 
 def test_old_contents_of_a_buffer_do_not_make_the_patched_command_differ(harness):
