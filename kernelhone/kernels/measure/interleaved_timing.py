@@ -69,8 +69,12 @@ def time_interleaved(
     variants: list[TimedVariant],
     turns: int,
     is_over: Callable[[list[TimedVariant]], bool] = lambda _: False,
+    has_lead: bool = True,
 ) -> None:
-    """Times the variants in alternating order, and then repeats the turns that were disturbed."""
+    """Times the variants in alternating order, and then repeats the turns that were disturbed.
+
+    With a lead, the GPU spins before each call, so that the host has queued the call's work by the time that it starts.
+    """
     with gpu_lock.held():
         warm = [variant.warm_up(call) for variant in variants]
         lead_us = min(_MAX_LEAD_US, 2 * max(statistics.median(times.host_us) for times in warm) + 100)
@@ -78,6 +82,7 @@ def time_interleaved(
         # A long call varies little, so that one or two will do.
         fewest = max(1, min(4, int(4 * _TURN_US / (min(call_us) + 1))))
         calls = max(fewest, min(25, int(_TURN_US / (lead_us + max(call_us)))))
+        lead_us = lead_us if has_lead else 0
         for turn in range(turns):
             for variant in reversed(variants) if turn % 2 else variants:
                 variant.take_turn(call, calls, lead_us)

@@ -30,3 +30,13 @@ def test_variant_that_stays_slow_keeps_its_slow_turns():
 
 def test_only_a_clear_gain_ends_the_timing_early():
     assert [len(timed_turns([100], [time_us], clearly_gains)[1]) for time_us in (80, 98, 130)] == [2, 4, 4]
+
+
+def test_host_time_of_a_call_that_synchronizes_is_true_only_without_a_lead():
+    class Synchronizing(Scripted):
+        def time(self, call, calls, lead_us, variant):
+            return Times(device_us=[100] * calls, host_us=[lead_us + 100] * calls)
+
+    for has_lead, host_us in ((True, 202), (False, 100)):
+        time_interleaved(None, [timed := TimedVariant(Synchronizing(100))], 1, has_lead=has_lead)
+        assert timed.host_us == [host_us]

@@ -88,6 +88,17 @@ def _overall(timed: Collection[tuple[int, _Pair]], with_host: bool) -> Interval:
     return ratio_interval([(total_us(0, turn), total_us(1, turn)) for turn in range(TURNS)])
 
 
+def _with_the_host(case: GateInput) -> Interval:
+    """The speed-up with the host's time counted. There is no lead, which a call that synchronizes would wait out."""
+    timed = []
+    for site in case.sites:
+        for capture in site.captures:
+            old, new = TimedVariant(case.current_best.runner), TimedVariant(case.candidate_version.runner)
+            time_interleaved(call_of(site, Probe(capture=capture.id)), [old, new], TURNS, has_lead=False)
+            timed.append((capture.calls, (old, new)))
+    return _overall(timed, with_host=True)
+
+
 def _implausible_timing(case: GateInput, site: Site, probe: Probe, pair: _Pair) -> str:
     """Why the times that the candidate's worker reports cannot be true, or "" if they can.
 
@@ -96,7 +107,7 @@ def _implausible_timing(case: GateInput, site: Site, probe: Probe, pair: _Pair) 
     old, new = pair
     ceilings, device = case.profile.device.ceilings, case.profile.device
     assert ceilings
-    written_bytes = case.workers.baseline.runner.expect(call_of(site, probe)).written_bytes
+    written_bytes = case.workers.expectations(site, [probe])[0].written_bytes
     floor_us = (written_bytes - device.l2_bytes) / (1.25 * ceilings.copy_bytes_per_s) * 1e6
     if new.median_us < floor_us:
         return f"it reports {new.median_us:.1f} µs, and writing its results takes at least {floor_us:.1f}"
@@ -126,7 +137,7 @@ def rule(case: GateInput) -> GateResult | None:
     if (stolen := case.workers.baseline.runner.stolen_share()) > MAX_STOLEN_SHARE:
         candidate.warnings.append(f"another process takes {stolen:.0%} of this GPU's time, which blurs every timing")
     speedup = _overall(timed.values(), with_host=False)
-    if case.profile.host_bound and not _wins(speedup) and _wins(with_host := _overall(timed.values(), with_host=True)):
+    if case.profile.host_bound and not _wins(speedup) and _wins(with_host := _with_the_host(case)):
         speedup = with_host
     candidate.alone = speedup
     if speedup.high < 1 / MIN_GAIN:
