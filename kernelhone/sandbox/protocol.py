@@ -66,6 +66,8 @@ class Trace(BaseModel):
     idle_us: float
     # The stacks that read or looked for each of the repository's data files.
     reads: dict[str, list[list[Line]]] = {}
+    # The environment variables that the repository's code read.
+    variables: dict[str, str] = {}
     installed: dict[str, InstalledPackage] = {}
     fusions: list[TracedFusion] = []
     collectives: list[TracedCollective] = []
@@ -245,8 +247,12 @@ class Compilation(BaseModel):
 
     @property
     def was_given_up(self) -> bool:
-        """Whether a kernel took too long to compile."""
-        return bool(self.fault and self.fault.exception == "TimeoutError")
+        """Whether a kernel took too long to compile, or its turn did not come in time."""
+        return self.was_put_off or bool(self.fault and self.fault.exception == "TimeoutError")
+
+    @property
+    def was_put_off(self) -> bool:
+        return bool(self.fault and self.fault.exception == "NotBegunError")
 
 
 class DryRunResult(BaseModel):

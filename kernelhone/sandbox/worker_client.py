@@ -42,7 +42,8 @@ from kernelhone.sandbox.protocol import (
 
 _Reply = TypeVar("_Reply")
 _ERRORS = {"code": CodeError, "compile": CompileError, "uncheckable": UncheckableError, "lost": WorkerLostError}
-_HOST_ONLY = ("compile", "sketch", "planned_builds", "doubtful_gpus", "faults_on", "graph_break", "sources", "release")
+_DRY_RUNS = ("compile", "sketch", "progress", "added_axes", "host_runs", "choices")
+_HOST_ONLY = (*_DRY_RUNS, "planned_builds", "doubtful_gpus", "faults_on", "graph_break", "sources", "release")
 _SHARE_OF_ONE_KERNEL = 1 / 6
 
 

@@ -39,7 +39,10 @@ class Variant(Generic[T]):
     config: Config
     folder: str = ""
     times_us: dict[str, tuple[float, float]] = field(default_factory=dict)
-    has_passed_check: bool = False
+    # How its check of results came out, once it has had one.
+    is_right: bool | None = None
+    # Whether others took the time for compiling, so that it may be tried again.
+    was_put_off: bool = False
 
     def write_sample(self, executor: Executor) -> None:
         self.folder = self.folder or executor.variant(self.rewrite.sample(self.config), self.rewrite.stale)
@@ -75,7 +78,7 @@ class Variant(Generic[T]):
         for name, (old_us, new_us) in self.times_us.items():
             is_plausible = now_us.get(name, 0) > old_us - new_us and name in now_us
             times_us[name] = (now_us[name], now_us[name] - old_us + new_us) if is_plausible else (old_us, new_us)
-        return Variant(rewrite, self.config, times_us=times_us)
+        return Variant(rewrite, self.config, times_us=times_us, is_right=self.is_right)
 
 
 def code_of(result: Compilation) -> str:
@@ -120,7 +123,8 @@ class Evaluator:
         captures = {variant: reached(variant.rewrite) for variant in variants if variant.folder}
         for capture in self.site_view.site.captures:
             due = [variant for variant, wanted in captures.items() if capture in wanted]
-            self._time(capture, due)
+            if due:
+                self._time(capture, due)
             for variant in (variant for variant in due if capture.id not in variant.times_us):
                 variant.times_us.clear()
                 del captures[variant]
@@ -161,10 +165,12 @@ class Evaluator:
         """
         jobs: list[tuple[Call, str | None]] = [(call, variant.folder) for variant in variants]
         try:
-            results = self.worker.compile(jobs, describe=True, within_s=2 * compile_limit_s()) if variants else []
+            results = self.worker.compile(jobs, describe=True, within_s=2 * compile_limit_s())
         except SandboxError:
             half = len(variants) // 2
             return self._compile(call, variants[:half]) + self._compile(call, variants[half:]) if half else [None]
+        for variant, result in zip(variants, results, strict=True):
+            variant.was_put_off = result.was_put_off
         return [None if result.fault and result.fault.kind == "compile" else result for result in results]
 
     def _time_rounds(self, call: Call, current_best: TimedVariant, others: list[TimedVariant]) -> None:

@@ -65,6 +65,8 @@ class Search(Generic[T]):
 
     def run(self, rewrites: list[T]) -> list[Variant[T]]:
         """Returns the variants that ran, the one that saves the most time first."""
+        for variant in (variant for rewrite in rewrites for variant in self.tried.get(rewrite, [])):
+            self._note_check(variant)
         self._try([(rewrite, config) for rewrite in rewrites for config in _first_configs(rewrite)])
         for number, width in enumerate(_WIDTHS):
             ranked = sorted(rewrites, key=self._best_saving_us, reverse=True)
@@ -72,6 +74,8 @@ class Search(Generic[T]):
             unfinished = [rewrite for rewrite in hopeful[: _FOLLOWED if number else None] if self._next(rewrite)]
             wanted = [(rewrite, config) for rewrite in unfinished[:width] for config in self._next(rewrite)]
             if not number:
+                # The first configs are new again if there was no time to compile them.
+                wanted += [(rewrite, config) for rewrite in rewrites for config in _first_configs(rewrite)]
                 wanted += [(rewrite, config) for rewrite in rewrites for config in self._scattered(rewrite)]
             self._try(wanted)
         return sorted(
@@ -113,7 +117,9 @@ class Search(Generic[T]):
             middle = values.index(rewrite.current[name])
             near[name] = values[max(0, middle - _SCATTER_STEPS) : middle + _SCATTER_STEPS + 1]
         drawn = ({name: draw.choice(values) for name, values in near.items()} for _ in range(16 * _SCATTERED))
-        distinct = {str(config): config for config in drawn if self._is_new(rewrite, config)}
+        # A later search of the same code draws the same ones, and so has nothing new to time.
+        fitting = (config for config in drawn if rewrite.fits_registers(config))
+        distinct = {str(config): config for config in fitting if not self._is_ruled_out(rewrite, config)}
         return list(distinct.values())[:_SCATTERED]
 
     def _is_past_an_end(self, rewrite: T, config: Config) -> bool:
@@ -126,16 +132,19 @@ class Search(Generic[T]):
             steps = _steps(rewrite, variant.config)
             if len(steps) == 1 and (rewrite, steps[0]) not in self._ends and variant.speedup > _WORTH_CHECKING:
                 self._check_one(variant)
-        while (best := self._best(rewrite)) and best.speedup > SAME_SPEED and not best.has_passed_check:
+        while (best := self._best(rewrite)) and best.speedup > SAME_SPEED and not best.is_right:
             self._check_one(best)
 
     def _check_one(self, variant: Variant[T]) -> None:
-        variant.has_passed_check = self.passes(variant)
-        if not variant.has_passed_check:
+        variant.is_right = self.passes(variant)
+        if not variant.is_right:
             variant.times_us.clear()
-        if len(steps := _steps(variant.rewrite, variant.config)) == 1:
+        self._note_check(variant)
+
+    def _note_check(self, variant: Variant[T]) -> None:
+        if variant.is_right is not None and len(steps := _steps(variant.rewrite, variant.config)) == 1:
             key = variant.rewrite, steps[0]
-            self._ends[key] = self._ends.get(key) if variant.has_passed_check else variant.config[steps[0][0]]
+            self._ends[key] = self._ends.get(key) if variant.is_right else variant.config[steps[0][0]]
 
     def _best(self, rewrite: T) -> Variant[T] | None:
         return max(self._timed(rewrite), key=lambda variant: variant.saved_us, default=None)
@@ -162,7 +171,7 @@ class Search(Generic[T]):
                 self.evaluate(variants)
             for rewrite in dict.fromkeys(rewrite for rewrite, _ in wanted):
                 self._check(rewrite)
-        if allowance.ran_out:
+        for variant in variants:
             # A variant that was timed on only some of the calls would be ranked, and cached, by those alone.
-            for variant in variants:
+            if allowance.ran_out or variant.was_put_off:
                 self.tried[variant.rewrite].remove(variant)

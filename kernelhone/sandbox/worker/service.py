@@ -118,8 +118,9 @@ class Service:
         results = []
         for run in runs:
             try:
-                if given_up and given_up & compiler.missing_builds(run.noted.compilers).keys():
-                    raise TimeoutError(f"the compiler crashed, or took over {limit_s:g} s")
+                if own := given_up and given_up.keys() & compiler.missing_builds(run.noted.compilers).keys():
+                    kind = TimeoutError if any(given_up[key] for key in own) else parallel_compile.NotBegunError
+                    raise kind(f"the compiler crashed, or took over {limit_s:g} s")
                 for launch, compilation in zip(run.noted.launches, run.noted.compilations, strict=True):
                     compiled = compilation()
                     launch["artifact"] = compiler.describe_compiled(compiled, limit_bytes, sass) if describe else None

@@ -132,3 +132,16 @@ with launches.noting(dry=True) as noted:
 print(json.dumps([launch["grid"] for launch in noted.launches]))
 """
     assert run(tmp_path, script) == [[1, 1, 1], [3, 1, 1]]
+
+
+def test_kernel_whose_turn_never_came_is_told_from_one_that_took_too_long(tmp_path):
+    script = """
+import time
+from triton.compiler.compiler import ASTSource
+ASTSource.make_ir, parallel_compile._USUAL_CORES = lambda *_, **__: time.sleep(600), 1
+with launches.noting(dry=True) as noted:
+    for block in (16, 32):
+        fill[(1,)](x, block)
+print(json.dumps(list(parallel_compile.in_parallel(noted.compilations, 1, 0.5, is_hurried=True).values())))
+"""
+    assert run(tmp_path, script) == [True, False]

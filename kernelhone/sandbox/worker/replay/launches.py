@@ -61,7 +61,9 @@ def noting(dry: bool = False, coverage: Coverage | None = None, checking: bool =
     global _noted
     _noted, patching.thread_state.is_dry = Noted(dry, coverage or Coverage([]), checking), dry
     try:
-        with _noted.coverage.tracing():
+        # What a dry run knows belongs to this thread, so its backward pass must run here.
+        threads = torch.autograd.set_multithreading_enabled(False) if dry else contextlib.nullcontext()
+        with threads, _noted.coverage.tracing():
             yield _noted
     finally:
         _noted, patching.thread_state.is_dry = None, False

@@ -92,8 +92,10 @@ def _work(
         os._exit(0)
 
 
-def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None, start_within_s: float = math.inf) -> list[int]:
-    """Builds into the cache on disk, in forks. Returns the indices of those that crashed, or had too little time."""
+def _in_forks(
+    builds: list[Compiler], cores: int, limit_s: float | None, start_within_s: float = math.inf
+) -> dict[int, bool]:
+    """Builds into the cache on disk, in forks. For each that crashed or had too little time, says if it was begun."""
     target, earlier, until = compiler.current_target(), None, time.monotonic() + start_within_s
     with mmap.mmap(-1, len(builds)) as states, tempfile.TemporaryFile() as lock:
         while (waiting := states[:].count(_WAITING)) != earlier:
@@ -107,7 +109,11 @@ def _in_forks(builds: list[Compiler], cores: int, limit_s: float | None, start_w
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(pid, 0)
         unfinished = (_BEGUN, _WAITING) if time.monotonic() >= until else (_BEGUN,)
-        return [number for number in range(len(builds)) if states[number] in unfinished]
+        return {number: states[number] == _BEGUN for number in range(len(builds)) if states[number] in unfinished}
+
+
+class NotBegunError(TimeoutError):
+    """Other kernels took all the time, so nothing is known about this one."""
 
 
 def _usable_cores(max_cores: int) -> int:
@@ -132,18 +138,18 @@ def results_from_forks(tasks: list[Compiler], max_cores: int, limit_s: float) ->
 
 def in_parallel(
     compilers: list[Compiler], max_cores: int, limit_s: float | None = None, is_hurried: bool = False
-) -> set[Hashable]:
+) -> dict[Hashable, bool]:
     """Compiles ahead, so that calling a compiler afterwards gives its kernel at once, or its error free of any race.
 
-    Returns the keys of the kernels that were given up, which happens only under a time limit. If `is_hurried` is set,
-    no kernel is begun after that limit, which is stretched on a machine with few cores.
+    Returns the keys of the kernels that were given up, which happens only under a time limit, and whether each was
+    begun. If `is_hurried` is set, none is begun after that limit, which is stretched on a machine with few cores.
     """
     cores, missing = _usable_cores(max_cores), compiler.missing_builds(compilers)
-    keys, given_up = list(missing), set()
+    keys, given_up = list(missing), {}
     if missing and (limit_s or min(cores, len(missing)) > 1):
         start_within_s = limit_s * max(1, _USUAL_CORES / cores) if limit_s and is_hurried else math.inf
         unfinished = _in_forks(list(missing.values()), cores, limit_s, start_within_s)
-        given_up = {keys[number] for number in unfinished if limit_s}
+        given_up = {keys[number]: was_begun for number, was_begun in unfinished.items() if limit_s}
     builds = [build for key, build in missing.items() if key not in given_up]
     with ThreadPoolExecutor(cores, initializer=os.nice, initargs=(_NICENESS,)) as pool:
         built = [pool.submit(build) for build in builds]
