@@ -22,6 +22,7 @@ _MAX_PARTS_TRIED = 24
 _MAX_LOOSE_MEMBERS = 3
 _MAX_SUBSETS = 64
 _MAX_DRIVERS = 4
+_SIZES_MUST_MATCH = "must match the size of tensor"
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,16 @@ class DimensionFinder:
         A size that another tensor's must equal makes it stray in one direction, and leave a part unread in the other.
         """
         results = self._results(dimension)
-        return not any(result.strays for result in results) and any(result.is_sound for result in results)
+        is_taken = results[0].is_sound or (results[-1].is_sound and not self._is_broadcast_when_halved(dimension))
+        return is_taken and not any(result.strays for result in results)
+
+    def _is_broadcast_when_halved(self, part: Dimension) -> bool:
+        """Whether it is halved to one, which PyTorch stretches to fit an axis that it must otherwise equal."""
+        rest = tuple(member for member in self._members.get(part.size, []) if member not in part.members)
+        if not (rest and part.is_set_apart and part.size_in(self._base) == 2):
+            return False
+        sketches = self._dry_runs([self._scaled(side)[0] for side in (part, Dimension(rest, True))])
+        return any(sketch.fault and _SIZES_MUST_MATCH in sketch.fault.message for sketch in sketches)
 
     def _free(self, options: list[Dimension]) -> list[Dimension]:
         self._workers.compile_for_baseline(self._site, [probe for option in options for probe in self._scaled(option)])

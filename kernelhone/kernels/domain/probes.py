@@ -20,6 +20,7 @@ _MAX_ROW_BLOCK = 256
 _MAX_RATIO = 64
 _MAX_PAIRS = 4
 _DRAWS_OF_TIES = 4
+_MAX_EPSILON, _RAISED_EPSILON = 1e-3, 0.125
 # A sum in fp16 must drop dozens of terms before the loss stands out from the rounding of its result.
 _ROWS_OF_REPEATS = (128, 64)
 _PATTERNS: dict[str, list[Pattern]] = {
@@ -51,6 +52,13 @@ def other_values(capture: Capture, domain: Domain, base: Probe) -> Iterator[Prob
     # The smallest are the likeliest to be weights.
     for index in dict.fromkeys(floats[:1] + floats[-_MAX_TENSORS:]):
         yield base.changed(stale=index, seed=index + 1)
+
+
+def below_epsilons(capture: Capture, domain: Domain, base: Probe) -> Iterator[Probe]:
+    """Tiny values with each epsilon raised, so that they lie below a floor that the workload never comes near."""
+    for name, index in itertools.product(domain.options, float_tensors(capture)[:1]):
+        if type(value := capture.options.get(name)) is float and 0 < value <= _MAX_EPSILON:
+            yield base.changed(values="tiny", only=index, arguments={name: _RAISED_EPSILON})
 
 
 def _prime_above(number: int) -> int:

@@ -62,10 +62,12 @@ def gap(checker: Checker) -> str:
     case = checker.case
     for kernel in sorted(checker.launched & {*case.candidate.symbols}, key=str):
         old, new = (code[kernel.file].kernel(kernel.name) for code in (case.before, case.after))
-        names = {name for name in _read_otherwise(old, new) if "stride" not in name.lower()} if old and new else set()
         sites = [site for site in case.sites if kernel in site.kernels]
+        names = _read_otherwise(old, new) if old and new and sites else set()
         for site in sites:
             names = _never_varied(checker, site, kernel, names)
-        if sites and (found := [*filter(ArgumentFlow(case.before, sites).depends_on_arguments, sorted(names))]):
-            return f"no probe changed `{found[0]}`, which the edit to `{kernel.name}` uses in another way"
+        flow = ArgumentFlow(case.before, sites if names else [])
+        for name in filter(flow.depends_on_arguments, sorted(names)):
+            if "stride" not in name.lower() and "stride" not in flow.sources(name):
+                return f"no probe changed `{name}`, which the edit to `{kernel.name}` uses in another way"
     return ""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from kernelhone.evidence import Site
 from kernelhone.kernels.source.ast_builders import walk
 from kernelhone.kernels.source.codebase import Codebase
+from kernelhone.kernels.source.imports import reachable
 from kernelhone.kernels.source.module import Function, is_launch, last_name, loads, parameters, stores
 
 # No probe changes an argument's class or the installed versions, and probes have only the usual dtypes.
@@ -98,12 +99,13 @@ class ArgumentFlow:
             return _passed(node, parameters(callee)) if callee else []
         return []
 
-    def depends_on_arguments(self, condition: str) -> bool:
-        """Whether some call of the site could change the outcome of this test."""
-        names = self._names(ast.parse(condition))
-        while more := {source for name in names for source in self._sources[name]} - names:
-            names |= more
-        return not self._arguments.isdisjoint(names)
+    def sources(self, code: str) -> set[str]:
+        """The names in the expression, and all those from which they are computed."""
+        return reachable(self._names(ast.parse(code)), self._sources.__getitem__)
+
+    def depends_on_arguments(self, code: str) -> bool:
+        """Whether some call of the site could change the value of this expression."""
+        return not self._arguments.isdisjoint(self.sources(code))
 
     def _names(self, node: ast.AST) -> set[str]:
         """The variables, attributes and keys that an expression reads, unless it asks what no probe can change."""

@@ -90,6 +90,7 @@ class Plan:
             *(derive.other_values(capture, domain, self._on_path) if not self._is_base_on_path else ()),
             *(derive.opposed_values(capture, base) if self._additions.has_finite_mask else ()),
             *self._options_that_the_candidate_tests(),
+            *derive.below_epsilons(capture, domain, base),
             *equal_tensors.separate_data(capture, base),
             *domain.unread,
             *domain.shapes,

@@ -100,6 +100,31 @@ def fill(x):
     return out if all([os.getenv(name) for name in names]) else out + 0
 
 
+@triton.jit
+def repeat_kernel(x_ptr, out_ptr, step):
+    tl.store(out_ptr + tl.program_id(0), tl.load(x_ptr + tl.program_id(0) * step))
+
+
+def weigh(x, weights):
+    x, out = x.contiguous(), x.new_empty(x.shape)
+    repeat_kernel[(x.shape[0] * x.shape[1],)](x, out, x.stride(-1))
+    return out * weights + weights.shape[1]
+
+
+@triton.jit
+def normalize_kernel(x_ptr, out_ptr, eps):
+    x = tl.load(x_ptr + tl.arange(0, 64))
+    peak = tl.max(tl.abs(x))
+    tl.store(out_ptr + tl.arange(0, 64), x / tl.maximum(peak, eps))
+
+
+def normalize(x, eps=1e-10):
+    assert x.shape == (64,)
+    out = x.new_empty(64)
+    normalize_kernel[(1,)](x.contiguous(), out, eps)
+    return out
+
+
 class Registry:
     kernels = [fill_kernel]
 """
@@ -122,6 +147,8 @@ with torch.device(ops.DEVICE):
     ops.ragged(values, values, offsets, offsets)
     ops.unpack(torch.randint(1 << 20, (32,), dtype=torch.int32), 4, 15)
     ops.fill(torch.randn(100))
+    ops.normalize(torch.randn(64))
+    ops.weigh(torch.randn(5, 2), torch.randn(5, 2))
 """
 
 
@@ -138,6 +165,7 @@ def harness(tmp_path_factory):
         pytest.param("        gate_ptr += heads // ratio\n", "", "x with a new axis 1", id="an axis left out"),
         pytest.param("at < n_second", "at < n_first", "sizes[", id="two sizes in a list"),
         pytest.param("tl.load(k_ptr", "tl.load(q_ptr", "k=float32[50]", id="one tensor under two names"),
+        pytest.param("maximum(peak, eps)", "maximum(peak, 1e-10)", "eps=0.125", id="a floor that is never reached"),
         pytest.param("numel(), block)", "numel(), 64)", "captured values", id="a variable that the script sets"),
     ],
 )
@@ -164,6 +192,8 @@ def test_edit_that_counts_on_its_callers_is_left_open(harness, old, new, reason)
     [
         pytest.param("tl.sum(q) - 3 * tl.sum(k)", "-3 * tl.sum(k) + tl.sum(q)", id="beside an arm that it excludes"),
         pytest.param("2 * tl.load", "2.0 * tl.load", id="in a kernel that a table lists"),
+        pytest.param("(0) * step", "(0)", id="a stride that is always one"),
+        pytest.param("out * weights +", "out.mul_(weights) +", id="two axes that only broadcasting lets differ"),
     ],
 )
 def test_valid_edit_is_correct(harness, old, new):
