@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from kernelhone.domain import SEGMENTS, Kind, Option, Pattern
 from kernelhone.errors import SandboxError
 from kernelhone.evidence import Capture, Probe, Site
-from kernelhone.kernels.domain.dimensions import Dimension, DimensionFinder
+from kernelhone.kernels.domain.dimension_search import find_dimensions
+from kernelhone.kernels.domain.dimensions import Dimension
 from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
+from kernelhone.kernels.domain.resizer import Resizer
 from kernelhone.kernels.domain.source import SourceEvidence
 from kernelhone.kernels.domain.stated_shapes import odd_shapes
 from kernelhone.kernels.domain.tensors import changed_together, widen
@@ -77,7 +79,7 @@ class Inference:
         absent = [name for name, value in self._capture.options.items() if value is None and name not in self._stated]
         guesser = Guesser(self._workers, self._site, self._base, self._source)
         domain.guesses = guesser.guess(list(filter(self._source.is_read, absent))[:_MAX_OPTIONS])
-        domain.dimensions = DimensionFinder(self._workers, self._site, self._base).find()
+        domain.dimensions = find_dimensions(Resizer(self._workers, self._site, self._base))
         self._leave_out_pairs(domain)
         self._find_special_values(domain)
         self._find_other_shapes(domain)
