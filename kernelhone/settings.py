@@ -216,7 +216,7 @@ class Settings(BaseModel):
     def _ready_can_be_tested(cls, ready: str | None) -> str | None:
         try:
             with limits.parsing():
-                re.compile("" if ready is None or "://" in ready else ready)
+                re.compile("" if ready is None or ready.startswith(("http://", "https://")) else ready)
         except (re.error, OverflowError) as error:
             raise ValueError(f"expected a URL, a port or a regular expression: {error}") from None
         return ready

@@ -19,10 +19,10 @@ import psutil
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from kernelhone import atomic
+from kernelhone import atomic, cancel
 from kernelhone.errors import InputError, WorkerLostError
 from kernelhone.evidence import Interpreter, Symbol
-from kernelhone.ledger import Ledger, Run, Sources
+from kernelhone.ledger import OUT_OF_TIME, Ledger, Run, Sources
 from kernelhone.manifest import Manifest
 from kernelhone.sandbox.paired_runs import Side, take_turns
 from kernelhone.sandbox.process import gpu_leases, gpu_lock
@@ -63,6 +63,7 @@ class LocalExecutor:
         # A batch's tests, and the load on a server, always run to their end.
         self._stop_after_s = settings.stop_after if run.timed and not settings.client else 0
         self._was_stopped = False
+        self._has_run = run.profile is not None
         self.base = workspaces.base
         # It is outside the folder of captures, which a candidate can read.
         self._summaries = self._work / "summaries.json"
@@ -295,7 +296,12 @@ class LocalExecutor:
                     else _failure(process, quote=False)
                 )
             except WorkerLostError as error:
+                self._check_server_was_ready(env, process, str(error))
                 failure = str(error)
+            except cancel.OutOfTime:
+                self._check_server_was_ready(env, process, OUT_OF_TIME)
+                raise
+            self._has_run = True
             process.kill()
             self._envs.copy_on_write.remove_temporary_files()
             refusals = read_refusals(env.scratch)
@@ -314,6 +320,15 @@ class LocalExecutor:
                 captures=_capture_reports(env.scratch) if job["mode"] == "capture" else [],
             )
             return outcome, refusals
+
+    def _check_server_was_ready(self, env: ProcessEnv, process: Process, ending: str) -> None:
+        """Blames `ready` if the workload's first run was ended while it still waited for its server."""
+        if not self._has_run and (not_ready := env.scratch / "not-ready").exists():
+            seen = [f"| {line}" for line in process.output.last_lines(5).splitlines()]
+            raise InputError(
+                f"the server never became ready: {not_ready.read_text(errors='replace')}, and {ending}",
+                "\n".join([*seen, "Check --ready. If it is slow to start, raise --budget or `workload_timeout`."]),
+            )
 
     @contextlib.contextmanager
     def _running(

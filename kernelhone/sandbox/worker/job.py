@@ -96,7 +96,12 @@ def at_exit(finish: Callable[[], None]) -> None:
         finally:
             real_exit(status)
 
+    def on_termination(number: int, _: object) -> None:
+        # A launcher may pass on a signal that this process has had too, which must not cut `finish` short.
+        signal.signal(number, signal.SIG_IGN)
+        os._exit(128 + number)
+
     atexit.register(finish_here)
     os._exit = finish_and_exit
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+        signal.signal(signal.SIGTERM, on_termination)

@@ -6,16 +6,19 @@ This is a script, run as `python -I -S serving.py READY CLIENT SERVER...`, so th
 from __future__ import annotations
 
 import contextlib
+import http.client
 import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
+from pathlib import Path
 
 _POLL_S = 0.1
 _EXIT_S = 60
@@ -23,23 +26,24 @@ _EXIT_S = 60
 _TIMED_LOADS = 3
 
 
-def _answers(ready: str) -> bool:
-    """Whether the URL answers with success, or the port takes a connection."""
+def _why_no_answer(ready: str) -> str:
+    """Empty if the URL answers with success, or the port takes a connection."""
     try:
         if ready.isdigit():
             socket.create_connection(("localhost", int(ready)), timeout=1).close()
         else:
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(ready, timeout=5).close()
-    except OSError:
-        return False
-    return True
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        return f"the last try of {ready} gave {error}"
+    return ""
 
 
 def _forward(server: subprocess.Popen[str], pattern: str | None, has_printed: threading.Event) -> None:
     assert server.stdout
     for line in server.stdout:
         print(line, end="", flush=True)
-        if pattern and re.search(pattern, line):
+        # A line that was copied from a log may not match itself as a regular expression.
+        if pattern and (pattern in line or re.search(pattern, line)):
             has_printed.set()
 
 
@@ -57,10 +61,43 @@ def _load(client: str, is_warm_up: bool) -> None:
         print(f"the load took {time_s:.4f} s", flush=True)
 
 
+def _parents() -> dict[int, int]:
+    """The parent of each process that has not ended."""
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                found[int(pid)] = int(parent)
+    return found
+
+
+def _stop(server: subprocess.Popen[str]) -> None:
+    """Ends the server's descendants too, since a shell passes no signal on, and lets them write their reports."""
+    parents, family = _parents(), [server.pid] if server.poll() is None else []
+    for member in family:
+        family += [pid for pid, parent in parents.items() if parent == member]
+    for pid in family:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + _EXIT_S
+    while (server.poll() is None or _parents().keys() & family) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
 def main() -> None:
     ready, client, *command = sys.argv[1:]
-    is_address, has_printed = ready.isdigit() or "://" in ready, threading.Event()
-    if is_address and _answers(ready):
+    is_address, has_printed = ready.isdigit() or ready.startswith(("http://", "https://")), threading.Event()
+    job = json.loads(os.environ["_KERNELHONE_JOB"])
+    # The orchestrator reads this if time runs out first.
+    not_ready = Path(job["out"], "not-ready")
+
+    def why_not_ready() -> str:
+        if is_address:
+            return _why_no_answer(ready)
+        return "" if has_printed.is_set() else f"it printed no line that matches `{ready}`"
+
+    if is_address and not why_not_ready():
         sys.exit(f"something already answers at {ready}, so stop that server or give this one another port")
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
     server = subprocess.Popen(
@@ -69,20 +106,21 @@ def main() -> None:
     reader = threading.Thread(target=_forward, args=(server, None if is_address else ready, has_printed), daemon=True)
     reader.start()
     try:
-        while not (_answers(ready) if is_address else has_printed.is_set()):
+        while why := why_not_ready():
+            not_ready.with_suffix(".draft").write_text(why, errors="replace")
+            not_ready.with_suffix(".draft").replace(not_ready)
             if server.poll() is not None:
                 reader.join(1)
                 sys.exit(f"the server exited with status {server.returncode} before it was ready")
             time.sleep(_POLL_S)
-        is_timed = json.loads(os.environ["_KERNELHONE_JOB"])["mode"] == "timed_run"
+        not_ready.unlink(missing_ok=True)
+        is_timed = job["mode"] == "timed_run"
         for number in range(1 + _TIMED_LOADS if is_timed else 1):
             _load(client, is_warm_up=is_timed and not number)
         if server.poll():
             sys.exit(f"the server exited with status {server.returncode} under its load")
     finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(_EXIT_S)
+        _stop(server)
 
 
 if __name__ == "__main__":
