@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from kernelhone.agent import runs
+from kernelhone.errors import InputError
 from kernelhone.evals.judge.stages.end_to_end import Confirmation
 from tests.repos import ADD, answer, git, kernelhone, make_repo, replaced, write
 
@@ -145,3 +146,34 @@ def test_script_that_prints_its_metric_last_is_left_to_finish(tmp_path):
     repo = make_repo(tmp_path, {"ops.py": ADD, "main.py": main})
     profile, pair = one_pair(repo, [sys.executable, "main.py"], {"stop_after": 0.2, "metric": r"took (\d+) ms"})
     assert not profile.clock.is_stopped and pair[0] == pair[1] > 0
+
+
+def test_endless_loop_in_a_worker_thread_is_stopped(tmp_path):
+    main = replaced(ENDLESS, "for step in itertools.count():\n", "def loop():\n  for step in itertools.count():\n")
+    main += "\nimport threading\n(thread := threading.Thread(target=loop)).start()\nthread.join()\n"
+    repo = make_repo(tmp_path, {"ops.py": ADD, "main.py": main})
+    profile, pair = one_pair(repo, [sys.executable, "main.py"], {"stop_after": 0.5, "workload_timeout": 40})
+    assert profile.clock.is_stopped and min(pair) > 0
+
+
+def test_server_behind_a_shell_script_is_profiled_once_it_prints_a_line_with_a_url(tmp_path):
+    port, line = free_port(), "Running on http://127.0.0.1 (Press CTRL+C to quit)"
+    main = replaced(SERVER, "http.server.HTTPServer(", "server = http.server.HTTPServer(")
+    main = replaced(main, ".serve_forever()", f"\nprint({line!r})\nserver.serve_forever()")
+    script = f"{sys.executable} main.py {port}\necho ended\n"
+    repo = make_repo(tmp_path, {"ops.py": ADD, "main.py": main, "load.py": CLIENT, "serve.sh": script})
+    flags = {"ready": line, "client": f"{sys.executable} load.py {port}", "workload_timeout": 40}
+    profile = runs.start(runs.Request("profile", repo, ["sh", "serve.sh"], flags), print).run().profile
+    assert profile.kernels[0].launches == 3
+
+
+@pytest.mark.parametrize(
+    ("ready", "limit", "seen"),
+    [("listening", "budget", "no line that matches"), ("http://127.0.0.1:{}/", "workload_timeout", "refused")],
+)
+def test_server_that_never_becomes_ready_is_named_with_what_was_last_seen(tmp_path, ready, limit, seen):
+    repo = make_repo(tmp_path, {"serve.sh": "echo loading\nsleep 60\n"})
+    flags = {"ready": ready.format(free_port()), "client": "true", limit: 3}
+    with pytest.raises(InputError, match=f"never became ready.*{seen}") as raised:
+        runs.start(runs.Request("profile", repo, ["sh", "serve.sh"], flags), print)
+    assert "| loading" in raised.value.advice

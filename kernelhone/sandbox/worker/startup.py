@@ -24,6 +24,7 @@ def start() -> None:
     if mode == "serve":
         return
     job.report("start", {})
+    stopping.install()
     if mode == "trace":
         reads.install()
         environment.install()

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from .. import job
 
 _LOOK_EVERY = 8
+_STOP_SIGNAL = signal.SIGRTMAX - 1
+_MAIN_THREAD_S = 1.0
 _steps = 0
+
+
+def install() -> None:
+    signal.signal(_STOP_SIGNAL, lambda *_: stop())
 
 
 def stop() -> None:
     """Ends this process as if it had finished. Only the main thread can collect the profiler's events."""
-    if threading.current_thread() is threading.main_thread():
+    thread, main = threading.current_thread(), threading.main_thread()
+    if thread is main:
         job.report("stopped", {})
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         os._exit(0)
+    # Autograd's threads go on, since the main thread waits for them where it cannot take a signal.
+    if main.ident and not isinstance(thread, threading._DummyThread):
+        # A main thread that has work of its own gets the time to stop between two calls.
+        time.sleep(_MAIN_THREAD_S)
+        signal.pthread_kill(main.ident, _STOP_SIGNAL)
+        time.sleep(10 * _MAIN_THREAD_S)
 
 
 def count_step() -> None:
