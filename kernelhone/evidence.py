@@ -216,7 +216,7 @@ class Capture(Model):
     domains: list[TensorDomain] = []
     # Every other argument by the expression that reaches it, with the defaults and what objects hold.
     options: dict[str, Option] = {}
-    # The members of each option that is an enum's.
+    # The arguments that are no plain values: an enum's with its members, and with none any that is not fully described.
     members: dict[str, list[str]] = {}
 
     @property

@@ -72,7 +72,8 @@ def _argument(name: str, leaves: dict[str, str | None]) -> str | None:
 def _arguments(site: Site, capture: Capture) -> list[str] | None:
     if capture.restored_globals or len(capture.domains) != len(capture.tensors):
         return None
-    leaves = {name: None if name in capture.members else _option(value) for name, value in capture.options.items()}
+    leaves: dict[str, str | None] = {name: _option(value) for name, value in capture.options.items()}
+    leaves |= dict.fromkeys(capture.members)
     leaves |= {
         domain.name: _tensor(spec, domain) for spec, domain in zip(capture.tensors, capture.domains, strict=True)
     }

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kernelhone import profile
 from kernelhone.domain import TensorDomain
 from kernelhone.evidence import Capture, Site, Symbol, TensorSpec
 from kernelhone.publish.standalone import script
@@ -99,3 +100,15 @@ def test_dry_run_without_a_gpu_has_a_body_that_works_in_a_clone_without_the_user
     words = [sys.executable if word == "python" else word for word in shlex.split(command)[2:]]
     judged = answer(kernelhone(clone, "verify", "--json", *words))
     assert (judged["verdict"], judged["correct"]) == ("unmeasured", True)
+
+
+@pytest.mark.no_gpu
+def test_no_script_is_made_if_it_would_lose_a_keyword_argument_or_a_part_of_one(tmp_path):
+    extras = ["lo=(1.0, 2)", "lo=float('-inf')", "lo=(1.0, float('inf'))", "lo=torch.relu", "lo=()", "lo=x"]
+    ops = ADD.replace("def add(x, y)", "def add(x, y, *, lo=None, hi=float('inf'))")
+    calls = [f"x = torch.randn({64 + 16 * n})\nadd(x, x + 1, {extra})\n" for n, extra in enumerate(extras)]
+    repo = make_repo(tmp_path, {"ops.py": ops, "main.py": "import torch\nfrom ops import add\n" + "".join(calls)})
+    (site,) = profile([sys.executable, "main.py"], repo=repo).sites
+    captures = sorted(site.captures, key=lambda capture: capture.tensors[0].shape)
+    plain, *others = (script({"ops.py": "ops"}, [site.model_copy(update={"captures": [one]})]) for one in captures)
+    assert "lo=(1.0, 2,)" in plain and others == [""] * 5

@@ -13,6 +13,7 @@ from ..runtime.pytree import leaves
 from . import race_check
 from .call import Replay
 from .perturb import is_data, sample
+from .scalars import by_name
 
 _MAX_INTEGERS = 1 << 16
 _MAX_ROWS = 64
@@ -67,6 +68,13 @@ def _scalars(replay: Replay, call: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if type(value) in (bool, int, float) and abs(value) < 1e18}
 
 
+def _is_described(value: Any, name: str, described: set[str]) -> bool:
+    """Whether the tensors and options of those names make up the whole value."""
+    if isinstance(value, (list, tuple)) and value:
+        return all(_is_described(item, f"{name}[{index}]", described) for index, item in enumerate(value))
+    return name in described
+
+
 def observed_inputs(replay: Replay) -> dict[str, Any]:
     call, tensors = replay.load()
     named = replay.named_leaves(call)
@@ -83,13 +91,19 @@ def observed_inputs(replay: Replay) -> dict[str, Any]:
         aliases = [name for name, value in arguments if value is tensor and name != own]
         return {"name": own, "aliases": aliases, "requires_grad": tensor.requires_grad} | _values(tensor.detach())
 
+    known = {name for name, _ in options} | {names[id(tensor)] for tensor in tensors if id(tensor) in names}
+    # A default of which nothing is described is simply left to the function.
+    given = {name: value for name, value in replay.defaults().items() if known & dict(leaves(value, name)).keys()}
+    given |= by_name(call, replay.request["parameters"])
+    members: dict[str, list[str]] = {name: [] for name, value in given.items() if not _is_described(value, name, known)}
+    members |= {
+        name: [member.name for member in type(value)] for name, value in options if isinstance(value, enum.Enum)
+    }
     return {
         "tensors": [described(index, tensor) for index, tensor in enumerate(tensors)],
         "options": {name: _as_option(value) for name, value in options},
         "scalars": _scalars(replay, call),
-        "members": {
-            name: [member.name for member in type(value)] for name, value in options if isinstance(value, enum.Enum)
-        },
+        "members": members,
     }
 
 
