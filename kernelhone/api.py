@@ -5,6 +5,7 @@ import os
 import shlex
 import statistics
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +19,12 @@ from kernelhone.conversations import Usage
 from kernelhone.errors import InputError, SandboxError
 from kernelhone.evals.judge.stages.microbenchmark import TURNS
 from kernelhone.evidence import Probe
-from kernelhone.kernels.callables import definitions, saving
+from kernelhone.kernels.callables import definitions, import_path, saving
 from kernelhone.kernels.measure.interleaved_timing import TimedVariant, time_interleaved
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.ledger import Ledger, redacted
 from kernelhone.publish.markdown import fenced
+from kernelhone.publish.package_steps import remaining_part
 from kernelhone.publish.profile import render_profile
 from kernelhone.publish.summary import render_summary
 from kernelhone.records import Candidate, Interval, Record, Verdict
@@ -31,6 +33,8 @@ from kernelhone.settings import Settings as StoredSettings
 Workload = str | Sequence[str] | Callable[..., Any]
 FilePath = str | os.PathLike[str]
 Progress = Callable[[str], None]
+# The module for a caller's definitions that only wrap the repository's code.
+_WRAPPER = "kernelhone_wrapper"
 
 
 class Settings(StoredSettings):
@@ -73,7 +77,10 @@ class Result:
     @storage.named_faults()
     def apply(self) -> bool:
         """Write the change into the checkout if it was accepted, and say whether it was."""
-        return runs.apply(self._ledger)
+        applied = runs.apply(self._ledger)
+        if applied and (remaining := remaining_part(self._ledger, self._ledger.run())):
+            warnings.warn(redaction.redact(remaining), stacklevel=3)
+        return applied
 
     def __str__(self) -> str:
         return redaction.redact(render_summary(self._ledger))
@@ -122,21 +129,23 @@ def _words(command: str | Sequence[str]) -> list[str]:
 def _locate(folder: Path, saved: saving.Saved) -> single_file.RunLocation:
     """A callable runs in the repository around `folder` if its code is there, and else in a scratch repository."""
     home, source = single_file.root(folder), saved.import_root
-    module = {"notebook.py": definitions.module_of(saved.own_names).encode()} if saved.own_names else {}
-    name = hashlib.sha256(saved.content + b"".join(module.values())).hexdigest()[:16]
+    cells = definitions.module_of(saved.own_names) if saved.own_names else ""
+    name = hashlib.sha256(saved.content + cells.encode()).hexdigest()[:16]
     # A workload cannot see into the ledger.
     file = cache.location().with_name("inputs") / f"{name}.pt"
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     atomic.write_all({file: saved.content})
-    driver = [sys.executable, str(saving.DRIVER), str(file)]
-    if module:
-        return single_file.RunLocation(
-            single_file.scratch_for(folder, file, module), [*driver, str(folder), "notebook"]
-        )
-    if source and source.is_relative_to(home) and (home / ".git").exists():
-        return single_file.RunLocation(folder, [*driver, os.path.relpath(source, folder)])
-    scratch = single_file.scratch_for(folder, file, {".gitignore": b""})
-    return single_file.RunLocation(scratch, [*driver, str(source or folder)])
+    driver, is_repo = [sys.executable, str(saving.DRIVER), str(file)], (home / ".git").exists()
+    if cells and is_repo and import_path.only_wraps(home, cells, saved.modules):
+        atomic.write_all({file.with_suffix("") / f"{_WRAPPER}.py": cells.encode()})
+        words = [str(file.with_suffix("")), _WRAPPER, *import_path.additions(home, folder)]
+        return single_file.RunLocation(folder, [*driver, *words])
+    if not cells and is_repo and source and source.is_relative_to(home):
+        words = [os.path.relpath(source, folder), "", *import_path.additions(home, folder)]
+        return single_file.RunLocation(folder, [*driver, *words])
+    scratch = single_file.scratch_for(folder, file, {"notebook.py": cells.encode()} if cells else {".gitignore": b""})
+    words = [str(folder), "notebook"] if cells else [str(source or folder), ""]
+    return single_file.RunLocation(scratch, [*driver, *words, *import_path.additions(scratch, scratch)])
 
 
 def _request(

@@ -149,6 +149,10 @@ class Run(Model):
         tops = {file.partition("/")[0].removesuffix(".py") for file in files}
         return [name for name, package in self.packages.items() if package.copied_from and name in tops]
 
+    def owner(self, file: str) -> str:
+        """The installed package whose private copy holds the file, or "" for a file of the repository."""
+        return "".join(self.copied_packages([file]))
+
     @property
     def finished(self) -> bool:
         return bool(self.profile if self.kind == "profile" else self.verdict)
@@ -213,6 +217,11 @@ class Store:
             self.folder.parent.rmdir()
         if {path.name for path in (self.repo / FOLDER).iterdir()} <= {".gitignore"}:
             shutil.rmtree(self.repo / FOLDER, ignore_errors=True)
+
+
+def patch_part(patch: Path, owner: str) -> Path:
+    """Where one owner's part is kept, if the patch has several owners. See `Run.owner`."""
+    return patch.with_stem(f"{patch.stem}-package-{owner}" if owner else f"{patch.stem}-repository")
 
 
 class Ledger(Store):

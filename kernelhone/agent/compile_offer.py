@@ -20,7 +20,7 @@ from kernelhone.kernels.source.module import Function
 from kernelhone.kernels.tuning.guard_selection import MIN_GAIN
 from kernelhone.ledger import Sources
 from kernelhone.records import Candidate, CompileOffer, Origin
-from kernelhone.sandbox.repo import patches
+from kernelhone.sandbox.repo import packages, patches
 
 _TURNS = 4
 DECORATOR = "@torch.compile"
@@ -111,7 +111,9 @@ def offer(context: Context) -> None:
             context.left_s, context.save, context.log
         )
         if result.verdict == "accepted" and apart.end_to_end:
-            atomic.write(ledger.compile_patch, patches.diff(context.workspaces.read(list(sources)), sources))
+            before = context.workspaces.read(list(sources))
+            atomic.write(ledger.compile_patch, patches.diff(before, sources))
+            packages.write_parts(ledger.compile_patch, run, before, sources)
             patch = os.path.relpath(ledger.compile_patch, ledger.repo)
             run.compile_offer = CompileOffer(
                 sites=[site.id for site in sites], end_to_end=apart.end_to_end, patch=patch

@@ -306,6 +306,7 @@ def deliver(context: Context) -> None:
         if run.is_problem:
             files[ledger.model_new] = accumulated[kernelbench.MODULE]
         atomic.write_all(files)
+        packages.write_parts(ledger.patch, run, base, accumulated)
         if copied := [run.packages[name] for name in run.copied_packages(accumulated)]:
             packages.write_patched(context.workspaces.base, copied, accumulated, ledger.patched_packages)
     context.save()

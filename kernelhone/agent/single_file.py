@@ -14,6 +14,7 @@ from kernelhone.errors import InputError
 from kernelhone.kernels import kernelbench
 from kernelhone.kernels.scratch.scratch_repo import init_repo
 from kernelhone.ledger import FOLDER, Ledger, Run, Sources, make_folder
+from kernelhone.publish.package_steps import package_steps
 from kernelhone.sandbox.repo import checkout
 from kernelhone.sandbox.repo.pythons import workload_python
 
@@ -94,14 +95,13 @@ def find_batch(folder: Path, name: str | None) -> BatchStore | None:
 
 
 def destination(ledger: Ledger, run: Run) -> tuple[Path, Sources, Sources]:
-    """The folder that a run's change is for, with the files before and after it."""
-    base, changed = ledger.sources(run.base), ledger.accumulated()
-    if names := run.copied_packages(changed):
+    """The folder that a run's change is for, with the files before and after it. A package's part is left out."""
+    base, whole = ledger.sources(run.base), ledger.accumulated()
+    changed = {file: content for file, content in whole.items() if not run.owner(file)}
+    if (names := run.copied_packages(whole)) and not changed:
         raise InputError(
             f"the change is to the installed package `{names[0]}`, which kernelhone never writes to",
-            f"To use it, run your command with PYTHONPATH={ledger.patched_packages}"
-            if ledger.patched_packages.exists()
-            else f"To use it, apply {ledger.patch} to a checkout of the package.",
+            package_steps(ledger, run, names),
         )
     if run.single_file is None:
         return ledger.repo, base, changed

@@ -51,6 +51,7 @@ def show_batch(store: "BatchStore", as_json: bool) -> None:
 def show(ledger: "Ledger", as_json: bool, apply: bool = False) -> None:
     from kernelhone.agent import runs
     from kernelhone.publish.documents import document
+    from kernelhone.publish.package_steps import remaining_part
     from kernelhone.publish.summary import render_summary
 
     applied = False
@@ -59,5 +60,7 @@ def show(ledger: "Ledger", as_json: bool, apply: bool = False) -> None:
     finally:
         # Applying fails if the checkout has changed since the run, but the result still stands.
         print(json_text(document(ledger) | {"applied": applied}) if as_json else plain(render_summary(ledger, applied)))
+    if applied and as_json and (remaining := remaining_part(ledger, ledger.run())):
+        print(plain(remaining), file=sys.stderr)
     if apply and not applied:
         Console(stderr=True).print("Nothing was applied: only an accepted change is.")

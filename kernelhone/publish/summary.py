@@ -11,6 +11,7 @@ from kernelhone.evidence import Profile
 from kernelhone.ledger import OUT_OF_TIME, Ledger, Run, Skip
 from kernelhone.publish.diagnosis import why_slow
 from kernelhone.publish.layout import limit, machine, percent, table
+from kernelhone.publish.package_steps import package_steps, patch_for, releases, remaining_part
 from kernelhone.publish.profile import host_bound_notice, render_profile
 from kernelhone.publish.templates import render
 from kernelhone.records import Candidate, EndToEnd, Offer
@@ -139,44 +140,43 @@ def workload_words(run: Run) -> list[str]:
     return [*flags, "--", *run.command]
 
 
-def _package_delivery(ledger: Ledger, run: Run, names: list[str]) -> str:
-    releases = ", ".join(run.packages[name].release or name for name in names)
-    lines = [f"The change is to {releases}, and what is installed was left alone."]
-    if ledger.patched_packages.exists():
-        lines.append(f"To use it now: PYTHONPATH={shlex.quote(str(ledger.patched_packages))} {shlex.join(run.command)}")
-    lines.append(f"To send it upstream, run in the package's checkout: git apply {shlex.quote(str(ledger.patch))}")
-    return "\n".join([*lines, "Add --directory=src if the package is in that folder there."])
-
-
-def _compile_offer(run: Run) -> str:
+def _compile_offer(ledger: Ledger, run: Run) -> str:
     if not (offer := run.compile_offer):
         return ""
-    how = (
-        "in the package's checkout"
-        if run.copied_packages(site.partition(":")[0] for site in offer.sites)
-        else "instead"
-    )
-    return f"{offer}. It was checked only on the workload's own calls.\nTo take it, apply {offer.patch} {how}."
+    steps = []
+    for owner in sorted({run.owner(site.partition(":")[0]) for site in offer.sites}):
+        patch = os.path.relpath(patch_for(ledger.repo / offer.patch, owner), ledger.repo)
+        steps.append(f"{patch} in a checkout of {owner}" if owner else f"{patch} instead")
+    return f"{offer}. It was checked only on the workload's own calls.\nTo take it, apply {', and '.join(steps)}."
+
+
+def _apply_command(ledger: Ledger, run: Run) -> str:
+    patch = patch_for(ledger.patch, "")
+    if run.single_file:
+        return shlex.join(["patch", str(run.single_file), os.path.relpath(patch)])
+    place = [] if Path.cwd().resolve() == ledger.repo else ["-C", str(ledger.repo)]
+    return shlex.join(["git", *place, "apply", os.path.relpath(patch, ledger.repo)])
 
 
 def _delivery(ledger: Ledger, run: Run, applied: bool) -> str:
     if applied:
-        return f"Written to {run.single_file}." if run.single_file else "Applied to the checkout."
+        done = f"Written to {run.single_file}." if run.single_file else "Applied to the checkout."
+        return f"{done}\n{remaining_part(ledger, run)}".strip()
     if not ledger.patch.exists() or run.kind == "verify":
         return ""
     if run.is_problem:
         return f"`ModelNew` is in {os.path.relpath(ledger.model_new)}"
-    if run.verdict == "accepted" and (names := run.copied_packages(run.base)):
-        return _package_delivery(ledger, run, names)
-    if run.single_file and run.verdict == "accepted":
-        return f"Apply with: patch {shlex.quote(str(run.single_file))} {shlex.quote(os.path.relpath(ledger.patch))}"
     if run.verdict == "unmeasured":
         patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo / run.cwd))
         command = f"kernelhone verify {patch} {shlex.join(workload_words(run))}"
         return f"To time it, run on a GPU{_where(ledger, run)}: {command}"
-    here = Path.cwd().resolve() == ledger.repo
-    patch = shlex.quote(os.path.relpath(ledger.patch, ledger.repo))
-    return f"Apply with: git {'' if here else f'-C {shlex.quote(str(ledger.repo))} '}apply {patch}"
+    changed = ledger.accumulated()
+    if not (names := run.copied_packages(changed)):
+        return f"Apply with: {_apply_command(ledger, run)}"
+    if all(map(run.owner, changed)):
+        what = f"The change is to {releases(run, names)}, and what is installed was left alone."
+        return f"{what}\n{package_steps(ledger, run, names)}"
+    return f"Apply the part in your own code with: {_apply_command(ledger, run)}\n{remaining_part(ledger, run)}"
 
 
 def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True) -> str:
@@ -216,7 +216,7 @@ def render_summary(ledger: Ledger, applied: bool = False, delivers: bool = True)
     if delivers:
         ending.append(_delivery(ledger, run, applied))
     ending += [_acceptance(ledger, run, candidate.offer) for candidate in candidates if candidate.offer]
-    ending.append(_compile_offer(run))
+    ending.append(_compile_offer(ledger, run))
     parts = [
         machine(run.profile.device),
         table(["site", "share", "limit", "change", "microbenchmark", "verdict"], rows, right=(1, 4)) if rows else "",

@@ -102,3 +102,21 @@ def test_alias_of_a_method_and_the_newest_class_without_methods_are_written_out(
         Markdown(str(module["scaled"](7)))
     """
     assert notebook(tmp_path, options.format(2), code, options.format(3), show).split()[-1] == "21"
+
+
+def test_local_wrapper_is_judged_in_the_repository_with_the_callers_import_path(tmp_path):
+    repo = repos.make_repo(tmp_path / "repo", {"lib/ops.py": repos.ADD})
+    write(repo, {"lib/ops.py": repos.ADD.replace("x + y, mask", "x - y, mask")})
+    write(tmp_path, {"elsewhere/scales.py": "SCALE = 2\n", "elsewhere/colorsys.py": "raise ImportError\n"})
+    cell = """\
+        import sys, kernelhone, torch
+        sys.path += ["lib", "../elsewhere"]
+        import colorsys, ops, scales
+
+        def step(x):
+            return ops.add(x, x + colorsys.ONE_THIRD) * scales.SCALE
+
+        kernelhone.verify(None, step, inputs=(torch.randn(300),), against="HEAD")
+    """
+    assert "Verdict: rejected" in notebook(repo, cell)
+    assert git(repo, "status", "--short") == " M lib/ops.py\n"

@@ -9,6 +9,7 @@ from kernelhone.batches import Batch, BatchStore, Change
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger, Run, digests_of
 from kernelhone.publish.commits import Repository
+from kernelhone.publish.package_steps import patch_for, releases, upstream_steps
 from kernelhone.publish.reproduction import portable
 from kernelhone.sandbox.repo import workspace
 from kernelhone.sandbox.repo.formatter import formatted
@@ -16,14 +17,17 @@ from kernelhone.settings import Workload
 
 
 def _refuse_installed_packages(ledger: Ledger, run: Run) -> None:
-    if names := run.copied_packages(ledger.accumulated()):
-        releases = ", ".join(run.packages[name].release or name for name in names)
-        raise InputError(
-            f"run {run.id} changed a private copy of {releases}, which has no repository to open a pull request on",
-            f"To send it upstream, clone the package and run there: git apply {shlex.quote(str(ledger.patch))}\n"
-            "Add --directory=src if the package is in that folder. Then commit, and open the pull request yourself.\n"
-            f"`kernelhone report {run.id}` prints the evidence for it.",
-        )
+    if not (names := run.copied_packages(changed := ledger.accumulated())):
+        return
+    steps = [upstream_steps(ledger, names)]
+    if not all(map(run.owner, changed)):
+        steps.append(f"For your own code, run here: git apply {shlex.quote(str(patch_for(ledger.patch, '')))}")
+    steps.append(f"Then commit, and open the pull request yourself. `kernelhone report {run.id}` prints its evidence.")
+    raise InputError(
+        f"run {run.id} changed a private copy of {releases(run, names)}, "
+        "which has no repository to open a pull request on",
+        "\n".join(steps),
+    )
 
 
 def adopt(ledger: Ledger, is_dry: bool) -> BatchStore:

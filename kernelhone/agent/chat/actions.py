@@ -15,6 +15,7 @@ from kernelhone.agent.proposers.tools import calls
 from kernelhone.conversations import Usage
 from kernelhone.errors import InputError
 from kernelhone.ledger import Ledger
+from kernelhone.publish.package_steps import remaining_part
 from kernelhone.publish.profile import render_profile
 from kernelhone.publish.summary import render_report, render_summary
 from kernelhone.sandbox.repo import checkout, patches
@@ -97,6 +98,7 @@ class Actions:
             ledger = self._ledger(chat.offered)
             checkout.apply(*single_file.destination(ledger, ledger.run()))
             chat.offered, chat.applied, result = None, [*chat.applied, ledger.run_id], "Applied. /undo takes it back."
+            result = f"{result}\n{remaining_part(ledger, ledger.run())}".strip()
         return result
 
     def _unmet(self, ledger: Ledger) -> str:

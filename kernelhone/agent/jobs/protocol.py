@@ -11,7 +11,8 @@ from kernelhone.ledger import Run
 
 # What a host may write in the driver's copy of a ledger.
 LEDGER_FILE = re.compile(
-    r"run\.json|(change|torch_compile)\.patch|model_new\.py|(candidates|conversations)/[\w-]+\.\w+|sources/\w{64}"
+    r"run\.json|(change|torch_compile)(-repository|-package-\w+)?\.patch|model_new\.py"
+    r"|(candidates|conversations)/[\w-]+\.\w+|sources/\w{64}"
 )
 
 

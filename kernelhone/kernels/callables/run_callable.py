@@ -15,9 +15,15 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def main(saved: str, folder: str, module: str = "") -> None:
-    """`folder` goes on the import path, and `module` holds what the caller had defined in `__main__`."""
-    sys.path[:1] = [os.getcwd(), os.path.abspath(folder)]
+def main(saved: str, folder: str, module: str = "", *additions: str) -> None:
+    """`folder` goes on the import path, and `module` holds what the caller had defined in `__main__`.
+
+    `additions` are the caller's own entries of the import path, among which "..." stands for Python's.
+    """
+    usual, path = sys.path[1:], [os.getcwd(), os.path.abspath(folder)]
+    for entry in additions or ["..."]:
+        path += usual if entry == "..." else [os.path.abspath(entry)]
+    sys.path[:] = dict.fromkeys(path)
     if module:
         definitions = vars(importlib.import_module(module))
         sys.modules["__main__"].__getattr__ = definitions.__getitem__  # type: ignore[method-assign]

@@ -26,6 +26,8 @@ class Saved:
     own_names: list[str]
     # The folder from which the callable's module is imported, unless that module is `__main__`.
     import_root: Path | None
+    # The other modules whose functions and classes `content` refers to.
+    modules: set[str]
 
 
 class _NameFinder(pickle.Pickler):
@@ -33,10 +35,14 @@ class _NameFinder(pickle.Pickler):
         super().__init__(io.BytesIO())
         self._tensor_type = tensor_type
         self.names: list[str] = []
+        self.modules: set[str] = set()
 
     def persistent_id(self, value: Any) -> str | None:
-        if (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__ == "__main__":
-            self.names.append(value.__qualname__.partition(".")[0])
+        if inspect.isclass(value) or inspect.isfunction(value):
+            if value.__module__ == "__main__":
+                self.names.append(value.__qualname__.partition(".")[0])
+            else:
+                self.modules.add(str(value.__module__))
         return "tensor" if isinstance(value, self._tensor_type) else None
 
 
@@ -69,4 +75,4 @@ def save(function: Callable[..., Any], inputs: Inputs | None) -> Saved:
             f"the callable and its inputs cannot be saved for another process: {error}",
             "Define the callable with `def` or `class` at the top level of a file or a cell.",
         ) from None
-    return Saved(content.getvalue(), finder.names, _import_root(function))
+    return Saved(content.getvalue(), finder.names, _import_root(function), finder.modules)

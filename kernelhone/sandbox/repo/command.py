@@ -14,6 +14,15 @@ from kernelhone.sandbox.repo.mirror import place_in
 _NODES = re.compile(r"--(?:nnodes|num[-_](?:machines|nodes))[= ](\S+)")
 
 
+def split_variables(command: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The variables that the command's leading words set, and its other words."""
+    words = command[1:] if command[:1] == ["env"] and not "".join(command[1:2]).startswith("-") else command
+    variables = {}
+    while words and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
+        variables[assignment[1]], words = assignment[2], words[1:]
+    return variables, words
+
+
 @dataclass(frozen=True)
 class Command:
     words: list[str]
@@ -22,10 +31,7 @@ class Command:
     @classmethod
     def parse(cls, command: list[str], cwd: Path) -> Self:
         """Leading `NAME=value` words are taken here, so that a PYTHONPATH among them does not displace our hook."""
-        words = command[1:] if command[:1] == ["env"] and not "".join(command[1:2]).startswith("-") else command
-        variables = {}
-        while words and (assignment := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
-            variables[assignment[1]], words = assignment[2], words[1:]
+        variables, words = split_variables(command)
         if not words:
             raise InputError(
                 "no workload command was given", "Put it after `--`: kernelhone profile -- python train.py"

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from kernelhone import atomic
 from kernelhone.errors import InputError
 from kernelhone.evidence import Package
-from kernelhone.ledger import Sources
+from kernelhone.ledger import Run, Sources, patch_part
+from kernelhone.sandbox.repo import patches
 from kernelhone.sandbox.repo.command import Command
 from kernelhone.sandbox.repo.pythons import workload_python
 from kernelhone.sandbox.repo.snapshot import MAX_PINNED_FILE_BYTES
@@ -64,6 +66,17 @@ def named_in(patch: bytes, base: Path) -> list[str]:
     return [
         name.decode() for name, end in dict.fromkeys(tops) if not any(base.rglob((name + end).decode().rstrip("/")))
     ]
+
+
+def write_parts(patch: Path, run: Run, base: Sources, changed: Sources) -> None:
+    """Splits a patch that has several owners, since it would apply in the checkout of none."""
+    parts: dict[Path, Sources] = {}
+    for file, content in changed.items():
+        parts.setdefault(patch_part(patch, run.owner(file)), {})[file] = content
+    files: dict[Path, bytes | None] = dict.fromkeys(patch.parent.glob(f"{patch.stem}-*.patch"))
+    if len(parts) > 1:
+        files |= {path: patches.diff(base, part) for path, part in parts.items()}
+    atomic.write_all(files)
 
 
 def write_patched(base: Path, packages: list[Package], changed: Sources, folder: Path) -> None:
