@@ -216,8 +216,10 @@ class Capture(Model):
     domains: list[TensorDomain] = []
     # Every other argument by the expression that reaches it, with the defaults and what objects hold.
     options: dict[str, Option] = {}
-    # The arguments that are no plain values: an enum's with its members, and with none any that is not fully described.
+    # The members of each option that is an enum's.
     members: dict[str, list[str]] = {}
+    # The arguments that `tensors` and `options` do not describe in full.
+    undescribed: list[str] = []
 
     @property
     def stored_bytes(self) -> int:

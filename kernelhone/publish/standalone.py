@@ -73,7 +73,7 @@ def _arguments(site: Site, capture: Capture) -> list[str] | None:
     if capture.restored_globals or len(capture.domains) != len(capture.tensors):
         return None
     leaves: dict[str, str | None] = {name: _option(value) for name, value in capture.options.items()}
-    leaves |= dict.fromkeys(capture.members)
+    leaves |= dict.fromkeys([*capture.members, *capture.undescribed])
     leaves |= {
         domain.name: _tensor(spec, domain) for spec, domain in zip(capture.tensors, capture.domains, strict=True)
     }

@@ -337,6 +337,7 @@ class ObservedInputs(BaseModel):
     options: dict[str, Option]
     scalars: dict[str, Scalar]
     members: dict[str, list[str]]
+    undescribed: list[str]
 
 
 class Expectation(BaseModel):

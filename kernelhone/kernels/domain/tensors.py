@@ -37,7 +37,8 @@ def observe(site: Site, workers: WorkerPool) -> None:
         observed = baseline.runner.observed_inputs(call)
         has_integers = not all(tensor.is_float for tensor in capture.tensors)
         launches = baseline.compiler.compile([(call, None)], describe=True)[0].launches if has_integers else []
-        capture.options, capture.scalars, capture.members = observed.options, observed.scalars, observed.members
+        capture.options, capture.scalars = observed.options, observed.scalars
+        capture.members, capture.undescribed = observed.members, observed.undescribed
         uses = _uses_by_input(capture, launches)
         changes_inputs = has_integers and workers.expectations(site, [call.probe])[0].changes_inputs
         if changes_inputs:

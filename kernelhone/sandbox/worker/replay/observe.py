@@ -95,15 +95,14 @@ def observed_inputs(replay: Replay) -> dict[str, Any]:
     # A default of which nothing is described is simply left to the function.
     given = {name: value for name, value in replay.defaults().items() if known & dict(leaves(value, name)).keys()}
     given |= by_name(call, replay.request["parameters"])
-    members: dict[str, list[str]] = {name: [] for name, value in given.items() if not _is_described(value, name, known)}
-    members |= {
-        name: [member.name for member in type(value)] for name, value in options if isinstance(value, enum.Enum)
-    }
     return {
         "tensors": [described(index, tensor) for index, tensor in enumerate(tensors)],
         "options": {name: _as_option(value) for name, value in options},
         "scalars": _scalars(replay, call),
-        "members": members,
+        "members": {
+            name: [member.name for member in type(value)] for name, value in options if isinstance(value, enum.Enum)
+        },
+        "undescribed": [name for name, value in given.items() if not _is_described(value, name, known)],
     }
 
 
