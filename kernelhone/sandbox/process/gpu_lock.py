@@ -19,6 +19,8 @@ _DRAIN_S = 5.0
 # Untimed work is many short requests, and would wait for a whole timing before each. Once one has waited this long,
 # no timing starts for a while.
 _STARVED_S, _INTERMISSION_S = 1.5, 1.5
+# Whoever is next may have been suspended too, so a run that has waited this long need not be next.
+_QUEUE_S = 1.0
 _held = threading.local()
 
 
@@ -68,10 +70,11 @@ def held(drained: bool = False) -> Iterator[None]:
         if not _is_mine():
             with contextlib.suppress(OSError), contextlib.ExitStack() as waiting:
                 timing, queue = _opened(stack, "timing"), _opened(waiting, "queue")
+                began = time.monotonic()
 
                 def is_granted() -> bool:
                     """Whoever is next holds the queue's lock, so a run cannot take the GPU twice ahead of it."""
-                    is_next = _try_lock(queue, fcntl.LOCK_EX)
+                    is_next = _try_lock(queue, fcntl.LOCK_EX) or time.monotonic() - began > _QUEUE_S
                     return is_next and not _is_intermission(timing) and _try_lock(timing, fcntl.LOCK_EX)
 
                 _wait_until(is_granted, _PATIENCE_S)

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import subprocess
 import sys
 import tempfile
@@ -125,6 +126,7 @@ def test_untimed_work_that_goes_on_is_given_up_on(monkeypatch):
 def test_run_that_gives_the_card_up_cannot_take_it_again_ahead_of_one_that_waits(monkeypatch):
     polled, order = threading.Event(), []
     monkeypatch.setattr(gpu_lock, "_POLL_S", 0.2)
+    monkeypatch.setattr(gpu_lock, "_QUEUE_S", 600)
     monkeypatch.setattr(cancel, "check", polled.set)
 
     def time_once():
@@ -138,3 +140,11 @@ def test_run_that_gives_the_card_up_cannot_take_it_again_ahead_of_one_that_waits
         order.append("returning")
     other.join()
     assert order == ["waiting", "returning"]
+
+
+def test_run_that_is_suspended_while_it_waits_holds_nobody_up(monkeypatch):
+    monkeypatch.setattr(gpu_lock, "_QUEUE_S", 0.05)
+    with contextlib.ExitStack() as stack:
+        assert gpu_lock._try_lock(gpu_lock._opened(stack, "queue"), fcntl.LOCK_EX)
+        with cancel.within(60), gpu_lock.held():
+            assert not gpu_lock._try_lock(gpu_lock._opened(stack, "timing"), fcntl.LOCK_SH)
