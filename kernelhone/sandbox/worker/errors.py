@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from . import job
-from .triton_compat import compiler, patching
+from .triton_compat import compiler, patching, precompiled
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -36,7 +36,7 @@ def classify(error: BaseException) -> str:
     interpreter_gap = patching.interpreting() and len(causes) > 1 and isinstance(causes[-1], NotImplementedError)
     # torch's host allocator raises a plain RuntimeError, which only its text tells from any other.
     out_of_memory = isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
-    if interpreter_gap or out_of_memory:
+    if interpreter_gap or out_of_memory or isinstance(error, precompiled.UnchosenBinaryError):
         return "uncheckable"
     return "code"
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from kernelhone.sandbox.worker.triton_compat import autotuner, compiler, quick_autotuning
+from kernelhone.sandbox.worker.triton_compat import autotuner, compiler, patching, precompiled, quick_autotuning
 
 X = torch.zeros(64)
 
@@ -133,3 +133,25 @@ def test_workloads_autotuner_times_fully_only_what_may_win(monkeypatch):
     kernel.do_bench = do_bench
     kernel[(1,)](X)
     assert (timed_fully, kernel.launched[-1]) == ([8, 32, 64], 32)
+
+
+def test_dry_run_compiles_the_configuration_that_a_new_key_then_runs():
+    kernel = tuned(fill, [32, 8, 16], times=[1] * 2)
+    assert [launched_blocks(kernel, measure=measure, reuse_latest=True) for measure in (False, True)] == [[8], [8]]
+
+
+def test_binary_that_no_timing_chose_is_launched_only_in_dry_runs(monkeypatch):
+    def kept(kernel, **steering):
+        kernel.fn.run = lambda *_, BLOCK, **__: precompiled.Deferred(lambda binary, grid: binary(), lambda: BLOCK)
+        with autotuner.autotuning(**steering):
+            return kernel[(1,)](X)
+
+    kernel = tuned(fill, [8, 16], times=[1, 2])
+    unchosen = kept(kernel, measure=False, settled=True)
+    with pytest.raises(precompiled.UnchosenBinaryError, match="autotuned `fill`"):
+        unchosen[1, 1, 1]
+    kept(kernel)
+    assert kept(kernel, measure=False, settled=True)[1, 1, 1] == 8
+    assert kept(tuned(fill, [32], times=[]), measure=False)[1, 1, 1] == 32
+    monkeypatch.setattr(patching.thread_state, "is_dry", True, raising=False)
+    assert unchosen[1, 1, 1] == 16

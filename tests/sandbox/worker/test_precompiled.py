@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import triton
 from triton.compiler.compiler import CompiledKernel
 
 from kernelhone.sandbox.worker.triton_compat import precompiled
@@ -33,3 +34,16 @@ def test_kept_binary_is_compiled_once_and_launched_itself_unless_the_hook_change
     for _ in range(2):
         kept[4, 1, 1](7)
     assert events == expected
+
+
+def test_kept_binary_of_a_timed_run_is_only_noted_at_each_launch(monkeypatch):
+    def kernel(value):
+        pass
+
+    events = []
+    monkeypatch.setattr(CompiledKernel, "__getitem__", lambda _, grid: lambda value, stream: events.append(value))
+    precompiled.Launches(dispatch=None, compile_and_run=None, note=events.append)
+    launch = CompiledKernel.__getitem__(SimpleNamespace(src=SimpleNamespace(fn=triton.JITFunction(kernel))), (4, 1, 1))
+    launch(7)
+    launch(8)
+    assert events == [kernel, 7, kernel, 8]

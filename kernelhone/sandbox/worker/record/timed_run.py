@@ -82,15 +82,19 @@ def step(mark: int) -> None:
     stopping.count_step()
 
 
-def _launch(launch: launch_hook.PendingLaunch) -> Any:
+def _note_launch(function: Any) -> None:
     turns = _current()
     turns.launches += 1
-    if (code := launch.function.__code__) not in turns.seen:
+    if (code := function.__code__) not in turns.seen:
         turns.seen.add(code)
         if not (turns.steps == 1 and _first_step_is_start_up()):
             turns.arrive()
         if file := job.in_checkout(code.co_filename):
             turns.escaped.add(file)
+
+
+def _launch(launch: launch_hook.PendingLaunch) -> Any:
+    _note_launch(launch.function)
     return launch.run()
 
 
@@ -141,7 +145,7 @@ def install() -> None:
         quick_autotuning.install()
     _pauses.install()
     before_gpu_timers(lambda: _current().arrive() if _current().steps else None)
-    launch_hook.intercept_launches(_launch)
+    launch_hook.intercept_launches(_launch, note_kept=_note_launch)
     if job.JOB["clock"] == "calls":
         triton.testing.do_bench = _timed_bench(triton.testing.do_bench, replays_graph=False)
         triton.testing.do_bench_cudagraph = _timed_bench(triton.testing.do_bench_cudagraph, replays_graph=True)

@@ -15,6 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from .patching import thread_state
+from .precompiled import Deferred
 from .quick_autotuning import quick_timer
 
 SKIPPED_BY_AUTOTUNER = (OutOfResources, PTXASError, CompileTimeAssertionFailure)
@@ -150,12 +151,15 @@ def autotuning(
         if settled:
             with _refusing_to_tune(tuner):
                 return run(tuner, *args, **kwargs)
+        ordered = sorted(allowed, key=lambda other: (other not in latest, _size(other)))
         if not measure:
-            return launch((latest or allowed)[:1] if reuses_latest else allowed)
+            binary = launch(ordered[:1] if reuses_latest else allowed)
+            if isinstance(binary, Deferred) and len(allowed) > 1 and not reuses_latest:
+                binary.unchosen_kernel = tuner.base_fn.__name__
+            return binary
         if torch.cuda.is_initialized():
             triton.runtime.driver.active.get_benchmarker = quick_timer
         if reuses_latest and len(allowed) > 1:
-            ordered = sorted(allowed, key=lambda other: (other not in latest, _size(other)))
             *others, last = ordered if persists else ordered[:_FEW_CONFIGS]
             for candidate in others:
                 with contextlib.suppress(*SKIPPED_BY_AUTOTUNER), _tuning_with(tuner, candidate):

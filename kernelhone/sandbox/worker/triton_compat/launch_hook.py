@@ -130,15 +130,19 @@ def _stand_in(value: Any) -> Any:
     return SimpleNamespace(dtype=value.dtype, data_ptr=lambda: address, ptr_range=lambda: size)
 
 
-def intercept_launches(around: Callable[[PendingLaunch], Any]) -> None:
-    """Hands every launch to `around`, which calls `PendingLaunch.run` if it wants the launch to happen."""
+def intercept_launches(around: Callable[[PendingLaunch], Any], note_kept: Callable[[Any], None] | None = None) -> None:
+    """Hands every launch to `around`, which calls `PendingLaunch.run` if it wants the launch to happen.
+
+    A repository keeps binaries to save the host's time, and `around` would spend that again. If `note_kept` is given,
+    it gets the kernel's function in place of each such launch.
+    """
     owner = interpreter_module().InterpretedFunction if interpreting() else JITFunction
     run = owner.run
 
     def dispatch(*fields: Any) -> Any:
         return (getattr(thread_state, "diversion", None) or around)(PendingLaunch(*fields))
 
-    kept_binaries = precompiled.Launches(dispatch, run)
+    kept_binaries = precompiled.Launches(dispatch, run, note_kept)
 
     def intercepted(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launched = None if warmup else dispatch(kernel, args, kwargs, grid, run)
