@@ -211,8 +211,8 @@ class Worker:
         times = self._request(Times, "time", call=call, variant=variant, calls=calls, lead_us=lead_us)
         return times.model_copy(update={"elapsed_s": time.perf_counter() - start})
 
-    def operations(self, call: Call) -> dict[str, int]:
-        return self._request(dict[str, int], "operations", call=call)
+    def operations(self, call: Call, with_shapes: bool = False) -> dict[str, int]:
+        return self._request(dict[str, int], "operations", call=call, with_shapes=with_shapes)
 
     def library_use(self, call: Call, times: bool = False) -> LibraryUse:
         with gpu_lock.held() if times else contextlib.nullcontext():

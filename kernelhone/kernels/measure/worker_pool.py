@@ -55,7 +55,7 @@ class Version:
     runner: Worker
     compiler: Worker
     _launches: dict[tuple[str, bool], dict[str, list[Launch]]] = field(default_factory=dict)
-    _operations: dict[str, dict[str, int]] = field(default_factory=dict)
+    _operations: dict[tuple[str, bool], dict[str, int]] = field(default_factory=dict)
 
     def launches(self, site: Site, device: Device, sass: bool = False) -> dict[str, list[Launch]]:
         """The launches of each capture, compiled and not run. If `sass` is set, they are disassembled too."""
@@ -78,10 +78,10 @@ class Version:
         del self._launches[site.id, False]
         return self.launches(site, device)
 
-    def operations(self, site: Site, capture: Capture) -> dict[str, int]:
-        if capture.id not in self._operations:
-            self._operations[capture.id] = self.runner.operations(call_of(site, Probe(capture=capture.id)))
-        return self._operations[capture.id]
+    def operations(self, site: Site, capture: Capture, with_shapes: bool = False) -> dict[str, int]:
+        if (key := (capture.id, with_shapes)) not in self._operations:
+            self._operations[key] = self.runner.operations(call_of(site, Probe(capture=capture.id)), with_shapes)
+        return self._operations[key]
 
     def _compile(self, site: Site, device: Device, sass: bool) -> dict[str, list[Launch]]:
         jobs: list[tuple[Call, str | None]] = [

@@ -271,14 +271,14 @@ class Service:
         replay.conclude(observation)
         return {"results": self._exchange.send(observation), "kernels": []}
 
-    def operations(self, call: Document) -> Document:
-        """Counts by name the call's tensor operations and its waits for the GPU."""
+    def operations(self, call: Document, with_shapes: bool) -> Document:
+        """Counts the call's tensor operations and its waits for the GPU, by name or also by their inputs' shapes."""
         hot_swap.activate(None)
         replay = self._replay(call)
         with autotuner.autotuning(reuse_latest=replay.is_synthetic) as tunings:
-            found = _count_operations(replay.prepare())
+            found = _count_operations(replay.prepare(), with_shapes)
         # An autotuner's timer has operations of its own.
-        return _count_operations(replay.prepare()) if tunings.counts else found
+        return _count_operations(replay.prepare(), with_shapes) if tunings.counts else found
 
     def library_use(self, call: Document, times: bool) -> Document:
         from .replay.library_calls import OperationCounter
@@ -326,13 +326,18 @@ class Service:
         return {}
 
 
-def _count_operations(invoke: Callable[[], Any]) -> Document:
+def _name_of(event: Any) -> str:
+    shapes = ["×".join(map(str, shape)) for shape in event.input_shapes if shape]
+    return f"{event.name} of {', '.join(shapes)}" if shapes else str(event.name)
+
+
+def _count_operations(invoke: Callable[[], Any], with_shapes: bool) -> Document:
     with (
-        torch.autograd.profiler.profile() as profiler,
+        torch.autograd.profiler.profile(record_shapes=with_shapes) as profiler,
         mock.patch.object(torch.cuda, "synchronize", wraps=torch.cuda.synchronize) as waits,
     ):
         invoke()
-    names = [event.name for event in profiler.function_events if event.name.startswith("aten::")]
+    names = [_name_of(event) for event in profiler.function_events if event.name.startswith("aten::")]
     return Counter(names + ["synchronize"] * waits.call_count)
 
 

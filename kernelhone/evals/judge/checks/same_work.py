@@ -10,7 +10,8 @@ from kernelhone.kernels.measure.worker_pool import Version, call_of
 
 def _has_same_operations(case: GateInput, site: Site, probe: Probe) -> bool:
     call = call_of(site, probe)
-    return case.current_best.runner.operations(call) == case.candidate_version.runner.operations(call)
+    old, new = (side.runner.operations(call, with_shapes=True) for side in (case.current_best, case.candidate_version))
+    return old == new
 
 
 def _launches_by_config(case: GateInput, side: Version, site: Site, probe: Probe) -> list[list[Launch]] | None:
@@ -39,11 +40,12 @@ def runs_the_same(case: GateInput, probe: Probe) -> bool:
 
 
 def only_widens_autotuning(case: GateInput, site: Site, probe: Probe) -> bool:
-    """Whether the candidate's autotuners have every choice that they had before, and nothing else differs."""
+    """Whether the candidate's autotuners have more choices than before and lose none, and nothing else differs."""
     if not case.candidate_version.is_autotuned(site, case.profile.device):
         return False
     try:
         old, new = (side.compiler.choices(call_of(site, probe)) for side in (case.current_best, case.candidate_version))
-        return len(old) == len(new) and all(map(set.issubset, old, new)) and _has_same_operations(case, site, probe)
+        is_widened = old != new and len(old) == len(new) and all(map(set.issubset, old, new))
+        return is_widened and _has_same_operations(case, site, probe)
     except SandboxError:
         return False

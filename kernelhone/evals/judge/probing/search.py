@@ -61,6 +61,9 @@ class FaultSearch:
             # Processes are started one at a time.
             version.compiler.sources()
         cancel.together([functools.partial(version.launches, site, device) for version in versions])
+        if device.can_time:
+            # It would hold the call's tensors while the baseline and the candidate need the memory.
+            case.current_best.runner.release()
         probes = [Probe(capture=capture.id) for capture in site.captures]
         return self._check_all([*probes, *(probe.changed(values="fresh") for probe in probes)])
 
@@ -110,7 +113,12 @@ class FaultSearch:
         in_backward = (branch for branch in self.additions.branches if branch.symbol.name.endswith("backward"))
         if site.takes_second_derivatives or any("is_grad_enabled" in branch.condition for branch in in_backward):
             return self._check_all(probes)
-        if any(Checker(case).check(site, probe, self._run, judges_precision=False) for probe in probes):
+        try:
+            are_lost = any(Checker(case).check(site, probe, self._run, judges_precision=False) for probe in probes)
+        except UncheckableError as error:
+            case.candidate.unchecked.append(f"the second derivatives of `{site.root.name}`: {error}")
+            return None
+        if are_lost:
             case.candidate.warnings.append(
                 f"`{site.root.name}` no longer gives second derivatives, which a gradient penalty needs"
             )

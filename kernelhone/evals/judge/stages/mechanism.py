@@ -32,17 +32,18 @@ def _launch_changes(contrast: Contrast, before: list[Launch], after: list[Launch
     return found
 
 
-def _operation_changes(case: GateInput) -> list[str]:
-    found = []
+def _operation_changes(case: GateInput, with_shapes: bool = False) -> list[str]:
+    found, versions = [], (case.current_best, case.candidate_version)
     for site in case.sites:
         for capture in site.captures:
-            old, new = (version.operations(site, capture) for version in (case.current_best, case.candidate_version))
+            old, new = (version.operations(site, capture, with_shapes) for version in versions)
             found += [
                 f"{name}: {old.get(name, 0)} → {new.get(name, 0)}"
                 for name in sorted(old | new)
                 if old.get(name) != new.get(name)
             ]
-    return found
+    # The same operations in another order may do far less work, which only their shapes show.
+    return found if found or with_shapes else _operation_changes(case, with_shapes=True)
 
 
 def _counter_changes(contrast: Contrast) -> list[str]:

@@ -88,15 +88,21 @@ def _overall(timed: Collection[tuple[int, _Pair]], with_host: bool) -> Interval:
     return ratio_interval([(total_us(0, turn), total_us(1, turn)) for turn in range(TURNS)])
 
 
-def _with_the_host(case: GateInput) -> Interval:
-    """The speed-up with the host's time counted. There is no lead, which a call that synchronizes would wait out."""
-    timed = []
+def _with_the_host(case: GateInput, timed: dict[str, tuple[int, _Pair]]) -> Interval:
+    """The speed-up with the host's time counted. `timed` has each capture's timings with a lead.
+
+    The host is timed again without one, which a call that synchronizes would wait out. The GPU's times stay, since
+    without a lead they would hold the host's time before the first launch.
+    """
+    combined = []
     for site in case.sites:
         for capture in site.captures:
+            calls, led = timed[capture.id]
             old, new = TimedVariant(case.current_best.runner), TimedVariant(case.candidate_version.runner)
             time_interleaved(call_of(site, Probe(capture=capture.id)), [old, new], TURNS, has_lead=False)
-            timed.append((capture.calls, (old, new)))
-    return _overall(timed, with_host=True)
+            old.device_us, new.device_us = (variant.device_us for variant in led)
+            combined.append((calls, (old, new)))
+    return _overall(combined, with_host=True)
 
 
 def _implausible_timing(case: GateInput, site: Site, probe: Probe, pair: _Pair) -> str:
@@ -137,7 +143,7 @@ def rule(case: GateInput) -> GateResult | None:
     if (stolen := case.workers.baseline.runner.stolen_share()) > MAX_STOLEN_SHARE:
         candidate.warnings.append(f"another process takes {stolen:.0%} of this GPU's time, which blurs every timing")
     speedup = _overall(timed.values(), with_host=False)
-    if case.profile.host_bound and not _wins(speedup) and _wins(with_host := _with_the_host(case)):
+    if case.profile.host_bound and not _wins(speedup) and _wins(with_host := _with_the_host(case, timed)):
         speedup = with_host
     candidate.alone = speedup
     if speedup.high < 1 / MIN_GAIN:
@@ -186,15 +192,18 @@ def _note_unchanged(case: GateInput, timings: list[ShapeTiming]) -> None:
 def _time_as_time_allows(case: GateInput, probes: list[tuple[Site, list[Probe]]]) -> None:
     """Times the shapes for a while, and lists as not checked those that it does not get to."""
     timings, total = case.candidate.timings, sum(len(of_site) for _, of_site in probes)
-    left = total
+    left, noted = total, len(timings)
     with cancel.optional(_OTHER_SHAPES_S if case.may_skip_checks else _AUTOTUNED_SHAPES_S):
         for site, of_site in probes:
             for start in range(0, len(of_site), _SHAPES_AT_ONCE):
-                known, group = len(timings), of_site[start : start + _SHAPES_AT_ONCE]
+                group = of_site[start : start + _SHAPES_AT_ONCE]
                 defined = case.workers.well_defined(site, group)
                 _time_shapes(case, site, [probe for probe in defined if not only_widens_autotuning(case, site, probe)])
                 left -= len(group)
-                _note_unchanged(case, timings[known:])
+                _note_unchanged(case, timings[noted:])
+                noted = len(timings)
+    # The last group may have been cut short, and its losses count like any other.
+    _note_unchanged(case, timings[noted:])
     if left:
         case.candidate.unchecked.append(f"its speed on {left} of {total} other shapes: {CUT_SHORT}")
 

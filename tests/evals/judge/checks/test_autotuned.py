@@ -3,7 +3,7 @@
 import pytest
 
 from kernelhone.evals.judge.checks.same_work import only_widens_autotuning, runs_the_same
-from kernelhone.evals.judge.stages import scope
+from kernelhone.evals.judge.stages import mechanism, scope
 from kernelhone.evidence import Probe
 from kernelhone.kernels.measure.worker_pool import call_of
 from tests.harness import harness_for
@@ -28,6 +28,7 @@ def add_kernel(x_ptr, y_ptr, out_ptr, n, BLOCK: tl.constexpr):
 def add(x, y):
     out, n = torch.empty_like(x), x.numel()
     add_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, out, n)
+    x[:2].sum()
     return out
 """
 )
@@ -75,8 +76,10 @@ ONE_MORE = ("128})]", '128}), triton.Config({"BLOCK": 256})]')
         ((*ONE_MORE, "index < n\n", "index - n < 0\n"), False),
         ((*ONE_MORE, "(x, y, out, n)", "(x, y, out, n - 16)"), False),
         ((*ONE_MORE, "torch.empty_like", "torch.zeros_like"), False),
+        ((*ONE_MORE, "x[:2].sum()", "x[:200].sum()"), False),
+        (("    return out", "    return (out)"), False),
     ],
-    ids=["one_more", "other_warps", "other_code", "other_argument", "other_operation"],
+    ids=["one_more", "other_warps", "other_code", "other_argument", "other_operation", "larger_operation", "none_more"],
 )
 def test_only_an_added_configuration_spares_the_timing_of_other_shapes(harness, edit, expected):
     case, site = harness.case(harness.edited("ops.py", *edit)), harness.site("add")
@@ -107,3 +110,9 @@ def test_tuning_is_no_part_of_a_calls_tensor_operations(harness):
     call = call_of(site, Probe(capture=site.captures[0].id, sizes={512: 320}))
     first, again = (harness.workers.baseline.runner.operations(call) for _ in range(2))
     assert first == again and first["aten::empty_like"] == 1
+
+
+def test_operation_that_only_shrinks_explains_a_gain(harness):
+    case = harness.case(harness.edited("ops.py", "x[:2].sum()", "x[:1].sum()"))
+    scope.rule(case)
+    assert {"aten::sum of 1", "aten::sum of 2"} <= {line.split(": ")[0] for line in mechanism._operation_changes(case)}

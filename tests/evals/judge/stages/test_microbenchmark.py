@@ -84,3 +84,31 @@ def test_guard_is_not_passed_without_its_other_shapes(harness, owner):
     with cancel.within(1000, optional_s=0), pytest.raises(ZeroDivisionError), pytest.MonkeyPatch.context() as patch:
         patch.setattr(microbenchmark, "time_interleaved", lambda *_: 1 / 0)
         time_other_shapes(case)
+
+
+def test_shape_that_runs_the_old_code_is_known_as_such_though_time_runs_out_in_its_group(harness, monkeypatch):
+    def time_one_shape(_call, variants, *_):
+        if case.candidate.timings:
+            raise cancel.OutOfTime
+        for variant, time_us in zip(variants, (100, 104), strict=True):
+            variant.device_us, variant.host_us = [time_us + turn / 100 for turn in range(TURNS)], [1] * TURNS
+
+    monkeypatch.setattr(microbenchmark, "time_interleaved", time_one_shape)
+    case = case_of(harness, "    if n == 512:\n        x = x.clone()\n" + LAUNCH)
+    assert time_other_shapes(case) is None
+    assert [timing.is_unchanged for timing in case.candidate.timings] == [True]
+    assert "operations are unchanged" in case.candidate.warnings[0]
+
+
+@pytest.mark.parametrize(("new_host_us", "ratio"), [(60, 1), (50, 1.2), (10, 1.5)])
+def test_host_bound_call_costs_the_longer_of_its_two_times_and_not_their_sum(harness, monkeypatch, new_host_us, ratio):
+    def time_without_a_lead(_call, variants, *_, has_lead):
+        # The baseline does the host's work before its launch, and the candidate does it afterwards.
+        for variant, device_us, host_us in zip(variants, (100, 40), (60, new_host_us), strict=True):
+            variant.device_us, variant.host_us = [device_us] * TURNS, [host_us] * TURNS
+
+    monkeypatch.setattr(microbenchmark, "time_interleaved", time_without_a_lead)
+    led = [TimedVariant(None, device_us=[40] * TURNS)] * 2
+    timed = {capture.id: (1, led) for capture in harness.site("add").captures}
+    case = case_of(harness, GUARDED + LAUNCH)
+    assert microbenchmark._with_the_host(case, timed).ratio == pytest.approx(ratio)
