@@ -60,7 +60,7 @@ LAUNCH = Launch(
     scalars={"n": 256, "w": 40, "BM": 32, "BN": 16, "G": 2},
     constants={"FLAG": True},
     tensors={"x": FLOATS, "y": FLOATS, "lengths": FLOATS.model_copy(update={"dtype": "int32"})},
-).model_copy(update={"compiled": Compiled.model_construct(num_warps=4)})
+).model_copy(update={"compiled": Compiled.model_construct(num_warps=4, num_stages=3)})
 
 
 @pytest.fixture(scope="module")
