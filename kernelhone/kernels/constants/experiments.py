@@ -159,7 +159,7 @@ class Experiments:
         edits = {}
         for place, value in changes:
             with contextlib.suppress(DeclinedError):
-                sources = written(self._code, {place: value}, Guard(), None)
+                sources = written(self._code, {place: value}, Guard(), None, "variant")
                 edits[place] = Edit(sources, place.stale if isinstance(place, Expression) else ())
         runs = self._site_view.host_runs.changed(self._probe, list(edits.values()))
         effects = {place: run and _effect(self._before, run) for place, run in zip(edits, runs, strict=True)}

@@ -3,9 +3,11 @@
 import ast
 import dataclasses
 from collections import defaultdict
+from typing import Literal
 
 from kernelhone.errors import DeclinedError, require
 from kernelhone.evidence import Device
+from kernelhone.kernels.constants.config_lists import own_list
 from kernelhone.kernels.constants.places import (
     OPTIONS,
     Autotuner,
@@ -30,6 +32,7 @@ from kernelhone.ledger import Sources
 from kernelhone.sandbox.protocol import AutotuneConfig
 
 Values = dict[Place, int]
+Purpose = Literal["sample", "variant", "patch"]
 _LONGEST_INLINE_GUARD = 40
 
 
@@ -172,14 +175,18 @@ def _config_code(source: SourceFile, config: AutotuneConfig) -> str:
     return f"{'triton.Config' if constructor == 'triton' else constructor}({', '.join(arguments)})"
 
 
-def _configure(source: SourceFile, edits: Edits, autotuner: Autotuner, entries: dict[str, int], alone: bool) -> None:
-    chosen, listed = autotuner.chosen, autotuner.written
+def _configure(
+    code: Codebase, file: str, edits: Edits, autotuner: Autotuner, entries: dict[str, int], purpose: Purpose
+) -> None:
+    source, chosen, listed = code[file], autotuner.chosen, autotuner.written
+    if purpose == "patch":
+        listed = own_list(code, file, listed) or listed
     config = AutotuneConfig(
         values={name: entries.get(name, value) for name, value in chosen.values.items()},
         options={name: entries.get(name, value) for name, value in chosen.options.items()},
         pre_hook=chosen.pre_hook,
     )
-    if alone:
+    if purpose == "sample":
         edits.replace(listed, f"[{_config_code(source, config)}]")
     elif config in autotuner.configs:
         return
@@ -191,10 +198,11 @@ def _configure(source: SourceFile, edits: Edits, autotuner: Autotuner, entries: 
         edits.replace(listed, f"[*{edits.operand(listed)}, {_config_code(source, config)}]")
 
 
-def written(code: Codebase, values: Values, guard: Guard, device: Device | None, is_sample: bool = False) -> Sources:
+def written(code: Codebase, values: Values, guard: Guard, device: Device | None, purpose: Purpose) -> Sources:
     """The files with those values, where the guard holds on a GPU like `device`.
 
-    In a sample an autotuner has only the one configuration, so that it need not time all the others again.
+    In a sample an autotuner has only the one configuration, so that it need not time all the others again. A variant
+    gets the new one in its decorator, since a warm worker runs only the definitions that differ.
     """
     files = {file: Edits(code[file]) for file in {place.file for place in values}}
     functions = defaultdict[tuple[str, Function], Values](dict)
@@ -207,7 +215,7 @@ def written(code: Codebase, values: Values, guard: Guard, device: Device | None,
         elif value != place.value and isinstance(place, Expression):
             files[place.file].replace(place.nodes[0], str(value))
     for (file, autotuner), entries in autotuners.items():
-        _configure(code[file], files[file], autotuner, entries, alone=is_sample)
+        _configure(code, file, files[file], autotuner, entries, purpose)
     tested = device if device and device.generation else None
     needs_torch = dict[str, int]()
     for (file, function), changed in functions.items():

@@ -51,10 +51,13 @@ class ConstantsChange(Change):
         return Guard(guard.bounds, (gpu_test(device),) if device.generation and is_guarded else ())
 
     def edit(self, config: Config, guard: Guard) -> Sources:
-        return written(self.site_view.code, self._values(config), guard, self.site_view.device)
+        return written(self.site_view.code, self._values(config), guard, self.site_view.device, "patch")
+
+    def as_variant(self, config: Config) -> Sources:
+        return written(self.site_view.code, self._values(config), Guard(), self.site_view.device, "variant")
 
     def sample(self, config: Config) -> Sources:
-        return written(self.site_view.code, self._values(config), Guard(), None, is_sample=True)
+        return written(self.site_view.code, self._values(config), Guard(), None, "sample")
 
     def title(self, config: Config) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.changes(config).items())

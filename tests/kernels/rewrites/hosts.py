@@ -115,6 +115,25 @@ def comprehended(x):
     return y
 
 
+CONFIGS = [
+    triton.Config({"BLOCK": 64}, num_warps=2),
+    triton.Config({"BLOCK": 128}, num_warps=4),
+]
+
+
+@triton.autotune(CONFIGS, key=["n"])
+@triton.jit
+def tabled(x_ptr, y_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, tl.load(x_ptr + at, mask=at < n) * 2, mask=at < n)
+
+
+def listed(x):
+    y = torch.empty_like(x)
+    tabled[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, x.numel())
+    return y
+
+
 @triton.jit
 def wide(x_ptr, y_ptr, n_cols, BLOCK: tl.constexpr):
     start = tl.program_id(axis=0) * n_cols
@@ -247,7 +266,7 @@ with torch.device(ops.DEVICE):
     vector, rows, a, b = torch.randn(700), torch.randn(3, 2100), torch.randn(128, 96).half(), torch.randn(96, 32).half()
 for name in ("literal_block", "local_block", "constant_block", "meta_block", "block_that_the_grid_ignores", "autotuned", "comprehended", "group_peaks"):
     getattr(ops, name)(vector)
-for name in ("shared_grid", "configured_block", "configured_grid", "scaled_by_peaks"):
+for name in ("shared_grid", "configured_block", "configured_grid", "scaled_by_peaks", "listed"):
     getattr(ops, name)(vector)
 for name in ("wide_rows", "gated_rows", "reduced_rows", "persistent", "fixed_programs"):
     getattr(ops, name)(rows)

@@ -32,6 +32,7 @@ CASES = {
     "configured_grid": ("launch-options", {"BLOCK": 512, "num_warps": 2}),
     "autotuned": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "comprehended": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
+    "listed": ("launch-options", {"BLOCK": 512, "num_warps": 8}),
     "matmul": ("launch-options", {"BM": 32, "BK": 64, "num_warps": 4, "num_stages": 4}),
     "wide_rows": ("column-tiles", {"BLOCK": 1024, "num_warps": 4}),
     "gated_rows": ("column-tiles", {"BLOCK": 512, "num_warps": 4}),
@@ -160,3 +161,8 @@ def test_autotuned_kernel_is_searched_with_the_new_configuration_alone(harness):
     sample = only_rewrite(harness, "comprehended", "launch-options").sample({"BLOCK": 512, "num_warps": 8})
     (launch,) = launches_of(harness, "comprehended", sample)
     assert (launch.scalars["BLOCK"], launch.compiled.num_warps) == (512, 8)
+
+
+def test_variant_has_its_new_configuration_in_the_decorator_that_a_warm_worker_runs_again(harness):
+    variant = only_rewrite(harness, "listed", "launch-options").as_variant({"BLOCK": 512, "num_warps": 8})
+    assert b'autotune([*CONFIGS, triton.Config({"BLOCK": 512}, num_warps=8)]' in variant["ops.py"]

@@ -144,9 +144,6 @@ class LaunchOptions(ConstantsChange):
     def edit(self, config: Config, guard: Guard) -> Sources:
         return (not guard and self._in_a_table(config)) or super().edit(config, guard)
 
-    def as_variant(self, config: Config) -> Sources:
-        return super().edit(config, Guard())
-
     def title(self, config: Config) -> str:
         title = super().title(config)
         return f"autotune also {title}" if self._is_a_new_autotune_config(config) else title
