@@ -43,7 +43,16 @@ from kernelhone.sandbox.protocol import (
 _Reply = TypeVar("_Reply")
 _ERRORS = {"code": CodeError, "compile": CompileError, "uncheckable": UncheckableError, "lost": WorkerLostError}
 _DRY_RUNS = ("compile", "sketch", "progress", "added_axes", "host_runs", "choices")
-_HOST_ONLY = (*_DRY_RUNS, "planned_builds", "doubtful_gpus", "faults_on", "graph_break", "sources", "release")
+_HOST_ONLY = (
+    *_DRY_RUNS,
+    "launches_on_cpu",
+    "planned_builds",
+    "doubtful_gpus",
+    "faults_on",
+    "graph_break",
+    "sources",
+    "release",
+)
 _SHARE_OF_ONE_KERNEL = 1 / 6
 
 
@@ -171,6 +180,10 @@ class Worker:
     def choices(self, call: Call) -> list[set[str]]:
         """For each of the call's launches, a digest of what it would be under each configuration of its autotuner."""
         return self._request(list[set[str]], "choices", call=call)
+
+    def launches_on_cpu(self, call: Call) -> tuple[int, bool]:
+        """How many launches the call's host code makes if its tensors are on the CPU, and whether it then fails."""
+        return self._request(tuple[int, bool], "launches_on_cpu", call=call)
 
     def host_runs(self, call: Call, variants: list[str | None]) -> list[HostRun]:
         """Runs the call's host code under each variant. None is the worker's own source, whose frames are recorded."""

@@ -6,6 +6,8 @@ import pytest
 
 from kernelhone.agent import runs
 from kernelhone.agent.compile_offer import with_decorators
+from kernelhone.evals.judge.checks import cpu_callers
+from kernelhone.evals.judge.stages import scope
 from kernelhone.evidence import Site, Symbol
 from kernelhone.kernels.source.codebase import Codebase
 from tests.harness import harness_for
@@ -139,6 +141,7 @@ def test_model_writes_a_forward_and_a_backward_kernel(tmp_path, server):
     server.script += [reply] * 2
     candidate, *_ = answer(kernelhone(repo, "optimize", "--model", "m", *COMMAND, KERNELHONE_DRAFTS="1"))["candidates"]
     assert (candidate["verdict"], candidate["correct"]) == ("unmeasured", True), candidate["reason"]
+    assert "caller on the CPU" in str(candidate["warnings"])
     assert "requires_grad" in server.told(1) and "return gate(self.up(" in str(server.requests)
 
 
@@ -175,6 +178,18 @@ def test_second_derivatives_are_right_or_their_loss_is_told(gate, backward, corr
     assert (candidate.correct, "second derivatives" in str(candidate.warnings)) == (correct, is_warned), (
         candidate.ruling
     )
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    ("test", "is_warned"), [("True", True), ("(a.is_cuda or triton.knobs.runtime.interpret)", False)]
+)
+def test_kernel_that_would_fail_a_caller_on_the_cpu_is_told(gate, test, is_warned):
+    fused = FUSED.replace("if is_plain and", f"if {test} and is_plain and")
+    case = gate.case(gate.edited("layers.py", "def gate(a, b):\n    return torch.relu(a) * b\n", fused))
+    scope.rule(case)
+    cpu_callers.warn(case)
+    assert ("caller on the CPU" in str(case.candidate.warnings)) == is_warned
 
 
 @pytest.mark.no_gpu

@@ -19,6 +19,7 @@ from .compare.shared_memory import SharedResults
 from .errors import as_fault
 from .record import snapshots
 from .replay import (
+    deserialize,
     dry_run,
     dynamo,
     host_watching,
@@ -150,6 +151,10 @@ class Service:
 
     def choices(self, call: Document) -> list[list[str]]:
         return dry_run.choices(self._replay, call)
+
+    def launches_on_cpu(self, call: Document) -> tuple[int, bool]:
+        run = dry_run.run_meta(call, deserialize.MetaOnCpu)
+        return len(run.noted.launches), bool(run.fault)
 
     def progress(self, accepted: Document, calls: list[Document]) -> list[int]:
         return host_watching.progress(self._replay, accepted, calls)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks import (
     branch_coverage,
+    cpu_callers,
     idle_arguments,
     large_inputs,
     other_calls,
@@ -169,6 +170,7 @@ def _rule(case: GateInput, check_command: Callable[[], GateResult | None]) -> Ga
     for check in CHECKS:
         if fault := check(case):
             return GateResult(verdict="rejected", gate="correctness", reason=fault)
+    cpu_callers.warn(case)
     if result := check_command():
         return result
     if gap := _coverage_gap(checker, additions):

@@ -325,11 +325,18 @@ class Deserialized:
 class MetaDeserialized(Deserialized):
     """A capture as meta tensors, which have any size and no memory. Make it under torch's fake tensor mode."""
 
+    # The device that every tensor pretends to be on, if not its own.
+    device = ""
+
     def _build(self) -> None:
         for index, spec in enumerate(self._specs):
             strides, _ = perturb.lay_out(self._shapes[index], spec["strides"], self._layout(index))
-            dtype = getattr(torch, spec["dtype"])
-            self._views[index] = torch.empty_strided(self._shapes[index], strides, dtype=dtype, device=spec["device"])
+            dtype, device = getattr(torch, spec["dtype"]), self.device or spec["device"]
+            self._views[index] = torch.empty_strided(self._shapes[index], strides, dtype=dtype, device=device)
 
     def _unlinked(self, view: torch.Tensor) -> torch.Tensor:
         return view.detach()
+
+
+class MetaOnCpu(MetaDeserialized):
+    device = "cpu"

@@ -85,7 +85,7 @@ def choices(replay_of: Any, call: dict[str, Any]) -> list[list[str]]:
     return found
 
 
-def run_meta(call: dict[str, Any]) -> DryRun:
+def run_meta(call: dict[str, Any], kind: type[deserialize.Deserialized] = deserialize.MetaDeserialized) -> DryRun:
     """Makes a dry run on meta tensors, which have no memory and so may be larger than any GPU."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -98,7 +98,7 @@ def run_meta(call: dict[str, Any]) -> DryRun:
             for folder in filter(os.path.isdir, capture_folders(call)):
                 deserialize.read(folder)
             with mode:
-                replay = Replay(call, kind=deserialize.MetaDeserialized)
+                replay = Replay(call, kind=kind)
             invoke, noted.index_of = replay.prepare(), replay.index_of
             stack.enter_context(mode)
             with autotuner.autotuning(measure=False):
