@@ -72,6 +72,6 @@ def _ones(resizer: Resizer) -> list[Dimension]:
         # A vector of one length or one slot belongs to a batch of one.
         sets = [[member for member in alike if not member.is_alone], alike, ones, *([member] for member in alike)]
         options = [Dimension(members, True) for members in dict.fromkeys(map(tuple, sets)) if members]
-        growing = (option for option in resizer.accepted(options, resizer.is_passed_on) if resizer.free([option]))
+        growing = (option for option in resizer.accepted(options, resizer.is_own_dimension) if resizer.free([option]))
         found += itertools.islice(growing, 1)
     return found

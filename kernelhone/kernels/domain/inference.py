@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from kernelhone.domain import SEGMENTS, Kind, Option, Pattern
 from kernelhone.errors import SandboxError
 from kernelhone.evidence import Capture, Probe, Site
+from kernelhone.kernels.domain import broadcasts
 from kernelhone.kernels.domain.dimension_search import find_dimensions
-from kernelhone.kernels.domain.dimensions import Dimension
+from kernelhone.kernels.domain.dimensions import Dimension, members_by_size
 from kernelhone.kernels.domain.options import Guesser, marked_by, other_values, with_option
 from kernelhone.kernels.domain.resizer import Resizer
 from kernelhone.kernels.domain.source import SourceEvidence
@@ -82,7 +83,8 @@ class Inference:
         domain.dimensions = find_dimensions(Resizer(self._workers, self._site, self._base))
         self._leave_out_pairs(domain)
         self._find_special_values(domain)
-        self._find_other_shapes(domain)
+        self._find_other_ranks(domain)
+        domain.shapes += self._with_other_broadcasts(domain.dimensions)
         domain.shapes += self._with_new_axes()
         free = [name for name in self._capture.options if self._source.is_read(name) and name not in self._stated]
         domain.shapes += self._first_sound(list(odd_shapes(self._capture, self._base, free)))
@@ -197,10 +199,9 @@ class Inference:
                 filled = (probe.changed(unread={index: ranges}) for index, ranges in found[:_MAX_IGNORED_PARTS])
                 domain.unread += filter(self._is_sound, filled)
 
-    def _find_other_shapes(self, domain: Domain) -> None:
-        """Finds whether the site takes another rank, and which axes it broadcasts."""
+    def _find_other_ranks(self, domain: Domain) -> None:
+        """Finds whether the site takes another rank."""
         base, tensors = self._base, self._capture.tensors
-        plain = self._expectation(base)
         if self._source.flattens_leading_axes and len(tensors[0].shape) > 1:
             rows = base.sizes.get(first := tensors[0].shape[0], first)
             even = base if rows % 2 == 0 and rows > 2 else base.changed(sizes={first: max(4, 2 * rows)})
@@ -210,20 +211,23 @@ class Inference:
                 if not dry_run.fault and self._is_sound(probe) and self._is_sound(even):
                     sums = (self._expectation(either).result_sums for either in (probe, even))
                     domain.shapes += [probe] if _are_close(*sums) else []
-        largest = max(tensor.elements for tensor in tensors)
-        singles = [
-            base.changed(dimensions={f"{own.name}.shape[{axis}]": 1})
-            for own, tensor in zip(self._capture.domains, tensors, strict=True)
-            for axis, size in enumerate(tensor.shape)
-            if size > 1 and tensor.elements < largest and self._source.may_broadcast(own.name)
-        ]
-        for probe, dry_run in zip(singles, self._workers.dry_runs(self._site, singles), strict=True):
-            if (
-                not dry_run.fault
-                and self._is_sound(probe)
-                and self._expectation(probe).result_shapes == plain.result_shapes
-            ):
-                domain.shapes.append(probe)
+
+    def _with_other_broadcasts(self, dimensions: list[Dimension]) -> list[Probe]:
+        base, shapes = self._base, self._expectation(self._base).result_shapes
+        members = [member for alike in members_by_size(self._capture).values() for member in alike]
+
+        def giving(wanted: list[list[int]], probes: list[Probe]) -> Iterator[Probe]:
+            for probe, dry_run in zip(probes, self._workers.dry_runs(self._site, probes), strict=True):
+                is_sound = not dry_run.fault and self._is_sound(probe)
+                if is_sound and self._expectation(probe).result_shapes[: len(wanted)] == wanted:
+                    yield probe
+
+        found = list(giving(shapes, broadcasts.cut_to_one(self._capture, base, members, self._source)))
+        # PyTorch checks sizes itself, where a kernel may run on a longer axis only because it reads none of the rest.
+        for probes in broadcasts.filled_out(base, members, dimensions) if not self._site.kernels else ():
+            # The tensor's own gradient grows with it, so only the first result must keep its shape.
+            found += itertools.islice(giving(shapes[:1], probes), 1)
+        return found
 
     def _with_new_axes(self) -> list[Probe]:
         """Where the host code adds an axis of one only if it is missing, callers may pass that axis with any size."""

@@ -72,6 +72,12 @@ class Resizer:
         base, *scaled = self.dry_runs([self.base, *self.scaled(part)])
         return any(not sketch.fault and _launched_sizes(sketch) != _launched_sizes(base) for sketch in scaled)
 
+    def is_own_dimension(self, ones: Dimension) -> bool:
+        """Whether axes of size one count something, as a batch does. A broadcast axis fits only one other size."""
+        if self._site.kernels:
+            return self.is_passed_on(ones)
+        return not any(sketch.fault for sketch in self.dry_runs([ones.resized(self.base, size) for size in (2, 3)]))
+
     def compile_ahead(self, options: list[Dimension]) -> None:
         self._workers.compile_for_baseline(self._site, [probe for option in options for probe in self.scaled(option)])
 

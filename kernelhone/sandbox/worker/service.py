@@ -12,8 +12,7 @@ from unittest import mock
 import torch
 
 from . import loader
-from .compare import determinism
-from .compare.comparison import Comparer
+from .compare import determinism, stable_order
 from .compare.expected import Expected
 from .compare.shared_memory import SharedResults
 from .errors import as_fault
@@ -236,7 +235,7 @@ class Service:
     def compare(self, results: Document, policy: str, budget: float) -> Document:
         assert self._expected is not None
         try:
-            return Comparer(self._expected, policy, budget).compare(results, self._exchange)
+            return stable_order.compare(self._expected, policy, budget, results, self._exchange)
         except UndefinedProbeError as error:
             return {"undefined": str(error)}
 

@@ -90,12 +90,14 @@ class Comparer:
     def _strides_fault(self, theirs: dict[str, list[int]]) -> str:
         """Under a layout that the workload never had, only an output that was contiguous must keep its strides.
 
-        Any earlier layer can take a contiguous gradient.
+        Any earlier layer can take a gradient that is contiguous, or laid out as its own result was.
         """
         ours = self._first.strides
         for name in self._first.facts:
             matters = self._probe["layout"] == "captured" or (name.startswith("output") and name not in ours)
-            matters = matters and not (name.startswith("gradient") and name not in theirs)
+            like_input = [strides for own, strides in self._first.input_strides.items() if name.startswith(own)]
+            if name.startswith("gradient") and theirs.get(name) in [None, *like_input]:
+                continue
             if matters and ours.get(name) != theirs.get(name):
                 old, new = (
                     f"strides {side[name]}" if name in side else "contiguous strides" for side in (ours, theirs)

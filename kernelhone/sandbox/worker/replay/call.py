@@ -34,6 +34,8 @@ class Observation:
     unchanged: dict[str, torch.Tensor] = field(default_factory=dict)
     # The strides of each result that is not contiguous.
     strides: dict[str, list[int]] = field(default_factory=dict)
+    # By the name of an input's gradient, the strides of that input.
+    input_strides: dict[str, list[int]] = field(default_factory=dict)
     # The results that share memory with an input or with an earlier result.
     aliases: set[str] = field(default_factory=set)
     in_bounds: bool = True
@@ -166,6 +168,8 @@ class Replay:
             names.get(id(tensor), str(index)): tensor for index, tensor in enumerate(tensors) if tensor.requires_grad
         }
         edges = {name: torch.autograd.graph.get_gradient_edge(tensor) for name, tensor in differentiable.items()}
+        if observation is not None:
+            observation.input_strides = {f"gradient of {name}": _strides(own) for name, own in differentiable.items()}
         global_state = call[torch_state.CAPTURE_KEY] | ({"grad": True} if self.probe["trainable"] else {})
         torch_state.restore(global_state)
 
@@ -213,8 +217,7 @@ class Replay:
                 continue
             owner = owners.setdefault(value.untyped_storage().data_ptr(), name) if value.numel() else name
             if not value.is_contiguous():
-                steps = zip(value.shape, value.stride(), strict=True)
-                observation.strides[name] = [step for size, step in steps if size > 1]
+                observation.strides[name] = _strides(value)
             fact = f"{value.dtype} {list(value.shape)} on {value.device.type}"
             if value.requires_grad:
                 fact += ", differentiable"
@@ -270,6 +273,11 @@ class Replay:
             changed = not same_bits(region, self._pristine[name])
             (observation.tensors if changed else observation.unchanged)[name] = region
         self.mutated = [name for name in self._regions if name in observation.tensors]
+
+
+def _strides(tensor: torch.Tensor) -> list[int]:
+    """The strides that matter: those of the axes longer than one."""
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def _is_same_scalar(left: Any, right: Any) -> bool:

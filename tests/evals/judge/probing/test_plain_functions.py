@@ -1,0 +1,93 @@
+"""A function of plain PyTorch takes more than its workload shows, and promises less than it happens to give."""
+
+import pytest
+
+from tests.harness import harness_for
+
+OPS = """
+import torch
+
+
+def rotate(q, cos, sin):
+    return q * cos[:, None] + q.flip(-1) * sin[:, None]
+
+
+def center(x):
+    return (x - x.mean(1, keepdim=True)).tanh() * 2
+
+
+def route(logits):
+    weights, experts = logits.sigmoid().topk(4, dim=-1, sorted=False)
+    return weights / weights.sum(-1, keepdim=True), experts
+
+
+def rank(scores):
+    weights, places = torch.topk(scores.tanh() * 2, 4)
+    return weights.exp() + 1, places
+
+
+def square(x):
+    return x.contiguous().sin().square() * 2
+"""
+MAIN = """
+import torch
+from ops import center, rank, rotate, route, square
+
+rotate(torch.randn(4, 3, 6, 16), torch.randn(1, 6, 16), torch.randn(1, 6, 16))
+center(torch.randn(1, 40, 24))
+route(torch.randn(12, 64))
+rank(torch.randn(12, 64))
+square(torch.randn(4, 6, 16).transpose(0, 1).requires_grad_()).backward(torch.randn(6, 4, 16))
+"""
+UNSORTED = "logits.sigmoid().topk(4, dim=-1, sorted=False)"
+
+pytestmark = pytest.mark.no_gpu
+
+
+@pytest.fixture(scope="module")
+def harness(tmp_path_factory):
+    with harness_for(tmp_path_factory.mktemp("plain"), {"ops.py": OPS, "main.py": MAIN}) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_correct"),
+    [
+        ("cos[:, None]", "cos[0]", False),
+        ("cos[:, None]", "cos.unsqueeze(1)", True),
+        ("x.mean(1, keepdim=True)", "x[0].mean(0)", False),
+        ("x.mean(1, keepdim=True)", "x.mean(1)[:, None]", True),
+    ],
+)
+def test_axis_of_one_gets_another_size(harness, keep_probes, old, new, is_correct):
+    keep_probes(lambda probe: probe.dimensions and probe.values == "fresh" and not probe.dtypes)
+    assert harness.judge(harness.edited("ops.py", old, new)).correct is is_correct
+
+
+def stable(scores, start=0):
+    return f"(part[:, {start} : {start + 4}].contiguous() for part in {scores}.sort(descending=True, stable=True))"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_correct"),
+    [
+        (UNSORTED, stable("logits.sigmoid()"), True),
+        (UNSORTED, stable("logits.sigmoid()", start=1), False),
+        ("torch.topk(scores.tanh() * 2, 4)", stable("(scores.tanh() * 2)"), True),
+        ("* 2, 4)", "* 2, 4, sorted=False)", False),
+    ],
+)
+def test_order_that_pytorch_leaves_open_may_be_the_stable_one(harness, keep_probes, old, new, is_correct):
+    keep_probes(lambda probe: probe.values == "sparse")
+    judged = harness.judge(harness.edited("ops.py", old, new))
+    assert judged.correct is is_correct
+    if is_correct:
+        assert "stable order" in str(judged.correctness.oracles)
+
+
+@pytest.mark.parametrize(("order", "is_correct"), [((0, 1), True), ((0, 2), False)])
+def test_gradient_may_have_its_inputs_strides_and_no_others(harness, few_probes, order, is_correct):
+    hook = f"y = x.view_as(x)\n    y.register_hook(lambda dx: dx.transpose{order}.contiguous().transpose{order})"
+    judged = harness.judge(harness.edited("ops.py", "return x.contiguous()", f"{hook}\n    return y.contiguous()"))
+    assert judged.correct is is_correct, judged.ruling.reason
+    assert is_correct or "gradient of x has strides" in judged.ruling.reason
