@@ -3,7 +3,7 @@ import torch
 
 from kernelhone.domain import TensorDomain
 from kernelhone.sandbox.worker.replay.integers import Integers
-from kernelhone.sandbox.worker.replay.perturb import UndefinedProbeError
+from kernelhone.sandbox.worker.replay.perturb import UndefinedProbeError, redraw
 from kernelhone.sandbox.worker.replay.predictions import confident_logits, confident_states
 
 
@@ -49,3 +49,10 @@ def test_permutation_can_be_cut_to_a_part_that_did_not_hold_zero():
     domain = TensorDomain(name="pages", kind="permutation", bound=[8], distinct="everywhere").model_dump()
     built = Integers(torch.tensor([[5, 2, 7, 0], [3, 6, 1, 4]]), domain, [2, 1], 2, None, seed=0).build("fresh")
     assert sorted(built.flatten().tolist()) == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_mask_of_the_lowest_value_stays_a_mask(dtype):
+    mask = torch.full((8, 8), torch.finfo(dtype).min, dtype=dtype).triu(1)
+    drawn = redraw(mask, "fresh", 0)
+    assert torch.equal(drawn[mask < 0], mask[mask < 0]) and drawn[mask == 0].abs().max() < 10

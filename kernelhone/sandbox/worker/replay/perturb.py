@@ -52,7 +52,7 @@ def redraw(tensor: torch.Tensor, values: str, seed: int, kind: str = "any") -> t
     if values == "captured" or kind == "fixed" or not tensor.is_floating_point() or not tensor.numel():
         return tensor
     sampled = sample(tensor)
-    ordinary = sampled[sampled.abs() < 1e30]
+    ordinary = sampled[is_data(sampled, tensor.dtype)]
     spread = (float(ordinary.square().mean().sqrt()) if ordinary.numel() else 0.0) or 1.0
     if kind in ("unit", "probabilities", "log_probabilities"):
         spread = 1.0
