@@ -14,7 +14,7 @@ from kernelhone.evals.judge.case import GateInput
 from kernelhone.evals.judge.checks.branches import Additions, Threshold
 from kernelhone.evidence import Capture, Probe, Site
 from kernelhone.kernels.domain.dimensions import Dimension, with_others_cut
-from kernelhone.kernels.measure.input_generation import probe_bytes
+from kernelhone.kernels.measure.input_generation import blocks, probe_bytes
 from kernelhone.kernels.measure.worker_pool import call_of
 from kernelhone.sandbox.protocol import DryRunResult
 
@@ -65,6 +65,10 @@ def _features(branch_count: int, thresholds: list[Threshold], sketch: DryRunResu
             if sketch.terms.get(index, 0) > threshold.number:
                 features.add(_Feature(threshold, 1))
             continue
+        # A loop over such blocks carries a maximum or a state in earnest only from one whole block to another.
+        for launch in (launch for launch in sketch.launches if threshold.number in blocks([launch])):
+            long = [name for name, value in launch.scalars.items() if value > 2 * threshold.number]
+            features |= {_Feature((launch.kernel, name, threshold.number), 0, is_a_guess=True) for name in long}
         values: dict[object, int] = {}
         if index in sketch.terms:
             values[None] = sketch.terms[index]

@@ -66,12 +66,15 @@ class Backward:
             return dict(zip(edges, found, strict=True))
 
         if self._mode == "to the second order":
-            first = once(True, incoming, create_graph=True)
+            # A linear function's gradient depends on nothing else, and a penalty reaches the later layers through it.
+            sources = [gradient.detach().requires_grad_() for gradient in incoming]
+            first = once(True, [gradient.clone() for gradient in sources], create_graph=True)
             linked = {
                 number: gradient
                 for number, gradient in enumerate(first.values(), len(outputs))
                 if gradient is not None and gradient.requires_grad
             }
+            edges = edges | {f"incoming gradient {number}": gradient for number, gradient in enumerate(sources)}
             second = once(False, [self._draw(*pair) for pair in linked.items()], [*linked.values()]) if linked else {}
             return first | {f"{name}, of the second order": gradient for name, gradient in second.items()}
         if self._mode != "twice":

@@ -28,13 +28,18 @@ def rank(scores):
 
 def square(x):
     return x.contiguous().sin().square() * 2
+
+
+def total(x):
+    return (x - x.amax(1, keepdim=True)).exp().sum(1)
 """
 MAIN = """
 import torch
-from ops import center, rank, rotate, route, square
+from ops import center, rank, rotate, route, square, total
 
-rotate(torch.randn(4, 3, 6, 16), torch.randn(1, 6, 16), torch.randn(1, 6, 16))
+rotate(torch.randn(4, 3, 6, 16, requires_grad=True), torch.randn(1, 6, 16), torch.randn(1, 6, 16))
 center(torch.randn(1, 40, 24))
+total(torch.randn(12, 100))
 route(torch.randn(12, 64))
 rank(torch.randn(12, 64))
 square(torch.randn(4, 6, 16).transpose(0, 1).requires_grad_()).backward(torch.randn(6, 4, 16))
@@ -91,3 +96,50 @@ def test_gradient_may_have_its_inputs_strides_and_no_others(harness, few_probes,
     judged = harness.judge(harness.edited("ops.py", "return x.contiguous()", f"{hook}\n    return y.contiguous()"))
     assert judged.correct is is_correct, judged.ruling.reason
     assert is_correct or "gradient of x has strides" in judged.ruling.reason
+
+
+ONLINE = """import triton
+import triton.language as tl
+
+@triton.jit
+def total_kernel(x_ptr, out_ptr, width, BLOCK: tl.constexpr):
+    top, total = float("-inf"), 0.0
+    for start in range(0, width, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + tl.program_id(0) * width + at, mask=at < width, other=float("-inf"))
+        new_top = tl.maximum(top, tl.max(x, 0))
+        top, total = new_top, total * RESCALE + tl.sum(tl.exp(x - new_top), 0)
+    tl.store(out_ptr + tl.program_id(0), total)
+
+def total(x):
+    out, width = x.new_empty(len(x)), x.shape[1]
+    total_kernel[(len(x),)](x, out, width, BLOCK=min(4096, triton.next_power_of_2(width)))
+    return out
+"""
+
+
+@pytest.mark.parametrize(("rescale", "is_correct"), [("tl.exp(top - new_top)", True), ("1.0", False)])
+def test_loop_over_a_new_block_gets_two_whole_blocks(harness, few_probes, rescale, is_correct):
+    old = "def total(x):\n    return (x - x.amax(1, keepdim=True)).exp().sum(1)\n"
+    judged = harness.judge(harness.edited("ops.py", old, ONLINE.replace("RESCALE", rescale)))
+    assert judged.correct is is_correct, judged.ruling.reason
+
+
+LINEAR = """class Flip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.flip(-1)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return GRADIENT.flip(-1)
+
+def rotate(q, cos, sin):
+    return q * cos[:, None] + Flip.apply(q) *"""
+
+
+@pytest.mark.parametrize(("gradient", "is_warned"), [("dy", False), ("dy.detach()", True)])
+def test_linear_function_that_loses_its_second_derivatives_is_told(harness, few_probes, gradient, is_warned):
+    old = "def rotate(q, cos, sin):\n    return q * cos[:, None] + q.flip(-1) *"
+    judged = harness.judge(harness.edited("ops.py", old, LINEAR.replace("GRADIENT", gradient)))
+    assert (judged.correct, "second derivatives" in str(judged.warnings)) == (True, is_warned)
