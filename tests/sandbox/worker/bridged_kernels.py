@@ -54,6 +54,8 @@ def elementwise(x_ptr, y_ptr, out_ptr, scale, n, CASE: tl.constexpr):
         out = doubled(doubled(x))
     elif CASE == "float_shape":
         out = tl.full(tl.block_type(tl.float32, [256.0]).shape, 0, tl.float32)
+    elif CASE == "argmax":
+        out = tl.zeros((256,), tl.float32) + tl.argmax(x, 0) + tl.argmin(x.to(tl.float32) * 0 / 0, 0) // 256
     elif CASE == "loop":
         out = tl.zeros((256,), tl.float32)
         for _ in range(n):
@@ -86,6 +88,7 @@ EXPECTED = {
     "broadcast": (x[:16, None] + y.view(16, 16)).flatten(),
     "helper_twice": 4 * x,
     "float_shape": x,
+    "argmax": x.argmax().expand(256),
     "loop": x.float() * 3,
     "dot": (x.float().view(16, 16) @ y.float().view(16, 16)).flatten(),
     "autotune": x,

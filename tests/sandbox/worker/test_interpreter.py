@@ -22,6 +22,7 @@ def errors(tmp_path_factory):
         "libdevice",
         "alias",
         "constant_first",
+        "argmax",
         "loop",
         "autotune",
         "broadcast",

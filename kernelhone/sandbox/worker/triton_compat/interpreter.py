@@ -25,6 +25,7 @@ def bridge_interpreter() -> None:
     _bridge_narrow_floats(interpreter)
     _bridge_libdevice(interpreter)
     _bridge_aliases(interpreter)
+    _bridge_argmax(interpreter)
     interpreter_caches.install(interpreter)
     import_argument_types()
     # The interpreter repeats each integer operation in 64 bits, for an assertion that only `debug` ever makes.
@@ -50,6 +51,20 @@ def _bridge_aliases(interpreter: Any) -> None:
                 if inspect.isfunction(value) and triton.language.core.is_builtin(value):
                     interpreter._patch_attr(file, name, value, interpreter.interpreter_builder, scope)
         return scope
+
+
+def _bridge_argmax(interpreter: Any) -> None:
+    """Gives an index for a row of NaNs, as a GPU does. NumPy raises there."""
+    numpy = interpreter.np
+    replacements = {numpy.nanargmax: (numpy.argmax, -numpy.inf), numpy.nanargmin: (numpy.argmin, numpy.inf)}
+
+    @wrap(interpreter.ReduceOps, "min_max")
+    def _(reduce: Callable[..., Any], self: Any, source: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        def index(data: Any, **axes: Any) -> Any:
+            choose, worst = replacements[idx_reduce_op]
+            return choose(numpy.where(numpy.isnan(data), worst, data) if data.dtype.kind == "f" else data, **axes)
+
+        return reduce(self, source, val_reduce_op, index if idx_reduce_op in replacements else idx_reduce_op)
 
 
 def watch_accesses(note: Callable[[str, tuple[int, ...], Any, Any], None]) -> None:
