@@ -32,9 +32,13 @@ _MAX_ROUNDING_EXCESS = 4
 
 
 class Comparer:
-    """One comparison. `budget` is an error that is allowed whatever the baseline's own is."""
+    """One comparison. `budget` is an error that is allowed whatever the baseline's own is.
 
-    def __init__(self, expected: Expected, policy: str, budget: float) -> None:
+    With `only_specials`, the results' values matter only where they are NaN or infinite.
+    """
+
+    def __init__(self, expected: Expected, policy: str, budget: float, only_specials: bool = False) -> None:
+        self._only_specials = only_specials
         self._expected, self._first, self._policy, self._budget = expected, expected.first, policy, budget
         self._probe = expected.request["probe"]
         self._outcome: dict[str, Any] = {"fault": "", "oracles": [], "worst_error": 0.0}
@@ -111,6 +115,8 @@ class Comparer:
         if self._probe["values"] == "nan" and expected.has_nan:
             return self._lost_nan(name, got)
         runs = (_real(self._first.tensors[name]), _real(expected.second[name]))
+        if self._only_specials:
+            return self._float_result(name, runs).special_fault(_real(got)) if runs[0].is_floating_point() else ""
         if runs[0].is_floating_point():
             return self._bug_in_floats(name, runs, _real(got))
         from_floats = any(tensor.is_floating_point() for tensor in self._first.unchanged.values())

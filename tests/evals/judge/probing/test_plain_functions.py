@@ -90,6 +90,16 @@ def test_order_that_pytorch_leaves_open_may_be_the_stable_one(harness, keep_prob
         assert "stable order" in str(judged.correctness.oracles)
 
 
+@pytest.mark.parametrize(
+    ("sigmoid", "is_correct"),
+    [("(logits.double().sigmoid().float())", True), ("(logits.exp() / (1 + logits.exp()))", False)],
+)
+def test_choice_among_saturated_scores_is_free_but_an_overflow_is_not(harness, keep_probes, sigmoid, is_correct):
+    keep_probes(lambda probe: probe.values in ("large", "tiny"))
+    judged = harness.judge(harness.edited("ops.py", UNSORTED, stable(sigmoid)))
+    assert judged.correct is is_correct, judged.ruling.reason
+
+
 @pytest.mark.parametrize(("order", "is_correct"), [((0, 1), True), ((0, 2), False)])
 def test_gradient_may_have_its_inputs_strides_and_no_others(harness, few_probes, order, is_correct):
     hook = f"y = x.view_as(x)\n    y.register_hook(lambda dx: dx.transpose{order}.contiguous().transpose{order})"
