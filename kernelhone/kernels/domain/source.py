@@ -95,7 +95,10 @@ class SourceEvidence:
 
     def is_read(self, expression: str) -> bool:
         """Whether the site's code could read it. An object holds much that a site never looks at."""
-        return expression.isidentifier() or expression.endswith("]") or key_of(expression) in self._words
+        holder = re.sub(r"(\[[^][]*\])+$", "", expression)
+        if holder != expression and not key_of(expression).isdigit() and key_of(expression) in self._words:
+            return True
+        return holder.isidentifier() or key_of(holder) in self._words
 
     @functools.cached_property
     def _text(self) -> str:

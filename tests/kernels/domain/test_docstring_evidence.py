@@ -21,3 +21,19 @@ def test_docstring_rules_out_infinities_only_for_the_tensor_that_it_calls_finite
     root = Symbol(file="ops.py", name="loss")
     site = Site(root=root, kind="function", kernels=[], parameters=["logits", "bias"], launches=0)
     assert SourceEvidence(Codebase(tmp_path), site).is_said_to_be_finite("logits") == is_finite
+
+
+@pytest.mark.parametrize(
+    ("expression", "is_read"),
+    [
+        ("sizes[1]", True),
+        ("self.limits[0][1]", True),
+        ("self._parameters['bias']", True),
+        ("self.config.label2id['LABEL_0']", False),
+        ("self.config.id2label[0]", False),
+    ],
+)
+def test_item_is_read_only_if_the_site_names_it_or_its_container(tmp_path, expression, is_read):
+    (tmp_path / "ops.py").write_text("def shift(self, sizes):\n    return self.bias + min(self.limits[0])\n")
+    site = Site(root=Symbol(file="ops.py", name="shift"), kind="function", kernels=[], parameters=[], launches=0)
+    assert SourceEvidence(Codebase(tmp_path), site).is_read(expression) == is_read
