@@ -117,7 +117,10 @@ def _uncompiled(checker: Checker) -> list[str]:
         return []
     calls = (case.candidate_version.launches(site, case.profile.device).values() for site in case.sites)
     compiled = {launch.kernel for of_site in calls for launches in of_site for launch in launches}
-    return [f"whether `{kernel.name}` compiles for a GPU" for kernel in sorted(checker.launched - compiled, key=str)]
+    return [
+        f"whether `{kernel.name}` compiles for a GPU: on CPU tensors, only the interpreter gets to its launch"
+        for kernel in sorted(checker.launched - compiled, key=str)
+    ]
 
 
 def _coverage_gap(checker: Checker, additions: Additions) -> str:

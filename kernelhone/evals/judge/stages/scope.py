@@ -144,8 +144,10 @@ def rule(case: GateInput) -> GateResult | None:
         if not is_in_scope:
             caveats = "".join(f" ({site.caveat})" for site in case.profile.sites[:1] if site.kind == "launch")
             what = f"code at the top of {symbol.file}" if symbol.name == MODULE else f"`{symbol.name}` in {symbol.file}"
-            is_a_method = "." in symbol.name and not _in_driver(case, symbol)
-            kind = "runs outside the calls that are replayed" if is_a_method else "is a driver, a test or a reference"
+            if _in_driver(case, symbol):
+                kind = "is a driver, a test or a reference"
+            else:
+                kind = "runs outside the calls that are replayed" if "." in symbol.name else "no replayed call uses"
             return refuse(f"it edits {what}, which {kind}, and is no part of a site{caveats}")
     for symbol, user in _outside_users(case):
         if _in_driver(case, user) and not any(_is_kernel(case, used) for used in _reach(case, [symbol])):

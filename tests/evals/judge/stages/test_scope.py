@@ -56,3 +56,10 @@ def test_new_kernel_hidden_behind_a_fallback_is_not_called_correct(harness, few_
     candidate = harness.judge(harness.edited("ops.py", "def softmax(x):\n", new_kernel + attempt))
     assert (candidate.ruling.verdict, candidate.correct) == ("inconclusive", None)
     assert "no replay launched `fast_kernel`" in candidate.ruling.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("side_effect_in_a_new_name", "no replayed call uses"), ("test", "a test")]
+)
+def test_refusal_says_why_the_symbol_is_out_of_scope(harness, name, cause):
+    assert cause in harness.judge(harness.edited(*OUT_OF_SCOPE[name]), until="scope").ruling.reason
