@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..replay.perturb import UndefinedProbeError
+from ..replay.perturb import EXTREME, UndefinedProbeError
 from .comparison import Comparer
 from .expected import Expected
 from .shared_memory import SharedResults
@@ -36,13 +36,13 @@ _STABLE: dict[Any, Any] = {
     for owner in (torch, torch.Tensor)
 }
 _KEYWORDS = {"k", "dim", "largest", "sorted", "descending", "stable"}
-# These values can saturate or flatten a sigmoid or a softmax, until only its last places rank its results.
-_FLATTENING = ("negative", "distant", "far negative", "large", "huge", "tiny", "opposed", "lopsided")
+# These values can saturate or flatten a sigmoid or a softmax until only its last places rank it, or make it NaN.
+_DEGENERATE = (*EXTREME, "negative", "opposed", "lopsided")
 _LAST_PLACES = 4
 
 
 class _StableOrder(TorchFunctionMode):
-    has_changed_an_order = chose_by_rounding = False
+    has_changed_an_order = chose_arbitrarily = False
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,14 +51,16 @@ class _StableOrder(TorchFunctionMode):
             return usual
         stable = _STABLE[function](*args, **kwargs)
         self.has_changed_an_order |= not torch.equal(_indices(usual), _indices(stable))
-        self.chose_by_rounding |= _STABLE[function] is _top_k and _is_a_close_choice(*args, **kwargs)
+        self.chose_arbitrarily |= _STABLE[function] is _top_k and _is_an_arbitrary_choice(*args, **kwargs)
         return stable
 
 
-def _is_a_close_choice(tensor: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> bool:
-    """Whether two of the chosen fp32 values, or the last and its runner-up, are within a few last places."""
-    if tensor.dtype != torch.float32:
-        return False
+def _is_an_arbitrary_choice(
+    tensor: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> bool:
+    """Whether a value is NaN, or two of the best fp32 values, the runner-up included, are a few last places apart."""
+    if (has_nan := bool(tensor.isnan().any())) or tensor.dtype != torch.float32:
+        return has_nan
     best = _top_k(tensor.detach(), min(k + 1, tensor.shape[dim]), dim, largest).values.movedim(dim, 0)
     return bool((best.diff(dim=0).abs() < _LAST_PLACES * torch.finfo(torch.float32).eps * best[1:].abs()).any())
 
@@ -82,7 +84,7 @@ def compare(
         return outcome
     with contextlib.suppress(UndefinedProbeError), _StableOrder() as order:
         in_order = Expected(expected.request)
-        is_arbitrary = order.chose_by_rounding and expected.request["probe"]["values"] in _FLATTENING
+        is_arbitrary = order.chose_arbitrarily and expected.request["probe"]["values"] in _DEGENERATE
         if order.has_changed_an_order or is_arbitrary:
             other = Comparer(in_order, policy, budget, only_specials=is_arbitrary).compare(results, exchange)
             other |= {"oracles": ["the baseline with its sorts and `topk` in stable order"], "has_other_bits": True}

@@ -100,6 +100,16 @@ def test_choice_among_saturated_scores_is_free_but_an_overflow_is_not(harness, k
     assert judged.correct is is_correct, judged.ruling.reason
 
 
+def test_choice_in_a_row_of_nans_is_free(tmp_path, keep_probes):
+    ops = "import torch\ndef count(x):\n    return torch.zeros_like(x).scatter(1, x.softmax(1).mul(2).topk(4)[1], 1).sum(0)\n"
+    main = "import ops, torch\nops.count(torch.randn(12, 64))\n"
+    keep_probes(lambda probe: probe.values == "infinite")
+    rising = "mul(2).nan_to_num(0).add(x.isinf().all(1, True) * torch.arange(x.shape[1]))"
+    with harness_for(tmp_path, {"ops.py": ops, "main.py": main}) as harness:
+        judged = harness.judge(harness.edited("ops.py", "mul(2)", rising))
+    assert judged.correct is True and "stable order" in str(judged.correctness.oracles), judged.ruling.reason
+
+
 @pytest.mark.parametrize(("order", "is_correct"), [((0, 1), True), ((0, 2), False)])
 def test_gradient_may_have_its_inputs_strides_and_no_others(harness, few_probes, order, is_correct):
     hook = f"y = x.view_as(x)\n    y.register_hook(lambda dx: dx.transpose{order}.contiguous().transpose{order})"
