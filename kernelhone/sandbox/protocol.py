@@ -193,6 +193,8 @@ class Call(BaseModel):
     probe: Probe
     reference: Symbol | None = None
     stale_outputs: list[int] = []
+    # Whether the baseline launches no Triton kernel there.
+    is_plain: bool = False
 
 
 class SourceSpan(BaseModel, frozen=True):

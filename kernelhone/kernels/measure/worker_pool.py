@@ -32,6 +32,7 @@ def call_of(site: Site, probe: Probe) -> Call:
         probe=probe,
         reference=site.reference,
         stale_outputs=capture.stale_outputs,
+        is_plain=not site.kernels,
     )
 
 

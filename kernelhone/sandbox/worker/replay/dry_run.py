@@ -15,7 +15,7 @@ from ..errors import as_fault
 from ..record.serialize import describe
 from ..runtime.guarded_memory import ZEROS, Arena
 from ..triton_compat import autotuner, launch_hook
-from . import deserialize, hot_swap, launches, variables
+from . import deserialize, fake_arch, hot_swap, launches, variables
 from .call import Observation, Replay, capture_folders
 from .coverage import Coverage
 
@@ -60,6 +60,7 @@ def run(
                     settled=settled,
                     reuse_latest=settled and replay.is_synthetic,
                 ) as tunings,
+                fake_arch.passing_device_guards(call),
                 under or contextlib.nullcontext(),
             ):
                 invoke()

@@ -57,3 +57,21 @@ def pretending(major: int, minor: int = 0, name: str = "", shared_bytes_per_bloc
             answer_or_forward = _for_the_repository(getattr(owner, function_name), answer)
             stack.enter_context(mock.patch.object(owner, function_name, answer_or_forward))
         yield
+
+
+def _is_cuda(tensor: torch.Tensor) -> bool:
+    code = sys._getframe(1).f_code
+    # A constant may name the variable `TRITON_INTERPRET`.
+    words = [*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())]
+    asks_for_the_interpreter = any("interpret" in word.lower() for word in words)
+    return asks_for_the_interpreter and bool(job.relative(code.co_filename))
+
+
+def passing_device_guards(call: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Lets a worker that has neither a GPU nor the interpreter past a guard such as `x.is_cuda or INTERPRETED`.
+
+    Its dry runs then take the path that the interpreter does, and reach the kernels that replace plain PyTorch.
+    """
+    if not (job.JOB["offline"] and call["is_plain"]):
+        return contextlib.nullcontext()
+    return mock.patch.object(torch.Tensor, "is_cuda", property(_is_cuda))

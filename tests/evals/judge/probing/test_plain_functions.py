@@ -132,6 +132,8 @@ def total_kernel(x_ptr, out_ptr, width, BLOCK: tl.constexpr):
     tl.store(out_ptr + tl.program_id(0), total)
 
 def total(x):
+    if not (x.is_cuda or triton.knobs.runtime.interpret):
+        return (x - x.amax(1, keepdim=True)).exp().sum(1)
     out, width = x.new_empty(len(x)), x.shape[1]
     total_kernel[(len(x),)](x, out, width, BLOCK=min(4096, triton.next_power_of_2(width)))
     return out
@@ -143,6 +145,7 @@ def test_loop_over_a_new_block_gets_two_whole_blocks(harness, few_probes, rescal
     old = "def total(x):\n    return (x - x.amax(1, keepdim=True)).exp().sum(1)\n"
     judged = harness.judge(harness.edited("ops.py", old, ONLINE.replace("RESCALE", rescale)))
     assert judged.correct is is_correct, judged.ruling.reason
+    assert "compiles for a GPU" not in str(judged.unchecked)
 
 
 LINEAR = """class Flip(torch.autograd.Function):
