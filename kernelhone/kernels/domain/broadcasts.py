@@ -1,22 +1,17 @@
 """Axes that a site broadcasts: those that may be one though they were not, and those that were one and need not be."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from kernelhone.evidence import Capture, Probe
-from kernelhone.kernels.domain.dimensions import Dimension, Member
+from kernelhone.kernels.domain.dimensions import Dimension, Member, with_twins
 from kernelhone.kernels.domain.source import SourceEvidence
 
 _MAX_GROUPS = 4
 
 
-def _with_twins(members: Iterable[Member]) -> list[list[str]]:
-    """The axes' names, grouped so that tensors of one shape, such as a cosine and a sine, change together."""
-    groups = defaultdict[str, list[str]](list)
-    for member in members:
-        groups[member.twins].append(member.name)
-    return list(groups.values())
+def _resized(base: Probe, axes: list[Member], size: int) -> Probe:
+    return base.changed(dimensions={axis.name: size for axis in axes})
 
 
 def cut_to_one(capture: Capture, base: Probe, members: list[Member], source: SourceEvidence) -> list[Probe]:
@@ -28,9 +23,9 @@ def cut_to_one(capture: Capture, base: Probe, members: list[Member], source: Sou
         for axis, size in enumerate(tensor.shape)
         if size > 1 and tensor.elements < largest and source.may_broadcast(own.name)
     }
-    together = [group for group in _with_twins(member for member in members if member.name in names) if group[1:]]
-    groups = [*([name] for name in sorted(names)), *together]
-    return [base.changed(dimensions=dict.fromkeys(group, 1)) for group in groups]
+    together = [group for group in with_twins(member for member in members if member.name in names) if group[1:]]
+    alone = [base.changed(dimensions={name: 1}) for name in sorted(names)]
+    return alone + [_resized(base, group, 1) for group in together]
 
 
 def filled_out(base: Probe, members: list[Member], dimensions: list[Dimension]) -> Iterator[list[Probe]]:
@@ -38,5 +33,5 @@ def filled_out(base: Probe, members: list[Member], dimensions: list[Dimension]) 
     known = {member for dimension in dimensions for member in dimension.members}
     ones = (member for member in members if member.size == 1 and not member.is_alone and member not in known)
     sizes = sorted({dimension.size_in(base) for dimension in dimensions} - {1})
-    for group in itertools.islice(_with_twins(ones), _MAX_GROUPS):
-        yield [base.changed(dimensions=dict.fromkeys(group, size)) for size in sizes]
+    for group in itertools.islice(with_twins(ones), _MAX_GROUPS):
+        yield [_resized(base, group, size) for size in sizes]

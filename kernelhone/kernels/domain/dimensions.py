@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelhone.evidence import Capture, Probe
@@ -96,3 +96,11 @@ def members_by_size(capture: Capture) -> dict[int, list[Member]]:
     by_bytes = sorted(capture.tensors, key=lambda tensor: -tensor.stored_bytes)
     order = dict.fromkeys([*(size for tensor in by_bytes for size in tensor.shape), *found])
     return {size: found[size] for size in order if size and size in found}
+
+
+def with_twins(members: Iterable[Member]) -> list[list[Member]]:
+    """The axes, grouped so that tensors of one shape, such as keys and values, change together."""
+    groups = defaultdict[str, list[Member]](list)
+    for member in members:
+        groups[member.twins].append(member)
+    return list(groups.values())

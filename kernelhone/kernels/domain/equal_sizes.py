@@ -2,7 +2,7 @@
 
 import itertools
 
-from kernelhone.kernels.domain.dimensions import Dimension, Member
+from kernelhone.kernels.domain.dimensions import Dimension, Member, with_twins
 from kernelhone.kernels.domain.resizer import Resizer
 
 _MAX_FIXED_SIZE = 4
@@ -107,9 +107,7 @@ def _subsets(members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
         for end in (0, 1)
         for axis in dict.fromkeys(position[end] for _, position in axes)
     ]
-    # Keys and values have one shape, and change together.
-    names = dict.fromkeys(member.twins for member, _ in axes)
-    twins = [[member for member, _ in axes if member.twins == name] for name in names]
+    twins = with_twins(member for member, _ in axes)
     groups += [[*itertools.chain(*chosen)] for count in (1, 2, 3) for chosen in itertools.combinations(twins, count)]
     cuts = [part for cut in range(1, len(members)) for part in (members[:cut], members[cut:])]
     joined = (tuple(sorted([*group, *extra], key=members.index)) for group in groups for extra in extras)
